@@ -1,0 +1,52 @@
+"""Control of accelerator memory for JAX: run a function over more data than the device holds."""
+
+from accelbuf.buffer import OwnedDeviceTensor, TPUTensorBuffer, is_array
+from accelbuf.cached import CachedTensor
+from accelbuf.dtypes import TPUDataType
+from accelbuf.errors import (
+    AccelbufError,
+    BufferFreedError,
+    DTypeError,
+    LayoutError,
+    OutOfBudgetError,
+    StorageError,
+)
+from accelbuf.formats.load import load
+from accelbuf.formats.save import save
+from accelbuf.layout.blocks import BlockQuantFact
+from accelbuf.memory.storage import Residency
+from accelbuf.planning.program import FreeOp, TensorId
+from accelbuf.pool import MemoryPool
+from accelbuf.quantizing import quantize
+from accelbuf.run.freeing import free
+from accelbuf.run.jit import inplace, jit
+from accelbuf.run.plan import Plan, plan
+from accelbuf.run.tape import Tape
+
+__all__ = [
+    "AccelbufError",
+    "BlockQuantFact",
+    "BufferFreedError",
+    "CachedTensor",
+    "DTypeError",
+    "FreeOp",
+    "LayoutError",
+    "MemoryPool",
+    "OutOfBudgetError",
+    "OwnedDeviceTensor",
+    "Plan",
+    "Residency",
+    "StorageError",
+    "TPUDataType",
+    "TPUTensorBuffer",
+    "Tape",
+    "TensorId",
+    "free",
+    "inplace",
+    "is_array",
+    "jit",
+    "load",
+    "plan",
+    "quantize",
+    "save",
+]

@@ -1,0 +1,123 @@
+"""All that differs between backends or JAX versions, each chosen by capability."""
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from accelbuf.dtypes import HostArray, Shape, bit_width
+
+Device: TypeAlias = Any  # jax.Device is not a type that mypy can see
+
+
+@functools.cache
+def single_device(device: Device) -> Sharding:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    sharding: Sharding = (make or jax.sharding.SingleDeviceSharding)(device)
+    return sharding
+
+
+def default_device() -> Device:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def is_host_memory(device: Device) -> bool:
+    """Whether the process can read and write the device's memory by address."""
+    return bool(device.platform == "cpu")
+
+
+def is_addressable(device: Device, dtype: np.dtype[Any]) -> bool:
+    """Whether arrays of `dtype` lie in the process's memory just as NumPy would lay them out."""
+    return is_host_memory(device) and bit_width(dtype) >= 8
+
+
+def has_pinned_host(device: Device) -> bool:
+    """Whether page-locked host memory exists, and is the fast way to the device."""
+    return not is_host_memory(device) and any(
+        memory.kind == "pinned_host" for memory in device.addressable_memories()
+    )
+
+
+def memory_of(shard: jax.Array) -> HostArray:
+    """The memory of a finished, addressable, single-device array. Keep `shard` alive meanwhile.
+
+    Unlike `np.asarray`, this is writable, and leaves no reference that would turn a later
+    donation into a copy.
+    """
+    if not shard.size:
+        return np.empty(shard.shape, shard.dtype)
+    start = ctypes.cast(shard.unsafe_buffer_pointer(), ctypes.POINTER(ctypes.c_uint8))
+    # A one-byte array type stretched by strides: ctypes would keep a type for every length.
+    first = np.frombuffer(start.contents, np.uint8)  # type: ignore[call-overload]
+    data = np.lib.stride_tricks.as_strided(first, (shard.nbytes,), (1,))
+    return data.view(shard.dtype).reshape(shard.shape)
+
+
+def physical_bytes(shape: Shape, dtype: np.dtype[Any], device: Device) -> int:
+    """What one shard occupies on `device`, padding included."""
+    if device.platform != "tpu" or 0 in shape:
+        return math.prod(shape) * dtype.itemsize
+    return _tiled_bytes(shape, dtype, device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tiled_bytes(shape: Shape, dtype: np.dtype[Any], device: Device) -> int:
+    # The compiler picks both the tiles and the order of axes, so only it knows.
+    value = jax.ShapeDtypeStruct(shape, dtype, sharding=single_device(device))
+    try:
+        analysis: Any = jax.jit(lambda x: x).lower(value).compile().memory_analysis()
+    except jax.errors.JaxRuntimeError:  # too large for the device, where padding decides nothing
+        return math.prod(shape) * dtype.itemsize
+    return int(analysis.argument_size_in_bytes)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` is an allocation failure of JAX's. Its status code varies by version."""
+    text = str(error).lower()
+    return isinstance(error, RuntimeError | ValueError) and (
+        "resource_exhausted" in text or "out of memory" in text
+    )
+
+
+def bind(primitive: Any, inputs: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """Applies a primitive with the parameters that an equation recorded for it."""
+    found = primitive.get_bind_params(params)
+    functions, keywords = found if isinstance(found, tuple) else ((), found)
+    result = primitive.bind(*functions, *inputs, **keywords)
+    return list(result) if primitive.multiple_results else [result]
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. Newer JAX has one class for open and closed jaxprs."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def config_key() -> tuple[Any, Any]:
+    """The settings that change what a function traces to, and that users change as they work."""
+    config: Any = jax.config
+    return config.jax_enable_x64, config.jax_default_matmul_precision
+
+
+def has_explicit_axes(sharding: Sharding) -> bool:
+    """Whether JAX makes `sharding` part of an array's type."""
+    types = getattr(getattr(sharding, "mesh", None), "axis_types", ())
+    return jax.sharding.AxisType.Explicit in types
+
+
+def is_transforming() -> bool:
+    """Whether the caller was reached from the argument checks of `jax.grad` or `jax.vmap`."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jax."):
+        if frame.f_code.co_name in ("value_and_grad_f", "vmap_f"):
+            return True
+        frame = frame.f_back
+    return False

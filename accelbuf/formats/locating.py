@@ -1,0 +1,83 @@
+"""Finds the tensors behind a path: a file, a shard index or a folder."""
+
+import json
+from pathlib import Path, PureWindowsPath
+
+from accelbuf.errors import MissingFileError, StorageError
+from accelbuf.formats import gguf, safetensors
+from accelbuf.formats.entry import Entry
+from accelbuf.memory.files import OpenFile
+
+
+def find_entries(path: Path) -> dict[str, Entry]:
+    if path.is_dir():
+        return _folder(path)
+    return _index(path) if path.suffix.lower() == ".json" else _file(path)
+
+
+def _file(path: Path) -> dict[str, Entry]:
+    file = OpenFile(path)
+    is_gguf = file.read_bytes(0, min(file.size, 4)) == gguf.MAGIC
+    return gguf.read_entries(file) if is_gguf else safetensors.read_entries(file)
+
+
+def _folder(folder: Path) -> dict[str, Entry]:
+    # Hidden files are a save in progress, or the resource forks that macOS leaves.
+    files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    for suffix in (".safetensors.index.json", ".safetensors", ".gguf"):
+        if found := [path for path in files if path.name.lower().endswith(suffix)]:
+            break
+    else:
+        pickles = [path.name for path in files if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")]
+        hint = f" {pickles[0]} is likely a pickle, which accelbuf never loads." if pickles else ""
+        raise MissingFileError(f"{folder} holds no .safetensors or .gguf file.{hint}")
+    if suffix.endswith(".json"):
+        if len(found) > 1:
+            raise StorageError(f"{folder} holds several shard indexes, {[p.name for p in found]}. Load one.")
+        return _index(found[0])
+    _check_numbering(found)
+    entries: dict[str, Entry] = {}
+    for path in found:
+        more = _file(path)
+        if repeated := entries.keys() & more.keys():
+            raise StorageError(
+                f"{folder} holds tensor {min(repeated)!r} in {path.name} and in another file too, "
+                "so it is not one checkpoint. Load one file."
+            )
+        entries |= more
+    return entries
+
+
+def _check_numbering(paths: list[Path]) -> None:
+    """With no index, names such as `model-00001-of-00003` are all that shows a shard is missing."""
+    totals = [path.stem.rpartition("-of-")[2] for path in paths if "-of-" in path.stem]
+    for total in {total for total in totals if total.isdecimal()}:
+        if totals.count(total) < int(total):
+            raise MissingFileError(
+                f"{paths[0].parent} is missing a shard: it has {totals.count(total)} of {int(total)}."
+            )
+
+
+def _index(path: Path) -> dict[str, Entry]:
+    file = OpenFile(path)
+    if file.size > safetensors.LARGEST_HEADER:
+        raise StorageError(f"{path} is too large for a shard index: the limit is {safetensors.LARGEST_HEADER:,} bytes.")
+    data = file.read_bytes(0, file.size)
+    try:
+        shards = dict(json.loads(data)["weight_map"])
+        names = {shard: PureWindowsPath(shard) for shard in shards.values()}  # takes either slash
+    except (ValueError, TypeError, KeyError, RecursionError):
+        cause = safetensors.impostor(data[:512]) or "it is not JSON with a 'weight_map' of file names"
+        raise StorageError(f"{path} is not a shard index: {cause}.") from None
+    contents = {}
+    for shard, name in names.items():
+        if name.anchor or ".." in name.parts or "\0" in shard:
+            raise StorageError(f"{path} points outside its folder, to {shard!r}, so it is not loaded.")
+        try:
+            contents[shard] = _file(path.parent.joinpath(*name.parts))
+        except MissingFileError:
+            raise MissingFileError(f"{path} lists the shard {shard!r}, which is missing. Download it too.") from None
+    for tensor, shard in shards.items():
+        if tensor not in contents[shard]:
+            raise StorageError(f"{path} says that {shard!r} holds tensor {tensor!r}, but it does not.")
+    return {tensor: contents[shard][tensor] for tensor, shard in shards.items()}

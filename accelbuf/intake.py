@@ -1,0 +1,92 @@
+"""Turns what callers give into raw arrays: NumPy, JAX and DLPack arrays, numbers, and indices."""
+
+import contextvars
+from typing import Any
+
+import jax
+import numpy as np
+
+from accelbuf.dtypes import HostArray, Shape, canonical, is_integer, narrow
+from accelbuf.errors import BadIndexError, DTypeError, LayoutError, UsageError
+from accelbuf.layout.element import Element
+
+tracing: contextvars.ContextVar[bool] = contextvars.ContextVar("accelbuf.tracing", default=False)
+"""Whether `ab.jit` is tracing a function in this context."""
+
+
+def is_foreign_array(value: Any) -> bool:
+    is_exporter = hasattr(type(value), "__dlpack__")
+    return is_exporter or isinstance(value, np.generic | jax.Array)
+
+
+def raw_array(value: Any, what: str) -> tuple[HostArray | jax.Array, Shape, Element]:
+    """The raw data of an array, shared with it where possible, and its shape and element."""
+    if isinstance(value, jax.core.Tracer):
+        raise UsageError(f"{what} is being traced by JAX, so it has no values. Return it instead.")
+    if isinstance(value, jax.Array):
+        if value.is_deleted():
+            raise UsageError(f"{what} is a JAX array that was deleted or donated.")
+        element = Element.of(value)
+        return element.encode(value), value.shape, element
+    values = host_array(value)
+    try:
+        dtype = canonical(values.dtype)
+    except DTypeError as error:
+        raise DTypeError(f"{what}: {error}") from None
+    return narrow(values, dtype, what), values.shape, Element(dtype)
+
+
+def host_array(value: Any) -> HostArray:
+    """Any array or number as a NumPy array, shared with it where possible."""
+    if isinstance(value, np.ndarray | jax.Array) or not hasattr(type(value), "__dlpack__"):
+        return np.asarray(value)
+    if hasattr(value, "resolve_conj"):  # PyTorch exports only tensors with nothing pending
+        value = value.detach().cpu().resolve_conj().resolve_neg()
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):  # NumPy takes neither device memory nor bfloat16 and its kin
+        compact = value.contiguous() if hasattr(value, "contiguous") else value
+        return np.asarray(jax.dlpack.from_dlpack(compact))
+
+
+def assigned(value: Any, element: Element, what: str) -> HostArray | jax.Array:
+    """`value` as raw data of `element`, cast as in a NumPy assignment, but never overflowing."""
+    if isinstance(value, jax.Array):
+        raw, _, given = raw_array(value, what)
+        if given.dtype == element.dtype:
+            return raw
+        if given.is_key:
+            raise DTypeError(f"{what} is a PRNG key, which does not convert to {element}.")
+    if element.is_key:
+        raise DTypeError(f"{what} must be a PRNG key of type {element}.")
+    try:
+        values = host_array(value)
+    except ValueError as error:
+        raise DTypeError(f"{what} is not an array: {error}") from None
+    canonical(values.dtype)
+    return narrow(values, element.dtype, what)
+
+
+def fitted(given: Shape, target: Shape) -> Shape:
+    """`given`, without any leading unit axes that `target` lacks. It must broadcast to `target`."""
+    shape = given
+    while len(shape) > len(target) and shape[0] == 1:
+        shape = shape[1:]
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise LayoutError(f"Values of shape {given} do not broadcast to shape {target}.")
+    return shape
+
+
+def row_numbers(index: Any, shape: Shape) -> HostArray:
+    """An index array as row numbers from 0, all in bounds."""
+    rows = np.asarray(index)
+    if not shape or (rows.size and not is_integer(rows.dtype)):
+        raise BadIndexError(
+            f"Rows of shape {shape} cannot be chosen by an array of {rows.dtype}. Give integers "
+            "(np.flatnonzero turns a mask into them), or index inside ab.jit."
+        )
+    for row in (int(rows.min()), int(rows.max())) if rows.size else ():
+        if not -shape[0] <= row < shape[0]:
+            raise BadIndexError(f"Index {row} is out of bounds for axis 0 with size {shape[0]}.")
+    return np.asarray(rows.astype(np.int64) % max(shape[0], 1))

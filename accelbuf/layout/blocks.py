@@ -1,0 +1,77 @@
+"""ggml's block formats: 32 values and a float16 scale a block, little-endian."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from accelbuf.dtypes import HostArray, Shape
+from accelbuf.errors import DTypeError
+
+BLOCK = 32
+BLOCK_BYTES = {"Q4_0": 18, "Q8_0": 34, "Q8_1": 36}
+
+
+@dataclass(frozen=True, slots=True)
+class BlockQuantFact:
+    """Says that a buffer is packed: in which format, and the shape of its decoded values."""
+
+    format: str
+    shape: Shape
+
+
+def pack(values: HostArray, format: str) -> HostArray:
+    """Rows of 32 float32 values as rows of bytes, with ggml's rounding."""
+    magnitudes = np.abs(values)
+    if format == "Q4_0":
+        scale = np.take_along_axis(values, magnitudes.argmax(1, keepdims=True), 1) / np.float32(-8)
+    else:
+        scale = magnitudes.max(1, keepdims=True) / np.float32(127)
+    with np.errstate(all="ignore"):
+        scaled = values * np.where(scale == 0, np.float32(0), 1 / scale)
+        scaled[~np.isfinite(scaled)] = 0  # a scale too small to invert is zero as float16 too
+        if format == "Q4_0":
+            codes = np.minimum((scaled + np.float32(8.5)).astype(np.uint8), 15)
+            header, body = [scale], codes[:, :16] | codes[:, 16:] << 4
+        else:
+            whole = np.trunc(scaled)
+            body = (whole + np.trunc(2 * (scaled - whole))).astype(np.int8)  # halves away from 0
+            total = body.sum(1, np.float32, keepdims=True) * scale
+            header = [scale, total] if format == "Q8_1" else [scale]
+        halves = np.concatenate(header, 1).astype("<f2")
+    if not np.isfinite(halves).all():
+        raise DTypeError(
+            f"{format} cannot hold values as large as {magnitudes.max()}: its block scales are "
+            "finite float16 numbers. Rescale the array, and remove NaN and infinity."
+        )
+    return np.concatenate([halves.view(np.uint8), body.view(np.uint8)], 1)
+
+
+def unpack(packed: Any, format: str) -> Any:
+    """Decodes the last axis, on the host for a NumPy array and as XLA ops for a traced one."""
+    xp = np if isinstance(packed, np.ndarray) else jax.numpy
+    width = BLOCK_BYTES[format]
+    count = packed.shape[-1] // width
+    blocks = packed.reshape(*packed.shape[:-1], count, width)
+    bits = blocks[..., :1].astype(np.uint16) | blocks[..., 1:2].astype(np.uint16) << 8
+    if format == "Q4_0":
+        pairs = blocks[..., 2:]
+        codes = xp.concatenate([pairs & 15, pairs >> 4], -1).astype(np.int8) - 8
+    else:
+        codes = blocks[..., width - BLOCK :].astype(np.int8)
+    values = codes.astype(np.float32) * bits.view(np.float16).astype(np.float32)
+    return values.reshape(*packed.shape[:-1], count * BLOCK)
+
+
+def _decoded_type(packed: Any, *, format: str) -> Any:
+    shape = (*packed.shape[:-1], packed.shape[-1] // BLOCK_BYTES[format] * BLOCK)
+    return packed.update(shape=shape, dtype=np.dtype(np.float32))
+
+
+# One primitive, so that the planner can keep decoding in the step that uses the values.
+decode_p = Primitive("decode_blocks")
+decode_p.def_abstract_eval(_decoded_type)
+mlir.register_lowering(decode_p, mlir.lower_fun(unpack, multiple_results=False))

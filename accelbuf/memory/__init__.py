@@ -1,0 +1,1 @@
+"""Where bytes live: storages, the three tiers, the ledger, and the launch of compiled code."""

@@ -1,0 +1,54 @@
+"""Holds Ctrl-C back while a pool's books are half written.
+
+Python may raise `KeyboardInterrupt` between any two bytecodes, even inside a `finally`, so no
+arrangement of handlers is safe from it. Instead every operation runs inside `with deferred:`, and
+long ones call `deferred.check()` at points where an exception is safe.
+"""
+
+# The `signal` module's wrappers convert to enums, which costs as much as a small JAX call.
+import _signal  # type: ignore[import-not-found]
+import threading
+from typing import Any
+
+
+class _Deferral:
+    def __init__(self) -> None:
+        self._main = threading.main_thread().ident
+        self._depth = 0
+        self._handler: Any = None
+        self._pending = False
+
+    def __enter__(self) -> None:
+        if threading.get_ident() != self._main:  # signals reach the main thread only
+            return
+        if not self._depth:
+            self._handler = handler = _signal.getsignal(_signal.SIGINT)
+            if callable(handler):
+                _signal.signal(_signal.SIGINT, self._note)
+        self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        if threading.get_ident() != self._main:
+            return
+        if self._depth == 1 and callable(self._handler):
+            # In this order, a finaliser that enters between any two lines changes nothing.
+            try:
+                _signal.signal(_signal.SIGINT, self._handler)
+            finally:
+                self._depth = 0
+            if self._pending:
+                self.check()
+        else:
+            self._depth -= 1
+
+    def check(self) -> None:
+        """Delivers a Ctrl-C that was held back, if there is one."""
+        if self._pending and threading.get_ident() == self._main:
+            self._pending = False
+            self._handler(_signal.SIGINT, None)
+
+    def _note(self, *signal: object) -> None:
+        self._pending = True
+
+
+deferred = _Deferral()

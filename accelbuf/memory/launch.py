@@ -1,0 +1,247 @@
+"""The one place that runs compiled code: reserve, upload, donate, dispatch, commit."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from accelbuf import compat
+from accelbuf.errors import StateError
+from accelbuf.memory import kernels, moves, transfer
+from accelbuf.memory.compiling import Executable
+from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.ledger import Block, is_reusable
+from accelbuf.memory.relief import Relief
+from accelbuf.memory.room import MOST_RUNNING, Needs, admit
+from accelbuf.memory.state import Memory
+from accelbuf.memory.storage import Call, Storage
+from accelbuf.memory.types import TensorType
+
+
+def launch(
+    memory: Memory,
+    executable: Executable,
+    inputs: list[Storage],
+    plain: Sequence[Any] = (),
+    *,
+    into: Sequence[Storage | None] = (),
+    fate: str | None = None,
+    ceiling: int | None = None,
+) -> list[Storage]:
+    """Starts a call and returns its outputs. The caller defers Ctrl-C until it owns them.
+
+    An output goes `into` the donated storage given for it, or else into a new one. Other donated
+    storages end with `fate`; with none, they live on in their lower tier.
+    """
+    needs, relief = executable.needs, None
+    while True:
+        call = _admit_resident(memory, needs, inputs) or admit(memory, needs, inputs, ceiling)
+        try:
+            spares = _prepare(memory, call, needs, inputs) if call.blocks is not None else ()
+            arrays = executable.compiled(*[storage.array for storage in inputs], *plain, *spares)
+        except BaseException as error:
+            if not _abandon(memory, call, needs, inputs, error):
+                raise
+            relief = relief or Relief(memory, needs, executable.peak_bytes)
+            relief.make_room(error)
+            continue
+        outputs = _commit(memory, call, executable, inputs, arrays, into, fate)
+        if executable.proven:
+            return outputs
+        # A device that runs out says so only after dispatch, so a first run is awaited.
+        memory.wait_for(call)
+        executable.proven = call.error is None
+        if call.error is None or needs.donated or not compat.is_out_of_memory(call.error):
+            return outputs
+        relief = relief or Relief(memory, needs, executable.peak_bytes)
+        relief.make_room(call.error, repeatable=executable.outputs[0].sharding.is_fully_addressable)
+
+
+def bring_in(memory: Memory, storages: list[Storage], ceiling: int | None = None) -> None:
+    """Makes storages of one placement resident."""
+    what = storages[0] if len(storages) == 1 else f"{len(storages)} buffers"
+    needs = Needs(f"uploading {what}", storages[0].type.devices)
+    relief = Relief(memory, needs, sum(storage.type.device_bytes for storage in storages))
+    with deferred:
+        while True:
+            call = admit(memory, needs, storages, ceiling)
+            try:
+                _prepare(memory, call, needs, storages)
+            except BaseException as error:
+                if not _abandon(memory, call, needs, storages, error):
+                    raise
+                relief.make_room(error)
+            else:
+                with memory:
+                    call.dispatched = True
+                    memory.settle()
+                return
+
+
+def _admit_resident(memory: Memory, needs: Needs, inputs: list[Storage]) -> Call | None:
+    """`admit`, for the usual call: one that has no block to upload, claim or give up."""
+    if needs.spares or needs.donated or memory.forked:
+        return None
+    with memory.lock:
+        memory.settle()
+        accounts = memory.accounts_of(needs.devices)
+        account = accounts[0]
+        if (
+            account.used + needs.extra > memory.budget
+            or len(accounts) > 1
+            or len(memory.running) >= MOST_RUNNING
+            or memory.closed
+        ):
+            return None
+        for s in inputs:
+            if s.array is None or s.busy or s.fate or s.stale or s.memory is not memory:
+                return None
+        call = Call(accounts, needs.extra, needs.name)
+        for s in inputs:
+            s.call = call
+        if inputs != memory.touched:
+            account.policy.touch(inputs)
+            memory.touched = inputs
+        account.charge(needs.extra)
+        memory.running.append(call)
+        return call
+
+
+def _prepare(memory: Memory, call: Call, needs: Needs, inputs: list[Storage]) -> list[jax.Array]:
+    """Uploads what is missing, and returns the spare blocks."""
+    donated = {inputs[i] for i in needs.donated}
+    missing = call.missing = list(reversed(call.missing))
+    while missing:
+        storage, start = missing[-1], time.perf_counter()
+        type = storage.type
+        with jax.profiler.TraceAnnotation("accelbuf.upload"):
+            array = _upload(storage, _claimed(call, type.kind))
+        with memory:
+            storage.array = array
+            call.charge -= type.device_bytes
+            for account in call.accounts:
+                account.to_device += type.upload_bytes // len(call.accounts)
+            if storage.host is not None and storage in memory.host.order:
+                memory.host.order.move_to_end(storage)
+            if storage.lower is not None and storage.lower.fleeting:
+                memory.drop_lower(storage)
+            memory.enlist(storage, crowded=call.crowded)
+            memory.log("upload", str(storage), start, type.upload_bytes)
+            missing.pop()
+            if storage not in donated:
+                memory.unhold(storage)
+        deferred.check()
+    return [_spare(kind, _claimed(call, kind)) for kind in needs.spares]
+
+
+def _claimed(call: Call, kind: TensorType) -> Block | None:
+    blocks = call.blocks.get(kind) if call.blocks else None
+    return blocks.pop() if blocks else None
+
+
+def _upload(storage: Storage, block: Block | None) -> jax.Array:
+    type, lower, host = storage.type, storage.lower, storage.memory.host
+    assert lower is not None
+    if transfer.is_addressable(type) and is_reusable(type):
+        array = transfer.blank(type) if block is None else block.array
+        if block is not None and block.shared:
+            (array,) = jax.block_until_ready(kernels.identity(type.kind).compiled(array))
+        try:
+            transfer.overwrite(type, moves.reader(storage), array)
+        except BaseException:
+            array.delete()
+            raise
+        return array
+    if block is not None:
+        block.array.delete()  # no transfer can target a block; the device's allocator reuses it
+    whole = lower.array
+    if whole is not None and whole.is_fully_addressable and not transfer.is_addressable(type):
+        return transfer.copy(whole, type.sharding)
+    with storage.memory.lock:
+        staging = host.take_staging(transfer.staging_bytes(type))
+    array = transfer.upload(type, moves.reader(storage), staging, type.sharding)
+    with storage.memory.lock:
+        host.return_staging(staging)
+    return array
+
+
+def _spare(kind: TensorType, block: Block | None) -> jax.Array:
+    if block is not None:
+        return block.array
+    zero = np.zeros((), kind.raw_dtype)
+    blank = kernels.fill(kind, kernels.beside(kind, (), kind.raw_dtype), pooled=False)
+    # Awaited, since a failure in flight would pass to the call that it is donated to.
+    array: jax.Array = blank.compiled(zero)[0].block_until_ready()
+    return array
+
+
+def _commit(
+    memory: Memory,
+    call: Call,
+    executable: Executable,
+    inputs: list[Storage],
+    arrays: Sequence[jax.Array],
+    into: Sequence[Storage | None],
+    fate: str | None,
+) -> list[Storage]:
+    donated = [inputs[i] for i in executable.needs.donated]
+    outputs = []
+    with memory.lock:
+        for storage in donated:
+            memory.delist(storage)
+            call.charge += storage.type.device_bytes
+            storage.array = storage.producer = None
+            storage.shared = storage.borrowed = False
+        for position, type in enumerate(executable.outputs):
+            target = into[position] if into else None
+            if target is None:
+                target = Storage(memory, type)
+                memory.live.add(target)
+            else:
+                if not target.read_only:  # else the host has the new values already
+                    memory.drop_lower(target)
+                target.type = type
+            target.array = arrays[position]
+            target.call = target.producer = call
+            call.charge -= type.device_bytes
+            memory.enlist(target, crowded=call.crowded)
+            outputs.append(target)
+        call.arrays, call.outputs, call.dispatched = arrays, outputs, True
+        for storage in donated:
+            if storage.array is None and (fate or storage.lower is None):
+                memory.end(storage, fate or "was donated")
+            memory.unhold(storage)
+        if memory.closed:
+            for storage in outputs:
+                memory.end(storage, "was freed: its pool is closed", reuse=False)
+        if call.blocks is not None:
+            memory.log("run", call.name, time.perf_counter(), executable.peak_bytes)
+        memory.notify()
+    if memory.spill.released:
+        memory.spill.sweep()
+    return outputs
+
+
+def _abandon(
+    memory: Memory, call: Call, needs: Needs, inputs: list[Storage], error: BaseException
+) -> bool:
+    """Undoes an admission after `error`. Returns whether more room might let it succeed."""
+    intact = True
+    with memory:
+        donated = [inputs[i] for i in needs.donated]
+        for storage in donated:
+            if storage.array is not None and storage.array.is_deleted():
+                intact = False
+                call.error = StateError(str(error))
+                memory.lose(storage, call)
+        for storage in dict.fromkeys([*call.missing, *donated]):
+            memory.unhold(storage)
+        for blocks in (call.blocks or {}).values():
+            while blocks:
+                blocks.pop().array.delete()
+        call.dispatched = True
+        memory.settle()
+    alone = not inputs or inputs[0].type.sharding.is_fully_addressable
+    return intact and alone and compat.is_out_of_memory(error)

@@ -1,0 +1,118 @@
+"""The records that a pool keeps: one for each array, and one for each running call."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import jax
+
+from accelbuf.errors import BufferFreedError
+from accelbuf.memory.media import Medium
+from accelbuf.memory.types import TensorType
+
+if TYPE_CHECKING:
+    from accelbuf.memory.ledger import Account, Block
+    from accelbuf.memory.state import Memory
+
+
+class Residency(enum.StrEnum):
+    """The fastest tier that holds a buffer's values."""
+
+    DEVICE = "device"
+    HOST = "host"
+    DISK = "disk"
+    FREED = "freed"
+
+
+class Storage:
+    """One array, and the tiers that hold a valid copy of it. Changed under the pool's lock.
+
+    The class attributes are the usual values. Most storages never change them, and so are cheap to
+    make.
+    """
+
+    array: jax.Array | None = None
+    host: Medium | None = None
+    disk: Medium | None = None
+
+    references = 1  # handles, and programs that are using it
+    fate: str | None = None  # why it is gone, as the end of a sentence
+    reusable = True  # whether its blocks should wait for another use once it is gone
+    read_only: str | None = None  # why it refuses writes and donation
+    stale: str | None = None  # why it cannot be read just now
+
+    # Holds. `busy` excludes all others, and so stands in for a version check on every move.
+    busy = False
+    readers = 0
+    pins = 0
+    leased = False  # to the running cut program, which chooses when it is evicted
+    call: Call | None = None  # the latest call to use `array`
+    producer: Call | None = None  # the call that makes `array`, until it is known to have succeeded
+
+    shared = False  # code outside the pool has seen `array`, and may still hold its memory
+    borrowed = False  # `array` is the caller's, never to be deleted or reused
+
+    last_use = 0
+    spared = 0
+
+    def __init__(self, memory: Memory, type: TensorType, name: str | None = None) -> None:
+        self.memory = memory
+        self.type = type
+        self.name = name
+
+    @property
+    def residency(self) -> Residency:
+        if self.fate is not None:
+            return Residency.FREED
+        if self.array is not None:
+            return Residency.DEVICE
+        return Residency.DISK if self.host is None else Residency.HOST
+
+    @property
+    def lower(self) -> Medium | None:
+        return self.host or self.disk
+
+    @property
+    def is_running(self) -> bool:
+        return self.call is not None and not self.call.done
+
+    def check(self) -> None:
+        if self.fate is not None:
+            raise BufferFreedError(f"Buffer {self} {self.fate}.")
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.type})" if self.name else str(self.type)
+
+
+class Call:
+    """Work that holds device memory, from its admission until the device has finished it."""
+
+    dispatched = False
+    done = False
+    error: Exception | None = None
+    arrays: Sequence[jax.Array] = ()
+    outputs: Sequence[Storage] = ()
+    orphans: Sequence[Storage] = ()  # released when this call is done with them
+    heir: Call | None = None  # a later call, to which an output of this one was donated
+    missing: Sequence[Storage] = ()  # inputs that it has yet to upload
+    blocks: dict[TensorType, list[Block]] | None = None  # idle blocks that it has claimed
+    crowded = False  # whether something was evicted to admit it
+
+    def __init__(self, accounts: Sequence[Account], charge: int, name: str) -> None:
+        self.accounts = accounts
+        self.name = name
+        self.charge = charge  # reserved bytes that no storage owns
+
+    def witness(self) -> jax.Array | Call | None:
+        """An array whose readiness shows that the call is over, or a call that has none yet."""
+        call: Call | None = self
+        while call is not None:
+            if not call.dispatched:
+                return call
+            for array in call.arrays:
+                if not array.is_deleted():
+                    return array
+            call = call.heir
+        return None

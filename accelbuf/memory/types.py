@@ -1,0 +1,175 @@
+"""The type of a storage: its shape, elements and placement, with the sizes that follow."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import weakref
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from accelbuf import compat
+from accelbuf.compat import Device
+from accelbuf.dtypes import Shape
+from accelbuf.errors import LayoutError, UsageError
+from accelbuf.layout.element import Element
+from accelbuf.layout.strided import Layout
+
+Box = tuple[slice, ...]
+
+_known: weakref.WeakValueDictionary[Any, TensorType] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+class TensorType:
+    """Made by `tensor_type`, which interns them: hot paths hash and compare by identity."""
+
+    def __init__(self, shape: Shape, element: Element, sharding: Sharding) -> None:
+        self.shape = shape
+        self.element = element
+        self.sharding = sharding
+        self.raw_shape = element.raw_shape(shape)
+        self.raw_dtype = element.raw_dtype
+        self.size = math.prod(shape)
+        self.nbytes: int = math.prod(self.raw_shape) * self.raw_dtype.itemsize
+        self.devices = local_devices(sharding)
+        try:
+            self.shard_shape = sharding.shard_shape(self.raw_shape)
+        except (ValueError, IndexError) as error:
+            raise LayoutError(f"Shape {shape} cannot be sharded as {sharding}: {error}") from None
+
+    @functools.cached_property
+    def device_bytes(self) -> int:
+        """What it occupies on each of its devices."""
+        return compat.physical_bytes(self.shard_shape, self.raw_dtype, self.devices[0])
+
+    @functools.cached_property
+    def upload_bytes(self) -> int:
+        return math.prod(self.shard_shape) * self.raw_dtype.itemsize * len(self.devices)
+
+    @functools.cached_property
+    def raw_layout(self) -> Layout:
+        return Layout.dense(self.raw_shape)
+
+    @functools.cached_property
+    def boxes(self) -> dict[Device, Box]:
+        """The part of the raw array that each of this process's devices holds."""
+        return {d: self.sharding.devices_indices_map(self.raw_shape)[d] for d in self.devices}
+
+    @functools.cached_property
+    def is_complete(self) -> bool:
+        """Whether this process holds every element."""
+        held = {str(box) for box in self.boxes.values()}
+        return len(held) * math.prod(self.shard_shape) >= math.prod(self.raw_shape)
+
+    @property
+    def is_sharded(self) -> bool:
+        return len(self.sharding.device_set) > 1
+
+    @property
+    def kind(self) -> TensorType:
+        """The type of its block of device memory. Blocks of one kind can replace each other."""
+        return self._plain or self
+
+    @functools.cached_property
+    def _plain(self) -> TensorType | None:
+        plain = Element(self.raw_dtype)
+        return None if self.element == plain else tensor_type(self.raw_shape, plain, self.sharding)
+
+    @property
+    def spec(self) -> tuple[Any, ...]:
+        """The mesh axes that each axis is spread over."""
+        given = tuple(getattr(self.sharding, "spec", ()))
+        return (given + (None,) * len(self.shape))[: len(self.shape)]
+
+    def raw_struct(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            self.raw_shape, self.raw_dtype, sharding=self.sharding, weak_type=self.element.weak
+        )
+
+    def struct(self) -> jax.ShapeDtypeStruct:
+        """What a function is traced with."""
+        sharding = self.sharding if compat.has_explicit_axes(self.sharding) else None
+        return jax.ShapeDtypeStruct(
+            self.shape, self.element.dtype, sharding=sharding, weak_type=self.element.weak
+        )
+
+    def resized(self, axis: int, size: int) -> TensorType:
+        return self.shaped((*self.shape[:axis], size, *self.shape[axis + 1 :]), self.spec)
+
+    def shaped(self, shape: Shape, spec: tuple[Any, ...] = ()) -> TensorType:
+        """The same elements on the same devices, spread by `spec` where that divides evenly."""
+        sharding = self.sharding
+        if isinstance(sharding, NamedSharding):
+            pairs = zip(spec, shape, strict=False)
+            even = [None if size % self.shards(axes) else axes for axes, size in pairs]
+            sharding = spread(sharding, even)
+        return tensor_type(shape, self.element, sharding)
+
+    def viewed(self, layout: Layout) -> TensorType:
+        """The type of a dense copy of a view. An axis that survives in it stays sharded."""
+        if not self.is_sharded:
+            return tensor_type(layout.shape, self.element, self.sharding)
+        outer = Layout.dense(self.shape).axes
+        by_stride = {a.stride: axes for a, axes in zip(outer, self.spec, strict=True) if axes}
+        by_extent = {a.size * a.stride: a.stride for a in outer if a.stride in by_stride}
+        strides = [by_extent.get(size * abs(step), abs(step)) for size, step in layout.axes]
+        pairs = zip(layout.shape, strides, strict=True)
+        spec = tuple(by_stride.pop(stride, None) if size > 1 else None for size, stride in pairs)
+        return self.shaped(layout.shape, spec)
+
+    def shards(self, axes: Any) -> int:
+        """Into how many parts an entry of `spec` divides an axis."""
+        names = () if axes is None else (axes,) if isinstance(axes, str) else axes
+        return math.prod(self.sharding.mesh.shape[name] for name in names)  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"{self.element}[{','.join(map(str, self.shape))}]"
+
+
+def tensor_type(shape: Shape, element: Element, sharding: Sharding) -> TensorType:
+    key = (shape, element, sharding)
+    found = _known.get(key)
+    if found is None:
+        made = TensorType(shape, element, sharding)
+        with _interning:
+            found = _known.setdefault(key, made)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def local_devices(sharding: Sharding) -> tuple[Device, ...]:
+    return tuple(sorted(sharding.addressable_devices, key=lambda device: device.id))
+
+
+def spread(sharding: Sharding, spec: Any = ()) -> Sharding:
+    """A sharding over the same devices: by `spec`, so replicated by default."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    entries = list(spec)
+    while entries and entries[-1] is None:
+        entries.pop()
+    return NamedSharding(sharding.mesh, PartitionSpec(*entries))
+
+
+def placement(target: Any) -> Sharding:
+    """A caller's device or sharding, as a sharding of device memory."""
+    if isinstance(target, Sharding) and len(target.device_set) == 1:
+        if not isinstance(target, NamedSharding):
+            (target,) = target.device_set
+    if isinstance(target, jax.Device):
+        target = compat.single_device(target)
+    elif isinstance(target, NamedSharding):
+        target = spread(target, target.spec)
+    else:
+        raise UsageError(
+            f"{target!r} is not a placement. Give a device, such as jax.devices()[0], or a "
+            "jax.sharding.NamedSharding."
+        )
+    if not target.addressable_devices:
+        raise UsageError(f"{target} has no device of this process. See jax.local_devices().")
+    sharding: Sharding = target
+    return sharding

@@ -1,0 +1,1 @@
+"""Finding and recovering device memory in an interactive session."""

@@ -1,0 +1,58 @@
+"""Chooses where to cut a run of operations that each fit."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from accelbuf.planning.estimate import Lifetimes, Tally
+from accelbuf.planning.graph import Op, Value
+
+# A step uploads at most this share of the budget. The next step's share is then uploaded while
+# it runs, and most of the budget is left to data that stays resident from call to call.
+_STREAMED_SHARE = 8
+
+
+def groups(
+    bundles: Sequence[Sequence[Op]], keep: Collection[Value], limit: int, budget: int
+) -> Iterator[list[Op]]:
+    """Divides the bundles into steps of about `limit` bytes at most. Python's ops stand alone."""
+    lifetimes = Lifetimes([op for bundle in bundles for op in bundle], keep)
+    crossing = _crossing(bundles, lifetimes)
+    slack, start = budget // _STREAMED_SHARE, 0
+    while start < len(bundles):
+        tally, end = Tally(lifetimes), start
+        most_need, most_streamed, fullness = limit, slack, []
+        while end < len(bundles) and (end == start or _compiled(bundles[start], bundles[end])):
+            for op in bundles[end]:
+                tally.add(op)
+            if end == start:  # a large operation may take small neighbours along
+                most_need = max(limit, min(budget, tally.need + limit // 4))
+                most_streamed = max(slack, tally.streamed + slack // 16)
+            elif tally.need > most_need or tally.streamed > most_streamed:
+                # Cut where least is handed over. That is a matter of structure, not of position,
+                # so the steps of a repeated layer soon repeat too.
+                late = range((start + end + 1) // 2, end)
+                full = [at for at in late if fullness[at - start] * 2 >= fullness[-1]] or [end - 1]
+                end = 1 + min(reversed(full), key=crossing.__getitem__)
+                break
+            fullness.append(max(tally.need / max(most_need, 1), tally.streamed / max(most_streamed, 1)))
+            end += 1
+        yield [op for bundle in bundles[start:end] for op in bundle]
+        start = end
+
+
+def _compiled(*bundles: Sequence[Op]) -> bool:
+    return all(bundle[-1].step is None for bundle in bundles)
+
+
+def _crossing(bundles: Sequence[Sequence[Op]], lifetimes: Lifetimes) -> list[int]:
+    """The bytes that are alive after each bundle, of values that the operations make."""
+    seen: Counter[Value] = Counter()
+    live, crossing = 0, []
+    for bundle in bundles:
+        for op in bundle:
+            live += sum(value.nbytes for value in op.outputs if lifetimes.uses[value])
+            for value in set(op.inputs) & lifetimes.made:
+                seen[value] += 1
+                live -= value.nbytes if seen[value] == lifetimes.uses[value] else 0
+        crossing.append(live)
+    return crossing

@@ -1,0 +1,314 @@
+"""`MemoryPool`: a budget, and the buffers that live under it."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from os import PathLike
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, Sharding
+
+from accelbuf import compat, intake
+from accelbuf.buffer import TPUTensorBuffer, tier_named
+from accelbuf.compat import Device
+from accelbuf.dtypes import HostArray, canonical
+from accelbuf.errors import OutOfBudgetError, UsageError
+from accelbuf.layout.element import Element
+from accelbuf.layout.strided import Layout, checked_shape
+from accelbuf.memory import kernels, limits, placing, reading
+from accelbuf.memory.host import HostTier
+from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.launch import bring_in, launch
+from accelbuf.memory.media import Source
+from accelbuf.memory.spill import SpillFile
+from accelbuf.memory.state import Memory, everywhere
+from accelbuf.memory.storage import Residency, Storage
+from accelbuf.memory.types import TensorType, local_devices, placement, spread, tensor_type
+from accelbuf.render.stats import Stats, pool_table
+from accelbuf.render.table import Table, Tabular
+from accelbuf.render.timeline import Event, Timeline
+from accelbuf.scope import Scope
+from accelbuf.sizes import format_size, parse_size, suggest_size
+from accelbuf.trees import call_site, dotted, per_leaf
+
+_pools: weakref.WeakValueDictionary[str, MemoryPool] = weakref.WeakValueDictionary()
+
+
+class MemoryPool(Tabular):
+    """Keeps its buffers within `budget` on each device, spilling to the host and then to disk.
+
+    Sizes are bytes, or text such as "200MiB" or "50%". `budget=None` takes a safe share of what
+    the device has free, and `host_budget=0` spills straight to disk. `device` is the default
+    placement. A pool is thread-safe, and a context manager that closes it.
+    """
+
+    def __init__(
+        self,
+        budget: int | str | None = None,
+        *,
+        host_budget: int | str | None = None,
+        spill_dir: str | PathLike[str] | None = None,
+        device: Device | Sharding | None = None,
+    ) -> None:
+        self._placement = placement(compat.default_device() if device is None else device)
+        first = local_devices(self._placement)[0]
+        others = sum(m.accounts[first].used for m in list(everywhere) if first in m.accounts)
+        if budget is None:
+            budget = limits.default_budget(first, others)
+        nbytes = parse_size(budget, "budget", lambda: limits.device_memory(first, others))
+        if not nbytes:
+            raise UsageError(f"budget={budget!r} leaves no room. Give a size such as '200MiB'.")
+        if host_budget is None:
+            host_budget = limits.default_host_budget()
+        host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
+        host = HostTier(host_bytes, pinned_limit=limits.host_memory() // 2)
+        self._memory = Memory(nbytes, host, SpillFile(spill_dir))
+        self._key = (nbytes, self._placement)  # all that compiled functions depend on
+        self._uploader = ThreadPoolExecutor(1, "accelbuf-prefetch")  # has no thread until used
+        self._token = uuid.uuid4().hex
+        _pools[self._token] = self
+        # Buffers hold their pool, so by then there are none.
+        weakref.finalize(self, self._memory.close, "was dropped").atexit = False
+
+    @property
+    def budget(self) -> int:
+        """Bytes on each device."""
+        return self._memory.budget
+
+    @property
+    def host_budget(self) -> int:
+        return self._memory.host.budget
+
+    def put(
+        self,
+        tree: Any,
+        *,
+        name: str | None = None,
+        device: Any = None,
+        residency: str = "device",
+        donate: bool = False,
+    ) -> Any:
+        """The same pytree with its arrays copied into buffers. May evict others.
+
+        `device` is a device, a sharding, or a tree of them. With `donate`, JAX arrays are taken
+        over without a copy, and are deleted once every leaf is in. This pool's own buffers, and
+        leaves that are not arrays, stay as they are.
+        """
+        tier = tier_named(residency)
+        self._check_usable("put")
+        paths, structure = jax.tree.flatten_with_path(tree)
+        leaves = [leaf for _, leaf in paths]
+        made: dict[int, Storage] = {}
+        storages: list[Storage] = []
+        donors: dict[int, jax.Array] = {}
+        with deferred:
+            with placing.abandoning(storages):
+                for at, place in enumerate(per_leaf(device, tree, "device")):
+                    leaf, label = leaves[at], dotted(paths[at][0], name) or None
+                    if intake.is_foreign_array(leaf) and getattr(leaf, "_pool", None) is not self:
+                        given = donate and isinstance(leaf, jax.Array) and id(leaf) not in donors
+                        made[at] = self._store(leaf, label, place, tier, borrow=given)
+                        storages.append(made[at])
+                        donors.update({id(leaf): leaf} if given else {})
+                        deferred.check()
+            for at, storage in made.items():
+                leaves[at] = TPUTensorBuffer(self, storage)
+            placing.finish_donation(storages, list(donors.values()))
+            return structure.unflatten(leaves)
+
+    def _store(self, leaf: Any, name: str | None, place: Any, tier: Residency, *, borrow: bool) -> Storage:
+        raw: HostArray | jax.Array
+        if isinstance(leaf, TPUTensorBuffer):
+            raw = reading.to_host(leaf._use(), leaf._raw)
+            shape, element, name = leaf.shape, leaf._storage.type.element, name or leaf.name
+        else:
+            raw, shape, element = intake.raw_array(leaf, f"Array {name!r}" if name else "The array")
+        own = getattr(leaf, "sharding", None)
+        if place is None and isinstance(own, NamedSharding):
+            place = own
+        type = self._type(shape, element, place, tier, name)
+        if borrow and tier is Residency.DEVICE and placing.can_borrow(raw, type):
+            return placing.borrow(self._memory, type, raw, name)  # type: ignore[arg-type]
+        return placing.create(self._memory, type, Source.of(raw), tier, name)
+
+    def zeros(
+        self,
+        shape: Any,
+        dtype: Any = "float32",
+        *,
+        name: str | None = None,
+        device: Any = None,
+        residency: str = "device",
+    ) -> TPUTensorBuffer:
+        """A buffer of zeros, made where it is to live."""
+        return self.full(shape, 0, dtype, name=name, device=device, residency=residency)
+
+    def full(
+        self,
+        shape: Any,
+        value: Any,
+        dtype: Any = None,
+        *,
+        name: str | None = None,
+        device: Any = None,
+        residency: str = "device",
+    ) -> TPUTensorBuffer:
+        """A buffer of `value`, made where it is to live. Off the device it may exceed the budget."""
+        tier, shape = tier_named(residency), checked_shape(shape)
+        self._check_usable("full")
+        element = Element(canonical(np.asarray(value).dtype if dtype is None else dtype))
+        fill = np.array(intake.assigned(value, element, "The fill value"))
+        fill = fill.reshape(intake.fitted(fill.shape, shape))
+        type = self._type(shape, element, device, tier, name)
+        with deferred:
+            if tier is Residency.DEVICE and type.size and not type.is_sharded:
+                kernel = kernels.fill(type, kernels.beside(type, fill.shape, fill.dtype))
+                if kernel.peak_bytes <= self.budget:
+                    (storage,) = launch(self._memory, kernel, [], [fill])
+                    storage.name = name
+                    return TPUTensorBuffer(self, storage)
+            source = Source.of(np.broadcast_to(fill, shape))
+            return TPUTensorBuffer(self, placing.create(self._memory, type, source, tier, name))
+
+    def scope(self) -> Scope:
+        """A context manager that frees the buffers made inside, but for `scope.keep(tree)`."""
+        return Scope(self._memory)
+
+    def stats(self, device: Device | None = None) -> Stats:
+        """The pool's figures now. Device figures are of the fullest device unless one is named."""
+        memory = self._memory
+        if device is not None and not isinstance(device, jax.Device):
+            raise UsageError(f"{device!r} is not a device. Give one of jax.devices().")
+        with memory:
+            pass  # so that the disk space of dropped buffers is back before it is counted
+        with memory:
+            accounts = [a for d, a in memory.accounts.items() if device is None or d == device]
+            fullest = max(accounts, key=lambda account: account.used, default=None)
+            return Stats(
+                device_bytes=fullest.used if fullest else 0,
+                peak_device_bytes=max((account.peak for account in accounts), default=0),
+                idle_bytes=fullest.idle_bytes if fullest else 0,
+                host_bytes=memory.host.used,
+                peak_host_bytes=memory.host.peak,
+                disk_bytes=memory.spill.used,
+                bytes_to_device=sum(account.to_device for account in accounts),
+                bytes_from_device=sum(account.from_device for account in accounts),
+                reuse_hits=memory.idle.hits,
+                reuse_misses=memory.idle.misses,
+                live_buffers=len(memory.live),
+            )
+
+    def reset_stats(self) -> None:
+        """Zeroes the counters, and restarts the peaks and the timeline."""
+        memory = self._memory
+        with memory:
+            for account in memory.accounts.values():
+                account.peak, account.to_device, account.from_device = account.used, 0, 0
+            memory.host.peak = memory.host.used
+            memory.idle.hits = memory.idle.misses = 0
+            memory.events.clear()
+
+    def timeline(self) -> Timeline:
+        """Memory in each tier, and transfers, over time. Holds the latest 20,000 events."""
+        with self._memory:
+            return Timeline(self.budget, tuple(map(Event._make, self._memory.events)))
+
+    def trim(self) -> None:
+        """Waits for running calls, then gives idle blocks back."""
+        self._memory.drain()
+        with self._memory:
+            self._memory.idle.clear()
+            self._memory.host.trim()
+
+    def close(self) -> None:
+        """Frees every buffer, and the disk space. Waits for running calls."""
+        self._memory.close(f"was freed when its pool was closed at {call_site()}")
+        self._uploader.shutdown(wait=not self._memory.forked, cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        self._memory.check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _table(self) -> Table:
+        with self._memory:
+            held = [(s.name or "", str(s.type), s.type.nbytes, s.residency.value) for s in self._memory.live]
+        state = None if self._memory.closed else self.stats()
+        return pool_table(self.budget, self.host_budget, state, held)
+
+    def _check_usable(self, what: str) -> None:
+        self._memory.check_open()
+        if intake.tracing.get():
+            raise UsageError(f"pool.{what} was called while ab.jit traces. Use jax.numpy there.")
+
+    def _type(
+        self, shape: tuple[int, ...], element: Element, place: Any, tier: Residency, name: str | None
+    ) -> TensorType:
+        sharding = self._placement if place is None else placement(place)
+        if place is None and len(getattr(sharding, "spec", ())) > len(shape):
+            sharding = spread(sharding)  # a default that shards rows cannot apply to a scalar
+        type = tensor_type(shape, element, sharding)
+        if tier is Residency.DEVICE:
+            self._check_fits(type, name)
+        return type
+
+    def _check_fits(self, type: TensorType, name: str | None) -> None:
+        if type.device_bytes > self.budget:
+            raise OutOfBudgetError(
+                f"Buffer {f'{name!r} ' if name else ''}{type} needs "
+                f"{format_size(type.device_bytes)} on {type.devices[0]}, but the budget is "
+                f"{format_size(self.budget)}. Keep it with residency='host' or 'disk', from where "
+                f"ab.jit reads it in pieces, or use budget={suggest_size(type.device_bytes)}."
+            )
+
+    def _handle(self, storage: Storage, layout: Layout | None = None) -> TPUTensorBuffer:
+        return TPUTensorBuffer(self, storage, layout)
+
+    def _prefetch(self, storage: Storage) -> None:
+        def upload() -> None:
+            with contextlib.suppress(Exception):  # the next use tries again, and reports it
+                bring_in(self._memory, [storage])
+
+        self._check_fits(storage.type, storage.name)
+        with self._memory:
+            if storage.array is None:
+                self._uploader.submit(upload)
+
+    def _pickled(self, buffer: TPUTensorBuffer) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        element = buffer._storage.type.element
+        raw = reading.to_host(buffer._use(), buffer._raw)
+        impl = element.key_impl if element.is_key else None
+        return _unpickle, (self._token, self.budget, raw, buffer.shape, element.weak, element.format, impl, buffer.name)
+
+
+def _unpickle(
+    token: str,
+    budget: int,
+    raw: HostArray,
+    shape: tuple[int, ...],
+    weak: bool,
+    format: str | None,
+    key_impl: Any,
+    name: str | None,
+) -> TPUTensorBuffer:
+    """Pickles name this function and its arguments, so neither may change.
+
+    The buffer joins its old pool if that is open in this process, and else one with its budget.
+    """
+    pool = _pools.get(token)
+    if pool is None or pool._memory.closed or pool._memory.forked:
+        pool = _pools[token] = MemoryPool(budget)
+    dtype = np.dtype(np.float32) if format else raw.dtype
+    if key_impl is not None:
+        dtype = Element.of_key(key_impl).dtype
+    type = tensor_type(shape, Element(dtype, weak, format), spread(pool._placement))
+    with deferred:
+        return TPUTensorBuffer(pool, placing.create(pool._memory, type, Source.of(raw), None, name))

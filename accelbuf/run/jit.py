@@ -1,0 +1,163 @@
+"""`ab.jit` and `ab.inplace`."""
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+
+from accelbuf import compat, intake
+from accelbuf.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf.errors import UsageError
+from accelbuf.pool import MemoryPool
+from accelbuf.run.arguments import Chosen, Leaf, describe, signature, with_statics
+from accelbuf.run.call import Specialised
+from accelbuf.run.tracing import trace_call
+
+Numbers = int | Iterable[int] | None
+Names = str | Iterable[str] | None
+
+_MOST_SIGNATURES = 64
+_flatten = jax.tree_util.default_registry.flatten
+
+# As in `jax.jit`, wrapping the same function again finds what was traced before.
+_caches: weakref.WeakKeyDictionary[Any, dict[Hashable, dict[Hashable, Specialised]]]
+_caches = weakref.WeakKeyDictionary()
+
+
+class Jitted:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: Chosen,
+        donate: Chosen,
+        pool: MemoryPool | None,
+        *,
+        inplace: bool,
+    ) -> None:
+        if not callable(function):
+            raise UsageError(f"ab.jit and ab.inplace take a function, not {function!r}.")
+        if pool is not None and not isinstance(pool, MemoryPool):
+            raise UsageError(f"pool must be an ab.MemoryPool, not {pool!r}.")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._static, self._donate = function, static or None, donate
+        self._pool, self._inplace = pool, inplace
+        named = function.func if isinstance(function, functools.partial) else function
+        self._name: str = getattr(named, "__name__", type(named).__name__)
+        self._cache: dict[Hashable, Specialised] = {}
+        with contextlib.suppress(TypeError):  # it is not hashable, or takes no weak reference
+            self._cache = _caches.setdefault(function, {}).setdefault((donate, inplace), {})
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tree = with_statics(args, kwargs, self._static) if self._static else (args, kwargs)
+        leaves, structure = _flatten(tree)
+        pool = self._pool
+        signatures: list[Hashable] = []
+        for leaf in leaves:
+            if type(leaf) is TPUTensorBuffer and leaf._layout is None:
+                signatures.append(leaf._storage.type)
+            else:
+                signatures.append(signature(leaf, structure, len(signatures)))
+        if pool is None:
+            for leaf in leaves:
+                if isinstance(leaf, TPUTensorBuffer):
+                    pool = leaf._pool
+                    break
+        if pool is None or intake.tracing.get():
+            return self._inline(args, kwargs, leaves)
+        key = (structure, pool._key, compat.config_key(), *signatures)
+        try:
+            specialised = self._cache.get(key)
+        except TypeError:
+            specialised = None  # `describe` names the leaf that cannot be hashed
+        if specialised is None:
+            if jax.core.Tracer in signatures:
+                return self._inline(args, kwargs, leaves)
+            specialised = self._specialise(pool, tree)
+            if len(self._cache) >= _MOST_SIGNATURES:
+                self._cache.pop(next(iter(self._cache)), None)
+            self._cache[key] = specialised
+        return specialised(pool, leaves)
+
+    def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised:
+        pool._memory.check_open()
+        if self._inplace and not tree[0]:
+            raise UsageError(f"Under ab.inplace, {self._name} takes its state as the first argument.")
+        leaves, base = describe(self._function, tree, pool._placement)
+        trace = trace_call(
+            self._function, self._name, tree, leaves, base, inplace=self._inplace, budget=pool.budget
+        )
+        return Specialised(trace, self._donated(leaves, len(tree[0])), pool.budget)
+
+    def _donated(self, leaves: list[Leaf], count: int) -> list[int]:
+        return [at for at, leaf in enumerate(leaves) if self._donate.has(leaf.argument, count)]
+
+    def _inline(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
+        """Inside another trace, the function is just a function."""
+        buffers = [leaf for leaf in leaves if isinstance(leaf, TPUTensorBuffer)]
+        if not intake.tracing.get() and not any(isinstance(x, jax.core.Tracer) for x in leaves):
+            raise UsageError(
+                f"{self._name} was given no buffer, so it has no pool to run in. Put an argument in "
+                f"one with pool.put, or write ab.jit({self._name}, pool=pool)."
+            )
+        if buffers:
+            raise buffers[0]._closed_over() if intake.tracing.get() else UsageError(TRANSFORMED)
+        if self._inplace:
+            raise UsageError(
+                f"ab.inplace({self._name}) was called while JAX traces, where its state has no "
+                "buffers to update. Call the plain function there."
+            )
+        return self._function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<ab.{'inplace' if self._inplace else 'jit'} of {self._name}>"
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    static_argnums: Numbers = None,
+    static_argnames: Names = None,
+    donate_argnums: Numbers = None,
+    donate_argnames: Names = None,
+    pool: MemoryPool | None = None,
+) -> Any:
+    """`jax.jit` over pytrees of buffers, arrays and numbers. Also a decorator.
+
+    The call brings its inputs to the device, may evict other buffers, and returns buffers without
+    waiting for them. A function that does not fit the budget is cut into steps that do, and its
+    results may then lie in any tier. Donated buffers are freed. `pool` is needed only if no
+    argument is a buffer.
+    """
+
+    def wrap(function: Callable[..., Any]) -> Jitted:
+        static = Chosen.of(function, static_argnums, static_argnames, "static_argnums/argnames")
+        donate = Chosen.of(function, donate_argnums, donate_argnames, "donate_argnums/argnames")
+        return Jitted(function, static, donate, pool, inplace=False)
+
+    return wrap if fn is None else wrap(fn)
+
+
+def inplace(
+    fn: Callable[..., Any] | None = None,
+    *,
+    static_argnums: Numbers = None,
+    static_argnames: Names = None,
+    pool: MemoryPool | None = None,
+) -> Any:
+    """`jit` for `fn(state, *args) -> (new_state, aux)`. Also a decorator.
+
+    The call stores the new state in the same buffers, all or none, and returns `aux`.
+    """
+
+    def wrap(function: Callable[..., Any]) -> Jitted:
+        static = Chosen.of(function, static_argnums, static_argnames, "static_argnums/argnames")
+        return Jitted(function, static, Chosen(), pool, inplace=True)
+
+    return wrap if fn is None else wrap(fn)

@@ -1,0 +1,136 @@
+"""`ab.plan`: what `ab.jit` would do, from shapes alone."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from accelbuf import compat
+from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.memory import limits
+from accelbuf.memory.types import local_devices, placement, spread, tensor_type
+from accelbuf.planning.dry_run import DryRun, Figures, Imagined
+from accelbuf.planning.program import Branch, Compute, Cost, FreeOp, Loop, Step, Take, TensorId, While
+from accelbuf.planning.walk import Walk
+from accelbuf.render.table import Table, Tabular
+from accelbuf.run.arguments import describe, with_statics
+from accelbuf.run.call import imagined, make_cells
+from accelbuf.run.jit import Jitted, jit
+from accelbuf.run.programs import Form, Programs
+from accelbuf.run.tracing import trace_call
+from accelbuf.run.views import raw_layout, route
+from accelbuf.sizes import format_size, parse_size
+
+
+class Plan(Tabular):
+    """The steps of one call, and its figures. Arguments that are not buffers start off the device.
+
+    A `cond` counts as its longest branch, and a `while_loop` as one turn.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        budget: int,
+        steps: Sequence[Step | FreeOp],
+        figures: dict[Step | None, Figures],
+        find_min_budget: Callable[[], int],
+    ) -> None:
+        self.budget = budget
+        self.steps = tuple(steps)
+        self.peak_device_bytes = max(each.peak for each in figures.values())
+        self.bytes_to_device = sum(each.to_device for each in figures.values())
+        self.bytes_from_device = sum(each.from_device for each in figures.values())
+        self._name, self._figures, self._find_min_budget = name, figures, find_min_budget
+
+    @functools.cached_property
+    def min_budget(self) -> int:
+        """The smallest budget that works. Finding it compiles the function cut that finely."""
+        return self._find_min_budget()
+
+    def _table(self) -> Table:
+        work = [(step, self._figures[step]) for step in self.steps if isinstance(step, Step)]
+        rows = [
+            (str(n), step.label, _manner(step), *map(format_size, (f.peak, f.to_device, f.from_device)))
+            for n, (step, f) in enumerate(work, 1)
+        ]
+        notes = [
+            f"Peak {format_size(self.peak_device_bytes)}; {format_size(self.bytes_to_device)} to "
+            f"the device, {format_size(self.bytes_from_device)} from it."
+        ]
+        if len(work) > 1:
+            step, most = max(work, key=lambda item: item[1].to_device + item[1].from_device)
+            moved = format_size(most.to_device + most.from_device)
+            notes.append(f"Most traffic: {moved}, for {step.label}.")
+        known = vars(self).get("min_budget")
+        notes.append(f"Smallest budget: {format_size(known, round_up=True) if known else 'see .min_budget'}.")
+        steps = "1 step" if len(work) == 1 else f"{len(work):,} steps"
+        return Table(
+            f"Plan for {self._name} in a budget of {format_size(self.budget)}: {steps}",
+            [">step", "work", "runs", ">peak", ">upload", ">download"],
+            rows,
+            notes,
+            [figures.peak / self.budget for _, figures in work],
+        )
+
+
+def _manner(step: Step) -> str:
+    if isinstance(step, Loop):
+        return f"in {step.pieces:,} pieces"
+    names = {Compute: "whole", While: "turn by turn", Branch: "one branch", Take: "by rows"}
+    return names.get(type(step), "as a view")
+
+
+def plan(fn: Callable[..., Any], /, *args: Any, budget: int | str, device: Any = None, **kwargs: Any) -> Plan:
+    """What `ab.jit(fn)(*args)` would do in `budget`. It compiles, but touches no data.
+
+    Arguments may be buffers, arrays or `jax.ShapeDtypeStruct`s. To plan with static or donated
+    arguments, pass the `ab.jit` or `ab.inplace` function. `device` may be a compile-only one.
+    """
+    jitted: Jitted = fn if isinstance(fn, Jitted) else jit(fn)
+    tree = with_statics(args, kwargs, jitted._static) if jitted._static else (args, kwargs)
+    target = placement(compat.default_device() if device is None else device)
+    leaves, base = describe(jitted._function, tree, target, planning=True)
+    moved = device is not None and base.device_set != target.device_set
+    if moved:
+        base = spread(target)
+        leaves = [replace(x, type=x.type and tensor_type(x.type.shape, x.type.element, base)) for x in leaves]
+    nbytes = parse_size(budget, "budget", lambda: limits.device_memory(local_devices(base)[0]))
+    trace = trace_call(
+        jitted._function, jitted._name, tree, leaves, base, inplace=jitted._inplace, budget=nbytes
+    )
+    programs = Programs(trace, jitted._donated(leaves, len(args)))
+
+    given = jax.tree.leaves(tree)
+    values = [given[at] for at in trace.stored + trace.plain] + trace.constants
+    arrays: dict[Any, Imagined] = {}
+    places, forms, uploads = [], [], {}
+    for position, (value, type) in enumerate(zip(values, programs.inputs, strict=True)):
+        if isinstance(value, TPUTensorBuffer) and not moved:
+            value._check()
+            window = trace.windows.get(trace.stored[position])
+            array = arrays.setdefault(value._storage, imagined(value._storage))
+            places.append((array, value._layout and raw_layout(value, window)))
+            form, _, excerpt = route(value, type, window, nbytes)
+            uploads[position if excerpt else array] = 0 if array.resident else form.type.upload_bytes
+        else:
+            fixed = trace.graph.inputs[position].fixed
+            places.append((Imagined(type, resident=fixed, pinned=fixed), None))
+            form = Form(type)
+            uploads[position] = 0 if fixed or isinstance(value, int | float) else type.upload_bytes
+        forms.append(form)
+
+    stored = tuple(forms[: len(trace.stored)])
+    least = functools.partial(programs.min_budget, stored)
+    if (whole := programs.whole(stored, nbytes)) is not None:
+        ids = list(map(TensorId, range(len(values) + len(programs.outputs))))
+        cost = Cost(whole.growth, whole.needs.donated, whole)
+        step = Compute(tuple(ids[: len(values)]), tuple(ids[len(values) :]), trace.name, trace.graph, cost)
+        figures = Figures(whole.peak_bytes, sum(uploads.values()))
+        return Plan(trace.name, nbytes, [step], {step: figures}, least)
+    program, machine = programs.cut(nbytes), DryRun()
+    cells, inputs = make_cells(places, programs.inputs, lambda array: array)
+    Walk(machine, nbytes, cells).run(program, inputs)
+    return Plan(trace.name, nbytes, program.steps, machine.steps, least)

@@ -1,0 +1,203 @@
+"""From a trace to something that runs: one compiled call if that fits, else a cut program."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from accelbuf import compat
+from accelbuf.errors import OutOfBudgetError
+from accelbuf.layout.element import Element
+from accelbuf.layout.lowering import Lowering
+from accelbuf.memory import kernels
+from accelbuf.memory.compiling import Executable, compile_function, infer_shardings
+from accelbuf.memory.types import TensorType, spread, tensor_type
+from accelbuf.planning.estimate import footprint
+from accelbuf.planning.graph import Graph, base_of
+from accelbuf.planning.ordering import CONTROL, bundle, ordered
+from accelbuf.planning.planner import Measure, Unfit, least_to_split, make_program
+from accelbuf.planning.program import Cost, Program
+from accelbuf.planning.shardings import placed
+from accelbuf.render.progress import progress
+from accelbuf.run.arguments import Role
+from accelbuf.run.tracing import Trace
+from accelbuf.sizes import format_size, suggest_size
+
+_MOST_COMPILED = 256
+_ENDLESS = 2**60
+
+# Keyed by what a graph computes, not by where it came from: equal steps, and equal functions
+# made anew on each turn of a loop, compile once.
+_compiled: OrderedDict[Hashable, Executable | None] = OrderedDict()
+_lock = threading.Lock()
+
+
+class Form(NamedTuple):
+    """How a buffer reaches a compiled call: an array, and the view that is taken of it there."""
+
+    type: TensorType
+    view: Lowering | None = None
+
+
+def _cached(key: Hashable, make: Callable[[], Executable]) -> Executable | None:
+    """None if the compiler itself finds the program too large for the device."""
+    key = (key, compat.config_key())
+    with _lock:
+        if key in _compiled:
+            _compiled.move_to_end(key)
+            return _compiled[key]
+    try:
+        made = make()
+    except jax.errors.JaxRuntimeError as error:
+        if not compat.is_out_of_memory(error):
+            raise
+        made = None
+    with _lock:
+        _compiled[key] = made
+        while len(_compiled) > _MOST_COMPILED:
+            _compiled.popitem(last=False)
+    return made
+
+
+def _with_witness(
+    function: Callable[..., list[Any]], outputs: list[TensorType], base: Any
+) -> tuple[Callable[..., list[Any]], list[TensorType]]:
+    """A call is known to be over when an output is ready, so it needs one."""
+    if any(type.size for type in outputs):
+        return function, outputs
+    witness = tensor_type((), Element(np.dtype(bool)), spread(base))
+    return lambda *arrays: [*function(*arrays), np.True_], [*outputs, witness]
+
+
+def measure(graph: Graph, donatable: tuple[int, ...]) -> Cost:
+    def make() -> Executable:
+        types = [value.type for value in graph.outputs]
+        function, outputs = _with_witness(graph.evaluate_raw, types, base_of(graph.ops[-1]))
+        inputs = [value.type for value in graph.inputs]
+        name = f"a step with {max(graph.ops, key=lambda op: footprint([op])).name}"
+        return compile_function(name, function, inputs, outputs, donatable=donatable)
+
+    executable = _cached((graph.key, donatable), make)
+    if executable is None:
+        return Cost(_ENDLESS, ())
+    return Cost(executable.growth, executable.needs.donated, executable)
+
+
+class Programs:
+    """The ways to run one trace."""
+
+    def __init__(self, trace: Trace, donated: Sequence[int]) -> None:
+        self.trace = trace
+        leaves = trace.leaves
+        given = [*trace.updated, *(at for at in donated if leaves[at].role is Role.BUFFER)]
+        order = {at: position for position, at in enumerate(trace.stored)}
+        self._donatable = tuple(order[at] for at in given if at in order)
+        self.inputs = [value.type for value in trace.graph.inputs]
+        self.plain_forms = tuple(map(Form, self.inputs[: len(trace.stored)]))
+        self.has_views = any(leaves[at].role is Role.VIEW for at in trace.stored)
+
+    @functools.cached_property
+    def outputs(self) -> list[TensorType]:
+        trace = self.trace
+        types = [value.type for value in trace.graph.outputs]
+        kept = [trace.leaves[at].type for at in trace.updated]
+        kept += [None] * (len(types) - len(kept))
+        shardings = [(old or new).sharding for old, new in zip(kept, types, strict=True)]
+        if len(trace.base.device_set) > 1 and not all(kept):
+            shardings = infer_shardings(trace.graph.evaluate_raw, self.inputs, kept)
+        pairs = zip(types, shardings, strict=True)
+        return [tensor_type(type.shape, type.element, sharding) for type, sharding in pairs]
+
+    def least_whole(self, forms: Sequence[Form]) -> int:
+        """What the function needs as one call, before any temporaries."""
+        inputs = [form.type for form in forms] + self.inputs[len(forms) :]
+        given = sum(inputs[position].device_bytes for position in self._donatable)
+        made = sum(type.device_bytes for type in self.outputs)
+        return sum(type.device_bytes for type in inputs) + max(made - given, 0)
+
+    def whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
+        """The function as one call, if it fits. Its last arguments are the views' positions."""
+        if self.least_whole(forms) > budget:
+            return None
+        trace, count = self.trace, len(self.inputs)
+        moving = [(form.type, form.view) for form in forms if form.view and form.view.moves]
+
+        def function(*arrays: Any) -> list[Any]:
+            inputs, starts = list(arrays[:count]), iter(arrays[count:])
+            for position, (_, view) in enumerate(forms):
+                if view is not None:
+                    inputs[position] = view.read(inputs[position], next(starts) if view.moves else None)
+            return trace.graph.evaluate_raw(*inputs)
+
+        def make() -> Executable:
+            run, outputs = _with_witness(function, self.outputs, trace.base)
+            plain = self.inputs[len(forms) :] + [kernels.starts_type(*pair) for pair in moving]
+            inputs = [form.type for form in forms]
+            name = f"the call of {trace.name}"
+            return compile_function(name, run, inputs, outputs, plain=plain, donatable=self._donatable)
+
+        key = (trace.graph.key, trace.name, forms, tuple(self.outputs), self._donatable)
+        executable = _cached(key, make)
+        return executable if executable and executable.peak_bytes <= budget else None
+
+    def cut(self, budget: int) -> Program:
+        """Raises, before anything runs, if the function cannot fit."""
+        try:
+            with progress(f"Compiling {self.trace.name}", unit=" steps") as bar:
+                return self._cut(budget, lambda *step: (bar.update(), measure(*step))[1])
+        except Unfit as unfit:
+            raise self._refusal(unfit, budget) from None
+
+    def _cut(self, budget: int, cost_of: Measure) -> Program:
+        graph = self._opened
+        room = budget - self._fixed_bytes
+        if room < 0:
+            culprit = next(op for op in graph.ops if any(value.fixed for value in op.inputs)) if graph.ops else None
+            raise Unfit(culprit, 0, "closed-over arrays stay on the device, so pass them as buffers")
+        consumed = [graph.inputs[position] for position in self._donatable]
+        return make_program(graph, consumed, room, cost_of, try_whole=self.has_views)
+
+    @functools.cached_property
+    def _opened(self) -> Graph:
+        return placed(self.trace.graph, self.inputs, self.outputs)
+
+    @property
+    def _fixed_bytes(self) -> int:
+        return sum(value.type.device_bytes for value in self.trace.graph.inputs if value.fixed)
+
+    def min_budget(self, forms: tuple[Form, ...]) -> int:
+        """Each refusal says what it lacked, so the search climbs from refusal to refusal."""
+        graph = ordered(self._opened)
+        producer = {value: op for op in graph.ops for value in op.outputs}
+        special = CONTROL | {"gather", "slice", "dynamic_slice"}  # they may touch far less
+        plain = [op for op in graph.ops if not op.glued and op.name not in special]
+        needs = (least_to_split(footprint(bundle(op, producer))) for op in plain)
+        budget = self._fixed_bytes + max(needs, default=1)
+        with progress(f"Finding the least budget for {self.trace.name}", unit=" steps") as bar:
+            while (whole := self.whole(forms, budget)) is None:
+                try:
+                    self._cut(budget, lambda *step: (bar.update(), measure(*step))[1])
+                except Unfit as unfit:
+                    wanted = unfit.need + self._fixed_bytes
+                    budget = wanted if budget < wanted < _ENDLESS else budget * 2
+                else:
+                    return budget
+        return whole.peak_bytes
+
+    def _refusal(self, unfit: Unfit, budget: int) -> OutOfBudgetError:
+        op, least = unfit.op, self.min_budget(self.plain_forms)
+        culprit = "it"
+        if op is not None:
+            arrays = ", ".join(str(value.type) for value in op.inputs[:4] if value.literal is None)
+            results = ", ".join(str(value.type) for value in op.outputs[:4])
+            culprit = f"{op.name}({arrays}) -> {results}" + (f" at {op.line}" if op.line else "")
+        need = format_size(min(unfit.need + self._fixed_bytes, least))
+        return OutOfBudgetError(
+            f"{self.trace.name} cannot run in a budget of {format_size(budget)}: {culprit} needs "
+            f"{need}, and {unfit.reason}. Nothing has run. The smallest that works is "
+            f"budget={suggest_size(least)}."
+        )

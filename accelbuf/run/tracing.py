@@ -1,0 +1,247 @@
+"""Traces a user's function once, and refuses whatever would silently lose an update."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from accelbuf import intake
+from accelbuf.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf.errors import UsageError
+from accelbuf.memory.types import TensorType, tensor_type
+from accelbuf.planning.graph import IDENTITY, Graph, Value, graph_of
+from accelbuf.planning.windows import Window, without_window
+from accelbuf.run.arguments import Leaf, Role, in_equinox_module, is_number, is_plain_array, without_statics
+from accelbuf.trees import dotted
+
+_LARGEST_EMBEDDED = 4096  # bytes; a larger closed-over array is an argument, and is counted
+
+
+@dataclass
+class Trace:
+    """The graph's inputs are the leaves at `stored`, then those at `plain`, then `constants`.
+
+    Its outputs are the new values of the leaves at `updated`, then the result's arrays.
+    """
+
+    name: str
+    graph: Graph
+    leaves: list[Leaf]
+    stored: list[int]
+    plain: list[int]
+    constants: list[Any]
+    updated: list[int]
+    windows: dict[int, Window]  # views that the graph takes without their windows
+    base: Sharding
+    structure: Any
+    template: list[Any]  # the result's leaves, with a gap at each of `slots`
+    slots: list[int]
+    names: list[str]
+
+
+@dataclass
+class _Observed:
+    """What the function did while it was traced."""
+
+    structure: Any = None
+    template: list[Any] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    state: list[int] = field(default_factory=list)  # leaves of the state that it may have changed
+    mutated: list[tuple[str, int | None]] = field(default_factory=list)  # path, and leaf there before
+
+
+def trace_call(
+    function: Callable[..., Any],
+    name: str,
+    tree: tuple[Any, Any],
+    leaves: list[Leaf],
+    base: Sharding,
+    *,
+    inplace: bool,
+    budget: int,
+) -> Trace:
+    values, structure = jax.tree.flatten(tree)
+    dynamic = [at for at, leaf in enumerate(leaves) if leaf.type is not None]
+    given = [leaf.type for leaf in leaves if leaf.type is not None]
+    types = [type.kind if type.element.format else type for type in given]
+    seen = _Observed()
+
+    def traced(*arrays: Any) -> list[Any]:
+        inputs = list(values)
+        for at, type, array in zip(dynamic, given, arrays, strict=True):
+            inputs[at] = type.element.decode(array) if type.element.format else array
+        arguments = structure.unflatten(inputs)
+        before = {path: at for at, (path, _) in enumerate(jax.tree.flatten_with_path(arguments)[0])}
+        state = jax.tree.structure(arguments[0][0]) if inplace else None
+        args, kwargs = without_statics(*arguments)
+        result = whole = function(*args, **kwargs)
+        new_state: list[Any] = []
+        if inplace:
+            new_state, result = _split_state(name, result, state, inputs, leaves, seen)
+        outputs = _flatten_result(name, result, seen)
+        returned = {id(leaf) for leaf in jax.tree.leaves(whole)}
+        mutated = []
+        for path, leaf in jax.tree.flatten_with_path(arguments)[0]:
+            at = before.get(path)
+            is_value = is_plain_array(leaf) or is_number(leaf)
+            if is_value and id(leaf) not in returned and (at is None or leaf is not inputs[at]):
+                seen.mutated.append((dotted(path[1:]) if at is None else leaves[at].path, at))
+                mutated.append(leaf)
+        return new_state + outputs + mutated
+
+    traced.__name__ = name
+    token = intake.tracing.set(True)
+    try:
+        jaxpr = jax.make_jaxpr(traced)(*(type.struct() for type in types))
+    finally:
+        intake.tracing.reset(token)
+    if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
+        raise UsageError(TRANSFORMED)
+
+    graph = graph_of(jaxpr, base)
+    if not any(leaf.role in (Role.BUFFER, Role.VIEW) for leaf in leaves) and (mesh := _mesh_in(graph)):
+        base = NamedSharding(mesh, PartitionSpec())  # such as an initialiser that shards its results
+        graph = graph_of(jaxpr, base)
+        types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
+    for value, type in zip(graph.inputs, types, strict=True):
+        value.type = type
+    inputs = dict(zip(dynamic, graph.inputs, strict=True))
+    outputs = graph.outputs[: len(graph.outputs) - len(seen.mutated)]
+    for (path, at), value in zip(seen.mutated, graph.outputs[len(outputs) :], strict=True):
+        if value not in outputs and value is not inputs.get(-1 if at is None else at):
+            raise UsageError(
+                f"{name} changes its argument at {path} but does not return it, so the update would "
+                "be lost. Return the changed object, as the state of ab.inplace or as a result; or "
+                "change a copy."
+            )
+    changes = [(at, v) for at, v in zip(seen.state, outputs, strict=False) if v is not inputs[at]]
+    changes = [(at, v) for at, v in changes if _check_update(name, leaves[at], v.type)]
+    graph.outputs = [value for _, value in changes] + outputs[len(seen.state) :]
+    updated = [at for at, _ in changes]
+
+    graph, windows = _reduce_windows(graph.pruned(), dynamic, leaves, budget)
+    inputs, used = dict(zip(dynamic, graph.inputs, strict=True)), graph.used()
+    needed = [at for at in dynamic if inputs[at] in used or at in updated]
+    stored = [at for at in needed if leaves[at].role is not Role.PLAIN]
+    plain = [at for at in needed if leaves[at].role is Role.PLAIN]
+    graph, constants = _lift_constants(replace(graph, inputs=[inputs[at] for at in stored + plain]))
+    return Trace(
+        name, graph, leaves, stored, plain, constants, updated, windows, base,
+        seen.structure, seen.template, seen.slots, seen.names,
+    )  # fmt: skip
+
+
+def _flatten_result(name: str, result: Any, seen: _Observed) -> list[Any]:
+    paths, seen.structure = jax.tree.flatten_with_path(result)
+    arrays = []
+    for at, (path, leaf) in enumerate(paths):
+        if isinstance(leaf, TPUTensorBuffer):
+            raise leaf._closed_over()
+        is_array = is_plain_array(leaf) or (is_number(leaf) and not in_equinox_module(seen.structure)[at])
+        seen.template.append(None if is_array else leaf)
+        if is_array:
+            seen.slots.append(at)
+            seen.names.append(dotted(path, f"{name}()"))
+            arrays.append(leaf)
+    return arrays
+
+
+def _split_state(
+    name: str, result: Any, state: Any, inputs: list[Any], leaves: list[Leaf], seen: _Observed
+) -> tuple[list[Any], Any]:
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise UsageError(
+            f"Under ab.inplace, {name} must return (new_state, aux), not {type(result).__name__}. "
+            "With nothing else to return, write `return new_state, None`."
+        )
+    new, structure = jax.tree.flatten(result[0])
+    if structure != state:
+        raise UsageError(
+            f"Under ab.inplace, {name} must return (new_state, aux), with the structure of the "
+            f"state unchanged. It was given {state} and returned {structure}."
+        )
+    for at, (old, leaf) in enumerate(zip(inputs, new, strict=False)):
+        if isinstance(leaf, TPUTensorBuffer):
+            raise leaf._closed_over()
+        if leaf is old:
+            continue
+        if leaves[at].role is not Role.STATIC and (is_plain_array(leaf) or is_number(leaf)):
+            seen.state.append(at)
+        elif is_plain_array(leaf) or leaves[at].role is not Role.STATIC or leaf != old:
+            raise _not_a_buffer(name, leaves[at])
+    return [new[at] for at in seen.state], result[1]
+
+
+def _check_update(name: str, leaf: Leaf, new: TensorType) -> bool:
+    """Whether there is anything to store."""
+    old = leaf.type
+    if leaf.role is Role.PLAIN or old is None:
+        raise _not_a_buffer(name, leaf)
+    if leaf.role is Role.VIEW or old.element.format:
+        raise UsageError(
+            f"{name} changes {leaf.path}, which is a view or a quantised buffer. ab.inplace "
+            "updates whole, plain buffers: pass view.clone(), or the buffer that it views."
+        )
+    if (new.shape, new.element.dtype) != (old.shape, old.element.dtype):
+        raise UsageError(
+            f"{name} turns {leaf.path} from {old} into {new}, but ab.inplace keeps each buffer's "
+            "shape and dtype. Cast it back, or use ab.jit with donate_argnums."
+        )
+    return old.size > 0
+
+
+def _not_a_buffer(name: str, leaf: Leaf) -> UsageError:
+    return UsageError(
+        f"{name} changes {leaf.path}, which is not a buffer, so ab.inplace has nowhere to keep the "
+        "new value. Put it in the pool first: pool.put(jnp.asarray(value))."
+    )
+
+
+def _mesh_in(graph: Graph) -> Mesh | None:
+    params = [param for op in graph.ops for param in op.params.values()]
+    params += [item for param in params if type(param) is tuple for item in param]
+    meshes = (getattr(param, "mesh", param) for param in params)
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh.size > 1), None)
+
+
+def _reduce_windows(
+    graph: Graph, dynamic: Sequence[int], leaves: list[Leaf], budget: int
+) -> tuple[Graph, dict[int, Window]]:
+    windows = {}
+    for position, at in enumerate(dynamic):
+        type = leaves[at].type
+        for window in leaves[at].windows if type and type.kind is type else ():
+            simpler = without_window(graph, position, window)
+            # `reduce_window` cannot run in pieces along its window, as the view itself can.
+            if simpler and simpler.inputs[position].nbytes <= budget // 2:
+                graph, windows[at] = simpler, window
+                break
+    return graph, windows
+
+
+def _lift_constants(graph: Graph) -> tuple[Graph, list[Any]]:
+    """Large closed-over arrays become inputs. Small ones are copied into the program."""
+    lifted: dict[int, Value] = {}
+    constants, ops = [], []
+    renamed: dict[Value, Value] = {}
+    for op in graph.ops:
+        source = op.inputs[0] if op.name == IDENTITY else None
+        if source is None or source.literal is None or source.opaque:
+            ops.append(replace(op, inputs=[renamed.get(value, value) for value in op.inputs]))
+        elif source.type.nbytes <= _LARGEST_EMBEDDED and not source.type.element.is_key:
+            ops.append(replace(op, inputs=[replace(source, literal=np.array(source.literal))]))
+        else:
+            data = source.literal
+            if id(data) not in lifted:
+                type = source.type
+                if isinstance(data, jax.Array) and data.sharding.device_set == type.sharding.device_set:
+                    type = type.shaped(type.shape, tuple(getattr(data.sharding, "spec", ())))
+                lifted[id(data)] = Value(type, fixed=True)
+                constants.append(type.element.encode(data) if isinstance(data, jax.Array) else np.array(data))
+            renamed[op.outputs[0]] = lifted[id(data)]
+    outputs = [renamed.get(value, value) for value in graph.outputs]
+    return Graph([*graph.inputs, *lifted.values()], ops, outputs), constants

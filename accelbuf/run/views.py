@@ -1,0 +1,43 @@
+"""Decides how each view reaches a compiled call: with its whole storage, or as an excerpt."""
+
+from typing import NamedTuple
+
+from accelbuf import compat
+from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.dtypes import HostArray
+from accelbuf.layout.lowering import lower
+from accelbuf.layout.strided import Layout
+from accelbuf.memory import reading
+from accelbuf.memory.types import TensorType
+from accelbuf.planning.windows import Window
+from accelbuf.run.programs import Form
+
+
+class Route(NamedTuple):
+    form: Form
+    starts: HostArray | None = None
+    excerpt: Layout | None = None  # the raw elements to upload, if not the whole storage
+
+
+def raw_layout(buffer: TPUTensorBuffer, window: Window | None) -> Layout:
+    return window.source(buffer._raw) if window else buffer._raw
+
+
+def route(buffer: TPUTensorBuffer, dense: TensorType, window: Window | None, budget: int) -> Route:
+    """`dense` is the type that the function takes."""
+    storage, layout = buffer._storage, raw_layout(buffer, window)
+    whole = storage.type
+    if buffer._layout is None:
+        return Route(Form(dense))
+    needed, rest = layout.compacted() if layout.size else (layout, layout)
+    is_small = needed.size * 2 <= whole.raw_layout.size
+    apart = whole.device_bytes > budget // 2 if storage.array is not None else True
+    apart = (is_small and apart) or whole.device_bytes > budget
+    # Other processes may differ in what is resident, and must compile the same program.
+    apart = apart and whole.sharding.is_fully_addressable
+    if compat.has_explicit_axes(whole.sharding) or (apart and whole.is_sharded):
+        reading.check_complete(storage)
+        return Route(Form(dense), excerpt=layout)
+    source = whole.kind.shaped(needed.shape) if apart else whole.kind
+    view, starts = lower(rest if apart else layout, source.raw_shape)
+    return Route(Form(source, view), starts if view.moves else None, needed if apart else None)

@@ -1,0 +1,37 @@
+"""Helpers for callers' pytrees and call sites."""
+
+import sys
+from typing import Any
+
+import jax
+
+from accelbuf.errors import UsageError
+
+
+def dotted(path: Any, prefix: str | None = None) -> str:
+    """A leaf's path as `layers.0.weight`."""
+    text = jax.tree_util.keystr(path, simple=True, separator=".")
+    return ".".join(part for part in (prefix, text) if part)
+
+
+def per_leaf(choice: Any, tree: Any, what: str) -> list[Any]:
+    """One choice for each leaf of `tree`, from a single one or a tree of them that is its prefix."""
+    choices: list[Any] = []
+
+    def spread(chosen: Any, subtree: Any) -> None:
+        choices.extend([chosen] * len(jax.tree.leaves(subtree)))
+
+    try:
+        jax.tree.map(spread, choice, tree, is_leaf=lambda node: node is None)
+    except ValueError as error:
+        raise UsageError(f"{what} is a tree that does not match the values: {error}") from None
+    return choices
+
+
+def call_site() -> str:
+    """The file and line from which accelbuf was called."""
+    frame: Any = sys._getframe(1)
+    inside = ("accelbuf", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

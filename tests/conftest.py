@@ -1,0 +1,132 @@
+import gc
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import accelbuf as ab
+from accelbuf import compat
+from accelbuf.memory import interrupts, moves
+from accelbuf.memory.state import everywhere
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")  # accelerators round more by default
+
+_lenient = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=25, derandomize=True, **_lenient)
+settings.register_profile("soak", max_examples=1500, stateful_step_count=100, **_lenient)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", choices=["cpu", "gpu", "tpu"], help="fail if it is missing")
+    parser.addoption("--always-spill", action="store_true", help="evict as soon as possible")
+    parser.addoption("--staged", action="store_true", help="on CPU, transfer as accelerators do")
+
+
+def pytest_configure(config):
+    if backend := config.getoption("--backend"):
+        if backend == "cpu":
+            jax.config.update("jax_platforms", "cpu")
+        if jax.default_backend() != backend:
+            raise pytest.UsageError(f"--backend={backend}, but JAX has {jax.devices()}")
+    if config.getoption("--staged"):
+        compat.is_host_memory = lambda device: False
+    if config.getoption("--always-spill"):
+        _spill_after_every_operation()
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = set()
+    if config.getoption("--always-spill"):
+        unwanted |= {"residency", "slow"}
+    if config.getoption("--staged"):
+        unwanted |= {"slow"}
+    left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _spill_after_every_operation():
+    deferral = type(interrupts.deferred)
+    leave = deferral.__exit__
+
+    def spill_and_leave(self, *exception):
+        try:
+            if self._depth == 1 and exception[:1] == (None,):
+                for memory in list(everywhere):
+                    _spill(memory)
+        finally:
+            leave(self, *exception)
+
+    deferral.__exit__ = spill_and_leave
+
+
+def _spill(memory):
+    if memory.lock._is_owned() or memory.holders:  # a finaliser, or another thread's operation
+        return
+    for storage in list(memory.live):
+        with memory:
+            idle = storage.array is not None and not (storage.pins or storage.leased)
+            if not idle or storage.fate or memory.is_blocked(storage, exclusive=True):
+                continue
+            memory.hold(storage, exclusive=True)
+        try:
+            moves.evict(storage)
+        finally:
+            with memory:
+                memory.unhold(storage)
+
+
+@pytest.fixture
+def make_pool(tmp_path):
+    """Makes pools, and afterwards checks that each kept its budget and leaked nothing."""
+    pools = []
+
+    def make(budget="64MiB", **options):
+        pools.append(ab.MemoryPool(budget, **{"spill_dir": tmp_path, **options}))
+        return pools[-1]
+
+    yield make
+    for pool in pools:
+        memory = pool._memory
+        stats = pool.stats()
+        assert stats.peak_device_bytes <= pool.budget
+        assert stats.peak_host_bytes <= pool.host_budget
+        pool.close()
+        stats = pool.stats()
+        assert (stats.device_bytes, stats.host_bytes, stats.live_buffers) == (0, 0, 0)
+        assert not (memory.holders or memory.pinners or memory.program_lock.locked())
+        assert all(account.used == 0 for account in memory.accounts.values())
+
+
+@pytest.fixture
+def pool(make_pool):
+    return make_pool()
+
+
+@pytest.fixture(params=["device", "host", "disk"])
+def tier(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def devices():
+    if len(jax.devices()) < 4:
+        pytest.skip("needs four devices")
+    return jax.devices()[:4]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _bounded_memory():
+    yield
+    jax.clear_caches()
+    gc.collect()

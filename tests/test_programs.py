@@ -1,0 +1,356 @@
+"""Functions that do not fit: cut between operations, and split inside them."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import accelbuf as ab
+from support import KiB, MiB, assert_close, assert_same_bits, compilations, live_peak, random
+
+
+def mlp(weights, x):
+    for w in weights:
+        x = jnp.tanh(x @ w)
+    return x
+
+
+def layers(count, width=64):
+    return [random(width, width, seed=seed) / width**0.5 for seed in range(count)]
+
+
+def check(pool, function, *args, tolerance=1e-4):
+    """Runs from the host, against `jax.jit`, and returns the plan."""
+    buffers = pool.put(args, residency="host")
+    plan = ab.plan(function, *buffers, budget=pool.budget)
+    got = ab.jit(function, pool=pool)(*buffers)
+    assert_close(got, jax.jit(function)(*args), tolerance)
+    assert_same_bits(buffers, args)
+    del got, buffers
+    assert pool.stats().live_buffers == 0
+    return plan
+
+
+def pieces(plan):
+    return [step.pieces for step in plan.steps if hasattr(step, "pieces")]
+
+
+def test_a_function_that_fits_is_one_step(pool):
+    plan = check(pool, mlp, layers(8), random(4, 64))
+    assert len(plan.steps) == 1 and "1 step" in str(plan)
+
+
+def test_equal_steps_compile_once_and_runs_repeat_exactly(make_pool, monkeypatch):
+    weights, x = layers(96, 72), random(4, 72)
+    with live_peak(monkeypatch) as live, compilations() as count:
+        pool = make_pool("400KiB", host_budget=0)
+        buffers = pool.put(weights)
+        first = ab.jit(mlp)(buffers, x).to_host()
+        assert count() <= 4 and max(live) <= pool.budget
+    for buffer in buffers[::3]:
+        buffer.move_to("device")
+    assert_same_bits(ab.jit(mlp)(buffers, x), first)
+    assert_close(first, mlp(weights, x))
+
+
+def test_each_value_is_freed_after_its_last_use():
+    plan = ab.plan(jax.grad(lambda w, x: mlp(w, x).sum()), layers(16), random(8, 64), budget="96KiB")
+    freed, last = {}, {}
+    for at, step in enumerate(plan.steps):
+        if isinstance(step, ab.FreeOp):
+            freed |= dict.fromkeys(step.targets, at)
+        else:
+            last |= dict.fromkeys(step.inputs + step.outputs, at)
+    assert all(isinstance(id, ab.TensorId) and at == last[id] + 1 for id, at in freed.items())
+    assert len(last) - len(freed) == 16
+
+
+@pytest.mark.residency
+@pytest.mark.parametrize("case", ["forward", "gradient", "pieces"])
+def test_a_plan_agrees_with_the_run(make_pool, case):
+    function = jax.grad(lambda w, x: mlp(w, x).sum()) if case == "gradient" else mlp
+    args = (layers(2), random(9000, 64)) if case == "pieces" else (layers(40), random(64, 64))
+    pool = make_pool("256KiB")
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+    plan, buffers = ab.plan(function, *shapes, budget="256KiB"), pool.put(args, residency="host")
+    for _ in range(2):
+        pool.reset_stats()
+        ab.jit(function)(*buffers)
+        stats = pool.stats()
+        assert (stats.bytes_to_device, stats.bytes_from_device) == (plan.bytes_to_device, plan.bytes_from_device)
+        assert 0.6 * plan.peak_device_bytes <= stats.peak_device_bytes <= plan.peak_device_bytes
+        plan = ab.plan(function, *buffers, budget="256KiB")  # from what is resident now
+
+
+@pytest.mark.residency
+def test_repeated_calls_keep_the_best_set_resident(make_pool):
+    pool = make_pool(40 * 16 * KiB)
+    weights = pool.put(layers(96), residency="host")
+    for _ in range(3):
+        pool.reset_stats()
+        ab.jit(mlp)(weights, random(2, 64))
+    assert pool.stats().bytes_to_device <= 1.25 * (96 - 40) * 16 * KiB
+
+
+def test_calls_of_every_kind_are_seen_through(make_pool):
+    @jax.custom_vjp
+    def block(weights, x):
+        return jax.jit(mlp)(weights, jax.nn.softplus(x))
+
+    block.defvjp(lambda w, x: (block(w, x), (w, x)), lambda saved, g: jax.vjp(mlp, *saved)[1](g))
+
+    def loss(weights, x):
+        return jax.checkpoint(mlp)(weights[8:], block(weights[:8], x)).sum()
+
+    assert not pieces(check(make_pool("80KiB"), jax.value_and_grad(loss), layers(16), random(8, 64)))
+
+
+@pytest.mark.parametrize("branch", [-1, 1, 2, 7])
+def test_cuts_inside_cond(make_pool, branch):
+    def function(weights, index):
+        branches = [lambda w: w, lambda w: [x * 2 for x in w], lambda w: [w[0] @ x for x in w]]
+        return lax.switch(index, branches, weights)
+
+    check(make_pool("96KiB"), function, layers(10), np.int32(branch))
+
+
+def test_effects_keep_their_order(make_pool):
+    seen = []
+
+    def function(weights, x):
+        for at, w in enumerate(weights):
+            x = x @ w
+            jax.debug.callback(lambda _, at=at: seen.append(at), x.sum(), ordered=True)
+            jax.debug.callback(lambda at=at: seen.append(-at), ordered=True)
+
+    pool = make_pool("64KiB")
+    ab.jit(function)(pool.put(layers(12)), random(2, 64))
+    jax.effects_barrier()
+    assert seen == [sign * at for at in range(12) for sign in (1, -1)]
+
+
+def test_results_that_repeat_or_pass_through_are_independent(make_pool):
+    pool = make_pool("64KiB")
+    weights = pool.put(layers(8))
+    same, twice, again, one = ab.jit(lambda w: (w, (y := w[0] + 1), y, 1.0))(weights)
+    same[0][...] = twice[...] = 0
+    assert_same_bits([weights[0], again, same[1:]], [layers(1)[0], layers(1)[0] + 1, layers(8)[1:]])
+    assert one == 1
+
+
+@pytest.mark.residency
+def test_constants_and_broadcasts_are_not_stored(make_pool):
+    def function(weights):
+        mask = jnp.tril(jnp.ones((64, 64))) + jnp.arange(64)
+        return sum((w * mask).sum() for w in weights)
+
+    pool = make_pool("64KiB")
+    check(pool, function, layers(20))
+    assert pool.stats().bytes_from_device < KiB
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+def test_closed_over_arrays_count_against_the_budget(make_pool, convert):
+    table = convert(random(256, 64))
+
+    def function(weights, x):
+        return mlp(weights, x) @ table.T
+
+    pool = make_pool("128KiB")
+    check(pool, function, layers(12), random(2, 64))
+    assert pool.stats().peak_device_bytes > table.nbytes and np.isfinite(table).all()
+    with pytest.raises(ab.OutOfBudgetError, match="closed-over"):
+        check(make_pool("48KiB"), function, layers(12), random(2, 64))
+
+
+def test_plain_arguments_and_donation_in_a_cut_call(make_pool):
+    pool, plain = make_pool("96KiB"), [jnp.asarray(w) for w in layers(8)]
+    given = pool.put(layers(8))
+    function = ab.jit(lambda a, b, s: [x * s + y for x, y in zip(a, b, strict=True)], donate_argnums=0)
+    assert_close(function(given, plain, 2), [3 * w for w in layers(8)])
+    assert {buffer.residency for buffer in given} == {"freed"}
+    assert_same_bits(plain, layers(8))
+
+
+def test_pins_hold_in_a_cut_call(make_pool):
+    pool = make_pool("96KiB")
+    state, held = pool.put(layers(10)), pool.zeros((320, 64), name="held")
+    double = ab.inplace(lambda w: ([x * 2 for x in w], None))
+    with state[3].pinned():
+        double(state)
+        assert state[3].on_device
+    with held.pinned(), pytest.raises(ab.OutOfBudgetError, match="pinned: 'held'"):
+        ab.jit(mlp)(state, random(2, 64))
+    assert_same_bits(state, [2 * w for w in layers(10)])
+
+
+def test_what_cannot_fit_is_refused_before_anything_runs(make_pool):
+    def function(x):
+        y = x * 2
+        return jnp.sort(y)
+
+    line, values = function.__code__.co_firstlineno + 2, random(50_000)
+    pool = make_pool("64KiB")
+    with pytest.raises(ab.OutOfBudgetError, match=rf"sort\(float32\[50000\].*test_programs.py:{line}") as caught:
+        ab.jit(function)(pool.put(values, residency="disk"))
+    assert pool.stats().peak_device_bytes == 0
+    least = int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
+    assert least == ab.plan(function, values, budget="1GiB").min_budget
+    check(make_pool(least), function, values)
+    with pytest.raises(ab.OutOfBudgetError):
+        ab.plan(function, values, budget=least - 1)
+
+
+X, W, IDS = random(2003, 48), random(48, 24, seed=1), np.random.default_rng(0).integers(0, 24, 2003, np.int32)
+SOME = np.int32([[5, 2002, -1], [0, 5, 9999]])
+
+LARGE = {
+    "elementwise": (lambda x: jnp.where(x > 0, jnp.exp(x), x * x).astype(jnp.float16), X),
+    "iota": (lambda x: x + jnp.arange(2003.0)[:, None] * jnp.arange(48), X),
+    "transpose": (lambda x: x.T + 1, X),
+    "reshape": (lambda x: (x[:2000].reshape(500, 4, 6, 8).max(1) + 1).reshape(-1), X),
+    "slices": (lambda x: jnp.concatenate([x[:, 5:], jnp.pad(x, ((0, 0), (1, 2))), x[:, ::-1]], 1), X),
+    "shifted": (lambda x: x[1:] - x[:-1] + x[7], X),
+    "dynamic": (lambda x, i: lax.dynamic_slice_in_dim(x, i, 50).sum(0), X, np.int32(1990)),
+    "stack": (lambda x: jnp.stack(jnp.split(x, 2, 1), 1).cumsum(2) + jnp.tile(x[:, :12], 2)[:, None], X),
+    "across": (lambda x: (x.sum(0), x.mean(), x.min(0), x.max(), (x > 3).any(0), (x < 9).all(), x.var(0)), X),
+    "along": (lambda x: (x.sum(1), x.argmin(1), jax.nn.softmax(x), jnp.sort(x, 1), lax.top_k(x, 3)), X),
+    "argmax": (lambda x: (x.round().argmax(0), x.argmin(), x.at[1500:, 3].set(np.nan).argmax(0)), X),
+    "bfloat16": (lambda x: (x.sum(0), x.T @ x), (X + 3).astype(jnp.bfloat16)),
+    "free_axis": (lambda x, w: x @ w, X, W),
+    "contracted": (lambda x: x.T @ x, X),
+    "batched": (lambda x: jnp.einsum("bij,bkj->bik", x, x), X.reshape(2003, 4, 12)),
+    "both_large": (lambda a, b: a @ b.T, X[:700], X[700:1500]),
+    "conv": (lambda x, k: lax.conv(x, k, (1,), "SAME"), X.reshape(2003, 4, 12), random(3, 4, 3)),
+    "rows": (lambda x, i: (x[i], x.at[i].get(mode="fill"), jnp.take(x, i, 0, mode="clip")), X, SOME),
+    "many_rows": (lambda w, i: w.T[i] * 2, W, IDS),
+    "segment_sum": (lambda x, i: jax.ops.segment_sum(x, i, 24), X, IDS),
+    "embedding_grad": (jax.grad(lambda x, i: (x[i] ** 2).sum()), X, SOME),
+    "clipped_scatter": (lambda x, i: x.at[i].add(1.0, mode="clip"), X, SOME),
+    "cross_entropy": (jax.value_and_grad(lambda x, i: optax.softmax_cross_entropy_with_integer_labels(x, i).mean()), X, IDS),
+    "distances": (lambda x: ((x[:, None] - x[None, :300] - 0.1) ** 2).sum(-1).min(1), X[:, :4]),
+    "gradient": (jax.grad(lambda w, x: (jnp.tanh(x @ w) ** 2).mean() + (x @ w).max(), (0, 1)), W, X),
+    "map": (lambda x: lax.map(jnp.sort, x), X),
+    "reversed_scan": (lambda x: lax.scan(lambda c, r: (c * 0.5 + r, c), x[0], x, reverse=True), X),
+    "scan_grad": (jax.grad(lambda w, x: lax.scan(lambda c, w: (jnp.tanh(c @ w), None), x, w)[0].sum()), np.stack(layers(13)), random(4, 64)),
+    "scan_of_cut_body": (lambda w, x: lax.scan(lambda c, w: (y := mlp(w, c), y[0]), x, w), [np.stack(layers(3))] * 6, random(4, 64)),
+    "scan_of_split_body": (lambda x: lax.map(lambda m: m * m.sum(), x), np.stack([X[:900], X[900:1800]])),
+    "fori_loop": (lambda w, x: lax.fori_loop(0, 3, lambda i, c: mlp(w, c) + i, x), layers(8), random(4, 64)),
+    "while_loop": (lambda w, x, n: lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, mlp(w, c[1]), c[1]), (0, x, x)), layers(8), random(4, 64), np.int32(3)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_arrays_larger_than_the_budget(make_pool, monkeypatch, name):
+    function, *args = LARGE[name]
+    tolerance = {"bfloat16": 2**-7, "elementwise": 2**-9}.get(name, 1e-4)
+    check(make_pool("64KiB"), function, *args, tolerance=tolerance)
+
+
+@pytest.mark.residency
+def test_k_means_reads_its_data_once_and_compiles_two_sizes_of_piece(make_pool, monkeypatch):
+    def step(x, centres):
+        distances = (x**2).sum(1, keepdims=True) - 2 * x @ centres.T + (centres**2).sum(1)
+        nearest = distances.argmin(1)
+        counts = jax.ops.segment_sum(jnp.ones(len(x)), nearest, len(centres))
+        return jax.ops.segment_sum(x, nearest, len(centres)) / counts[:, None], distances.min(1).sum()
+
+    values = random(100_003, 32)
+    wanted = jax.jit(step)(values, values[:8])
+    with live_peak(monkeypatch) as live, compilations() as count:
+        pool = make_pool("1MiB", host_budget=0)
+        x = pool.put(values, residency="disk")
+        assert_close(ab.jit(step)(x, values[:8]), wanted, 1e-3)
+        assert count() <= 5 and max(live) <= MiB
+    assert pool.stats().bytes_to_device < 1.01 * values.nbytes and pool.stats().bytes_from_device < 4 * KiB
+    plan = ab.plan(step, x, values[:8], budget="1MiB")
+    assert re.search(r"in \d+ pieces", str(plan)) and plan.min_budget < 256 * KiB
+    assert not pieces(ab.plan(step, x, values[:8], budget="64MiB"))
+
+
+@pytest.mark.residency
+def test_a_tied_embedding_moves_its_rows_and_is_never_transposed(make_pool):
+    pool = make_pool("64KiB")
+    check(pool, lambda table, ids: (table[ids] @ table.T).argmax(-1), X, SOME[0])
+    assert pool.stats().bytes_to_device < 1.02 * X.nbytes and pool.stats().bytes_from_device < KiB
+
+
+def test_a_scanned_transformer_trains_in_a_quarter_of_its_size(make_pool):
+    def block(x, p):
+        h = jax.nn.standardize(x)
+        x = x + jax.nn.softmax(h @ p["q"] @ (h @ p["k"]).T / 8) @ h @ p["v"]
+        return x + jax.nn.gelu(jax.nn.standardize(x) @ p["up"]) @ p["down"], None
+
+    adam = optax.adamw(1e-2, eps=1e-3)
+
+    def step(state, x):
+        loss, grads = jax.value_and_grad(lambda p: (lax.scan(block, x, p)[0] ** 2).mean())(state[0])
+        updates, moments = adam.update(grads, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), moments), loss
+
+    params = {name: random(12, 32, 32, seed=i) / 9 for i, name in enumerate(["q", "k", "v", "up", "down"])}
+    pool, x = make_pool(60 * KiB), random(8, 32)
+    check(pool, lambda p, x: lax.scan(block, x, p)[0], params, x)
+    state = pool.put((params, adam.init(params)), residency="host")
+    loss = ab.inplace(step)(state, x)
+    assert_close((state, loss), jax.jit(step)((params, adam.init(params)), x), 1e-3)
+
+
+def random_program(seed, rows):
+    rng = np.random.default_rng(seed)
+    width = int(rng.choice([12, 17]))
+    square = random(width, width, seed=seed) / 4
+    operations = [
+        lambda a, b, w: jnp.tanh(a) + b,
+        lambda a, b, w: a * jax.nn.sigmoid(b),
+        lambda a, b, w: a @ w,
+        lambda a, b, w: a - b.mean(0),
+        lambda a, b, w: a / (1 + jnp.abs(b).max(1, keepdims=True)),
+        lambda a, b, w: a @ (b.T @ a) / rows,
+        lambda a, b, w: jnp.concatenate([a[:, 5:], b[:, :5]], 1),
+        lambda a, b, w: a + b[jnp.arange(rows) * 7 % rows],
+        lambda a, b, w: jax.nn.softmax(a, int(seed % 2)) + b,
+        lambda a, b, w: lax.cond(w[0, 0] > 0, lambda: a + 1, lambda: b @ w.T),
+        lambda a, b, w: lax.scan(lambda c, r: (c / 2 + r, c), b[0], a)[1],
+        lambda a, b, w: jax.checkpoint(lambda a: jnp.sin(a @ w))(a),
+    ]
+    picks = [(rng.choice(operations), *rng.integers(0, 3 + at, 2)) for at in range(7)]
+
+    def forward(arrays, w):
+        values = list(arrays)
+        for operation, a, b in picks:
+            values.append(operation(values[a], values[b], w))
+        return (values[-1] * values[-2]).mean(), values[-3:]
+
+    function = jax.grad(forward, (0, 1), has_aux=True) if seed % 3 == 0 else forward
+    return function, ([random(rows, width, seed=seed + i) for i in range(3)], square)
+
+
+@pytest.mark.parametrize("rows", [30, 601], ids=["small", "large"])
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_from_the_least_budget_up(make_pool, seed, rows):
+    function, args = random_program(seed, rows)
+    least = ab.plan(function, *args, budget="1GiB").min_budget
+    for budget in (least, int(least * 3.7)):
+        check(make_pool(budget), function, *args, tolerance=1e-3)
+
+
+def test_planning_needs_no_device_and_asks_again_when_an_estimate_was_low():
+    from accelbuf import compat
+    from accelbuf.planning.graph import graph_of
+    from accelbuf.planning.planner import make_program
+    from accelbuf.planning.program import Cost
+
+    def pessimist(graph, donatable):
+        return Cost(sum(100 * KiB for op in graph.ops if op.name == "dot_general"), ())
+
+    graph = graph_of(jax.make_jaxpr(mlp)(layers(40, 32), random(1, 32)), compat.single_device(jax.devices()[0]))
+    with compilations() as count:
+        program = make_program(graph, [], 256 * KiB, pessimist)
+        assert count() == 0
+    assert max(step.peak_bytes for step in program.computes()) <= 256 * KiB
+    assert sum(len(step.graph.ops) for step in program.computes()) == 80
