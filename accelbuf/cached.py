@@ -71,6 +71,7 @@ class CachedTensor(TPUTensorBuffer):
                 if storage.stale:
                     raise StateError(f"Buffer {storage} has an open scoped_mut, and they do not nest.")
                 storage.stale = "is being changed in an open scoped_mut. Use it after the scope ends"
+                storage.version += 1
                 opened = True
             yield part
         finally:

@@ -5,6 +5,7 @@ import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import jax
@@ -99,6 +100,21 @@ def bind(primitive: Any, inputs: Sequence[Any], params: Mapping[str, Any]) -> li
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants. Newer JAX has one class for open and closed jaxprs."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def takes_directly(dtype: np.dtype[Any]) -> bool:
+    """Whether compiled code can be called on such arrays without going through `jax.jit`.
+
+    Some versions refuse the layout that they themselves give to types narrower than a byte.
+    """
+    return bit_width(dtype) >= 8
+
+
+def no_ambient_mesh(sharding: Sharding) -> AbstractContextManager[Any]:
+    """Compiles for the devices of `sharding`, even under the caller's `jax.set_mesh`."""
+    if hasattr(sharding, "mesh") or jax.sharding.get_abstract_mesh().empty:
+        return nullcontext()
+    return jax.set_mesh(jax.sharding.Mesh(np.array([*sharding.device_set]), ("device",)))
 
 
 def config_key() -> tuple[Any, Any]:

@@ -37,11 +37,15 @@ class NumberLike:
     def to_host(self) -> Any:
         raise NotImplementedError
 
+    def _use(self) -> Any:
+        raise NotImplementedError
+
     def item(self) -> Any:
         """The value of a one-element buffer, as a Python number. Waits for it."""
         return self._number("item()")
 
     def _number(self, what: str) -> Any:
+        self._use()
         if self.size != 1:
             raise DTypeError(
                 f"{what} needs a buffer of one element, not {self!r}. Buffers are not arrays: "

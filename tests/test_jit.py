@@ -71,7 +71,7 @@ def test_unused_inputs_are_never_read(pool):
 @pytest.mark.residency
 def test_temporaries_are_reserved(pool):
     def function(a):
-        return jnp.linalg.norm(a @ a.T @ a)
+        return jnp.sort(a @ a.T)[0]
 
     values = random(1024, 16)
     temporaries = jax.jit(function).lower(values).compile().memory_analysis().temp_size_in_bytes

@@ -40,8 +40,7 @@ def test_chains_of_views_read_and_write_as_numpys_do(tier, data, shape):
                 view[...] = new
         else:
             view[...] = new
-            mirror.flags.writeable = True
-            mirror[...] = new
+            base.reshape(-1)[mirror.copy()] = new  # each element is its own position
         assert_same_bits(buffer, base)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from accelbuf import compat
 from accelbuf.memory.ledger import is_reusable
 from accelbuf.memory.room import Needs
 from accelbuf.memory.types import TensorType, spread
@@ -55,24 +56,23 @@ def compile_function(
         return tuple(function(*arrays[:count]))
 
     program.__name__ = program.__qualname__ = _identifier(name)
-    compiled = (
-        jax.jit(
-            program,
-            donate_argnums=(*donated, *range(count, len(arguments))),
-            keep_unused=True,  # or a spare is dropped, with no warning
-            in_shardings=tuple(type.sharding for type in arguments),
-            out_shardings=tuple(type.sharding for type in outputs),
-        )
-        .lower(*(type.raw_struct() for type in arguments))
-        .compile()
+    jitted = jax.jit(
+        program,
+        donate_argnums=(*donated, *range(count, len(arguments))),
+        keep_unused=True,  # or a spare is dropped, with no warning
+        in_shardings=tuple(type.sharding for type in arguments),
+        out_shardings=tuple(type.sharding for type in outputs),
     )
+    with compat.no_ambient_mesh(outputs[0].sharding):
+        compiled = jitted.lower(*(type.raw_struct() for type in arguments)).compile()
     analysis: Any = compiled.memory_analysis()
     given = _bytes([inputs[i] for i in donated]) + _bytes(spares)
     aliased = min(given, analysis.alias_size_in_bytes)
     extra = _bytes(outputs) - aliased + _bytes(plain) + analysis.temp_size_in_bytes
     needs = Needs(name, outputs[0].devices, extra, tuple(spares), tuple(donated))
     growth = extra + _bytes(spares)
-    return Executable(compiled, needs, tuple(outputs), growth, _bytes(inputs) + growth)
+    call = compiled if all(compat.takes_directly(t.raw_dtype) for t in arguments) else jitted
+    return Executable(call, needs, tuple(outputs), growth, _bytes(inputs) + growth)
 
 
 def infer_shardings(

@@ -203,6 +203,7 @@ def _commit(
                 if not target.read_only:  # else the host has the new values already
                     memory.drop_lower(target)
                 target.type = type
+                target.version += 1
             target.array = arrays[position]
             target.call = target.producer = call
             call.charge -= type.device_bytes

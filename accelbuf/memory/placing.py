@@ -115,6 +115,7 @@ def exchanging(memory: Memory, targets: Sequence[Storage], sources: Sequence[Sto
                     mine, theirs = getattr(target, field), getattr(source, field)
                     setattr(target, field, theirs)
                     setattr(source, field, mine)
+            target.version += 1
             memory.host.order.pop(target, None)
             memory.host.order.pop(source, None)
             if target.host is not None:

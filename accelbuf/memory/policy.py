@@ -8,6 +8,7 @@ from accelbuf.memory.storage import Storage
 
 _OVERSIZE = 4
 _MOST_SPARED = 4
+_PROVING_HITS = 3  # a prefetch and a use or two in quick succession are still one visit
 
 
 class Policy:
@@ -28,16 +29,8 @@ class Policy:
 
     def add(self, storage: Storage, *, crowded: bool) -> None:
         """`crowded` says that something was evicted to let `storage` in."""
-        hot = self._hot
-        if crowded:
-            owed = storage.type.device_bytes
-            while owed > 0 and hot and next(iter(hot)).last_use < storage.last_use:
-                oldest, _ = hot.popitem(last=False)
-                self._cold[oldest] = None
-                self._cold.move_to_end(oldest, last=False)
-                owed -= oldest.type.device_bytes
-            crowded = owed > 0
-        (self._cold if crowded else hot)[storage] = None
+        storage.cold_hits = 0
+        (self._cold if crowded and not self._displace(storage) else self._hot)[storage] = None
         storage.last_use = self._clock = self._clock + 1
 
     def touch(self, storages: list[Storage]) -> None:
@@ -48,9 +41,22 @@ class Policy:
                 hot.move_to_end(storage)
             elif storage in cold:
                 cold.move_to_end(storage)
+                storage.cold_hits += 1
+                if storage.cold_hits >= _PROVING_HITS and self._displace(storage):
+                    hot[storage] = cold.pop(storage)
             else:
                 continue
             storage.last_use, storage.spared = now, 0
+
+    def _displace(self, storage: Storage) -> bool:
+        """Turns cold what was last used before `storage` was. Returns whether that made room."""
+        hot, owed = self._hot, storage.type.device_bytes
+        while owed > 0 and hot and next(iter(hot)).last_use < storage.last_use:
+            oldest, _ = hot.popitem(last=False)
+            self._cold[oldest], oldest.cold_hits = None, 0
+            self._cold.move_to_end(oldest, last=False)
+            owed -= oldest.type.device_bytes
+        return owed <= 0
 
     def __iter__(self) -> Iterator[Storage]:
         return chain(self._cold, self._hot)

@@ -37,13 +37,14 @@ class Storage:
     host: Medium | None = None
     disk: Medium | None = None
 
+    version = 0  # counts changes to its values
     references = 1  # handles, and programs that are using it
     fate: str | None = None  # why it is gone, as the end of a sentence
     reusable = True  # whether its blocks should wait for another use once it is gone
     read_only: str | None = None  # why it refuses writes and donation
     stale: str | None = None  # why it cannot be read just now
 
-    # Holds. `busy` excludes all others, and so stands in for a version check on every move.
+    # Holds. `busy` excludes all others, so no move can miss a write.
     busy = False
     readers = 0
     pins = 0
@@ -55,7 +56,7 @@ class Storage:
     borrowed = False  # `array` is the caller's, never to be deleted or reused
 
     last_use = 0
-    spared = 0
+    cold_hits = spared = 0
 
     def __init__(self, memory: Memory, type: TensorType, name: str | None = None) -> None:
         self.memory = memory

@@ -84,6 +84,7 @@ def write_below(
     else:
         _write(medium, layout, values, rows)
     with storage.memory:
+        storage.version += 1
         storage.memory.drop_lower(storage, host=False, disk=medium is storage.host)
 
 

@@ -39,6 +39,7 @@ class _Node:
     name: str
     function: Callable[..., list[Any]]
     inputs: list[int]
+    versions: dict[int, int]  # of the inputs' buffers, when it ran
     outputs: list[int]
     spent: bool = False  # whether a backward pass has been through it
 
@@ -84,7 +85,8 @@ class Tape:
         several = isinstance(recorded[1], tuple | list)
         if not all(isinstance(x, jax.ShapeDtypeStruct) for x in (recorded[1] if several else [recorded[1]])):
             raise UsageError(f"On a tape, {name} must return an array or a tuple of arrays.")
-        node = _Node(name, function, [id.index for id in ids], [])
+        versions = {id.index: x._storage.version for id, x in zip(ids, inputs, strict=True)}
+        node = _Node(name, function, [id.index for id in ids], versions, [])
         tracked = any(self._tensors[at].tracked for at in node.inputs)
         made = [
             self._record(_Tensor(x, x._type, tracked and jnp.issubdtype(x.dtype, jnp.inexact), node))
@@ -108,6 +110,8 @@ class Tape:
         path = self._path(loss.index)
         saved = {node: self._saved(node) for node in path}
         self._restore([at for node in path for at in saved[node]])
+        for node in path:
+            self._check_unchanged(node, saved[node])
         # A value is last used by the earliest function that saved it, or else needed by none.
         last = {at: node for node in path for at in saved[node]}
         dying: dict[_Node | None, list[int]] = {}
@@ -245,6 +249,14 @@ class Tape:
         for at in incoming:
             del gradients[at]
 
+    def _check_unchanged(self, node: _Node, inputs: list[int]) -> None:
+        for at in inputs:
+            if self[TensorId(at, self._owner)]._storage.version != node.versions[at]:
+                raise StateError(
+                    f"{TensorId(at)} was changed in place after {node.name} used it, so its "
+                    "derivative would be wrong. Call backward first, or record a clone()."
+                )
+
     def _restore(self, wanted: list[int]) -> None:
         """Computes again the values that an earlier pass freed."""
         missing = {at for at in wanted if self._tensors[at].buffer is None}
@@ -254,6 +266,7 @@ class Tape:
                 replay.append(node)
                 missing.update(at for at in node.inputs if self._tensors[at].buffer is None)
         for node in reversed(replay):
+            self._check_unchanged(node, node.inputs)
             inputs = [self[TensorId(at, self._owner)] for at in node.inputs]
             for at, buffer in zip(node.outputs, jit(node.function, pool=self._pool)(*inputs), strict=True):
                 if at in missing:

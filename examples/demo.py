@@ -1,0 +1,74 @@
+"""Continues a prompt with GPT-2, in a pool of less than half the size of its weights."""
+
+import argparse
+import time
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+import accelbuf as ab
+from examples import checkpoint, gpt2
+
+MiB = 2**20
+
+
+def by_layer(caches, weights, ids, start):
+    """`gpt2.decode` as one call for each layer, each of which fits the budget."""
+    tables = {name: w for name, w in weights.items() if not name.startswith("h.")}
+    x = ab.jit(gpt2.embed)(tables, ids, start)
+    for cache, layer in zip(caches, gpt2.layer_weights(weights), strict=True):
+        x = ab.inplace(gpt2.block)(cache, layer, x, start)
+    return ab.jit(gpt2.head)(tables, x[:, -1])
+
+
+def generate(decode, pool, weights, prompt, count):
+    """Yields each new token, chosen greedily."""
+    caches = pool.put(gpt2.empty_caches(weights, 1, len(prompt) + count), name="cache")
+    new, start = prompt, 0
+    for _ in range(count):
+        logits = decode(caches, weights, np.array([new]), start).to_host()
+        new, start = [int(logits.argmax())], start + len(new)
+        yield new[0]
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompt", default="The easiest way to fit a large model in memory is")
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--budget", default="200MiB")
+    parser.add_argument("--by-layer", action="store_true", help="make one call for each layer")
+    parser.add_argument("--q8", action="store_true", help="quantise the matrices to Q8_0 first")
+    parser.add_argument("--small", action="store_true", help="use a tiny seeded model")
+    options = parser.parse_args(arguments)
+
+    model = checkpoint.fetch(options.small)
+    prompt = model.encode(options.prompt)
+    with ab.MemoryPool(options.budget, host_budget=0) as pool:
+        weights = model.load(pool)
+        positions = len(weights["wpe.weight"])
+        if not (prompt and 1 <= options.tokens <= positions - len(prompt)):
+            parser.error(f"give a prompt and some tokens, at most {positions} together")
+        if options.q8:
+            exact = ab.jit(gpt2.forward)(weights, np.array([prompt])).to_host()
+            for name in tqdm([n for n, w in weights.items() if w.ndim == 2], "Quantising", leave=False):
+                weights[name] = ab.quantize(weights[name], "Q8_0", pool)
+            error = abs(ab.jit(gpt2.forward)(weights, np.array([prompt])).to_host() - exact).max()
+            print(f"Q8_0 changes the logits by at most {error:.3f}; they span {np.ptp(exact):.1f}.")
+        size = sum(w.size_bytes for w in weights.values())
+        print(f"{size / MiB:.0f} MiB of weights in a pool of {pool.budget / MiB:.0f} MiB on {jax.devices()[0]}")
+
+        decode = by_layer if options.by_layer else ab.inplace(gpt2.decode)
+        tokens, times = [], []
+        for token in tqdm(generate(decode, pool, weights, prompt, options.tokens), "Generating", options.tokens, leave=False):
+            tokens.append(token)
+            times.append(time.perf_counter())
+        print(f"\n{model.decode(prompt + tokens)}\n")
+        if len(times) > 2:  # the first two compile
+            print(f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens per second")
+        print(pool.stats())
+    return tokens
+
+
+if __name__ == "__main__":
+    main()
