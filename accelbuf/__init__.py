@@ -15,6 +15,8 @@ from accelbuf.formats.load import load
 from accelbuf.formats.save import save
 from accelbuf.layout.blocks import BlockQuantFact
 from accelbuf.memory.storage import Residency
+from accelbuf.notebook.extension import load_ipython_extension
+from accelbuf.notebook.report import reclaim, report
 from accelbuf.planning.program import FreeOp, TensorId
 from accelbuf.pool import MemoryPool
 from accelbuf.quantizing import quantize
@@ -46,7 +48,10 @@ __all__ = [
     "is_array",
     "jit",
     "load",
+    "load_ipython_extension",
     "plan",
     "quantize",
+    "reclaim",
+    "report",
     "save",
 ]

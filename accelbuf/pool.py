@@ -30,6 +30,7 @@ from accelbuf.memory.spill import SpillFile
 from accelbuf.memory.state import Memory, everywhere
 from accelbuf.memory.storage import Residency, Storage
 from accelbuf.memory.types import TensorType, local_devices, placement, spread, tensor_type
+from accelbuf.render.progress import counted
 from accelbuf.render.stats import Stats, pool_table
 from accelbuf.render.table import Table, Tabular
 from accelbuf.render.timeline import Event, Timeline
@@ -109,7 +110,8 @@ class MemoryPool(Tabular):
         donors: dict[int, jax.Array] = {}
         with deferred:
             with placing.abandoning(storages):
-                for at, place in enumerate(per_leaf(device, tree, "device")):
+                places = per_leaf(device, tree, "device")
+                for at, place in enumerate(counted(places, "Putting arrays")):
                     leaf, label = leaves[at], dotted(paths[at][0], name) or None
                     if intake.is_foreign_array(leaf) and getattr(leaf, "_pool", None) is not self:
                         given = donate and isinstance(leaf, jax.Array) and id(leaf) not in donors

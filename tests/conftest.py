@@ -1,5 +1,6 @@
 import gc
 import os
+import subprocess
 
 import jax
 import pytest
@@ -9,6 +10,7 @@ import accelbuf as ab
 from accelbuf import compat
 from accelbuf.memory import interrupts, moves
 from accelbuf.memory.state import everywhere
+from support import ROOT
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # accelerators round more by default
@@ -130,3 +132,12 @@ def _bounded_memory():
     yield
     jax.clear_caches()
     gc.collect()
+
+
+@pytest.fixture
+def isolated():
+    """A prefix that runs a command with no network but its own loopback."""
+    prefix = [str(ROOT / "tests" / "isolated")]
+    if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("needs Linux network namespaces, unshare and ip")
+    return prefix

@@ -14,6 +14,7 @@ import jax
 
 from accelbuf.compat import Device
 from accelbuf.errors import BufferFreedError, StateError
+from accelbuf.memory.advice import Adviser
 from accelbuf.memory.host import HostTier
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.ledger import Account, Block, IdleBlocks, discard, is_reusable
@@ -33,6 +34,7 @@ class Memory:
         self.host = host
         self.spill = spill
         self.idle = IdleBlocks()
+        self.adviser = Adviser(budget)
         self.accounts: dict[Device, Account] = {}
         self.live: set[Storage] = set()
         self.running: deque[Call] = deque()  # retired strictly oldest first
@@ -92,6 +94,8 @@ class Memory:
         used = max([account.used for account in self.accounts.values()], default=0)
         now = time.perf_counter()
         self.events.append((kind, name, start, now, nbytes, used, self.host.used, self.spill.used))
+        if kind in ("upload", "download", "spill"):
+            self.adviser.note(start, now, nbytes, self.live)
 
     # Storages. Everything here is called with the lock held.
 

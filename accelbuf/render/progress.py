@@ -1,6 +1,7 @@
 """Progress bars for long work. They show only to a person: in a terminal or a notebook."""
 
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -12,8 +13,8 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm would otherwise leave a thread running
 
 
-def progress(description: str, total: int | None = None, *, unit: str = "B") -> Any:
-    watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+def progress(description: str, total: int | None = None, *, unit: str = "B", shown: bool = True) -> Any:
+    watched = shown and sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
     return _Bar(
         desc=description,
         total=total,
@@ -24,3 +25,13 @@ def progress(description: str, total: int | None = None, *, unit: str = "B") -> 
         leave=False,
         disable=not watched,
     )
+
+
+def counted(items: Sequence[Any], description: str) -> Iterator[Any]:
+    if len(items) < 2:  # making even a hidden bar costs more than a small put
+        yield from items
+        return
+    with progress(description, len(items), unit=" leaves") as bar:
+        for item in items:
+            yield item
+            bar.update()

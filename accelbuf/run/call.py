@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from accelbuf.planning.dry_run import DryRun, Imagined
 from accelbuf.planning.program import Program
 from accelbuf.planning.walk import Cell, Walk
 from accelbuf.pool import MemoryPool
+from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role, plain_argument
 from accelbuf.run.executor import Executor
 from accelbuf.run.programs import Form, Programs
@@ -50,6 +52,7 @@ class Specialised:
             for at, role in enumerate(roles)
             if role is Role.VIEW or (role is Role.BUFFER and at not in stored)
         ]
+        self._has_run = False
         self._variants: dict[tuple[Form, ...], Executable | None] = {}
         self._whole = None if programs.has_views else programs.whole(programs.plain_forms, budget)
         self._is_simple = not (self._given or self._donated or self._unseen or programs.has_views)
@@ -60,6 +63,9 @@ class Specialised:
 
     def __call__(self, pool: MemoryPool, leaves: list[Any]) -> Any:
         trace, executable, memory = self._trace, self._whole, pool._memory
+        if message := memory.adviser.message:
+            memory.adviser.message = None
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         if self._is_simple and executable is not None:
             inputs = [leaves[at]._storage for at in trace.stored]
             plain = self._plain(memory, leaves) if trace.plain or trace.constants else ()
@@ -187,7 +193,9 @@ class Specialised:
             places.append((storage, None))
 
         account = memory.accounts_of(local_devices(trace.base))[0]
-        executor = Executor(memory, account)
+        # A first run is the one that reads the checkpoint.
+        bar = progress(f"Loading and running {trace.name}", len(program.work), unit=" steps", shown=not self._has_run)
+        executor, self._has_run = Executor(memory, account, cleanup.enter_context(bar).update), True
         with executor.leasing([storage for storage, _ in places]):
             room = self._room(memory, executor, program, places)
             arrays, cells = make_cells(places, types, lambda storage: storage)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -24,8 +24,8 @@ from accelbuf.planning.program import Compute, Step
 class Executor:
     """The walk's real machine. What it works on is leased, so only the walk evicts it."""
 
-    def __init__(self, memory: Memory, account: Account) -> None:
-        self._memory, self._account = memory, account
+    def __init__(self, memory: Memory, account: Account, on_step: Callable[[], object]) -> None:
+        self._memory, self._account, self._on_step = memory, account, on_step
         self._inputs: set[Storage] = set()
         self._made: set[Storage] = set()
         self._calls: deque[Call] = deque()
@@ -82,7 +82,7 @@ class Executor:
     # The `Machine` protocol.
 
     def begin(self, step: Step) -> None:
-        pass
+        self._on_step()
 
     def is_resident(self, data: Storage) -> bool:
         return data.array is not None

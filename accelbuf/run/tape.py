@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from accelbuf import intake
 from accelbuf.buffer import TPUTensorBuffer
@@ -78,7 +79,7 @@ class Tape:
             if not recorded:
                 call = functools.partial(fn, **static)
                 recorded.extend(jax.make_jaxpr(call, return_shape=True)(*arrays))
-            return list(jax.extend.core.jaxpr_as_fun(recorded[0])(*arrays))
+            return list(jaxpr_as_fun(recorded[0])(*arrays))
 
         function.__name__ = name
         results = jit(function, pool=self._pool)(*inputs)

@@ -1,0 +1,91 @@
+"""A short check of accelbuf on the devices at hand, printed for a bug report."""
+
+import importlib.metadata
+import platform
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.compat import Device
+from accelbuf.pool import MemoryPool
+from accelbuf.run.jit import inplace, jit
+from accelbuf.sizes import GiB, format_size
+
+_VALUES = (2048, 4096)  # 32 MiB of float32
+
+
+def check() -> bool:
+    """Prints versions, bandwidths and each check's outcome. Returns whether all passed."""
+    print(f"Python {platform.python_version()} on {platform.platform()}")
+    wanted = ("accelbuf", "jax", "jaxlib", "libtpu", "numpy")
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    print(", ".join(f"{name} {installed[name]}" for name in wanted if name in installed))
+    passed = True
+    for device in jax.local_devices():
+        with MemoryPool(device=device) as pool:
+            print(f"{device} ({device.device_kind}): default budget {format_size(pool.budget)}")
+        for name, test in _CHECKS.items():
+            try:
+                with MemoryPool("128MiB", host_budget="128MiB", device=device) as pool:
+                    outcome = test(pool, device)
+            except Exception as error:
+                outcome, passed = f"FAILED: {type(error).__name__}: {error}", False
+            print(f"  {name}: {outcome}")
+    return passed
+
+
+def _values() -> np.typing.NDArray[np.float32]:
+    return np.random.default_rng(0).random(_VALUES, np.float32)
+
+
+def _address(buffer: TPUTensorBuffer) -> int:
+    with buffer.pinned():
+        return buffer.as_ptr()
+
+
+def _bandwidth(pool: MemoryPool, device: Device) -> str:
+    buffer, speeds = pool.put(_values()), {}
+    for tier in ("host", "disk") * 2:  # the first round pays for compilation and fresh pages
+        buffer[0] = buffer[0]
+        for label, target in ((f"to {tier}", tier), (f"from {tier}", "device")):
+            start = time.perf_counter()
+            buffer.move_to(target)
+            speeds[label] = buffer.size_bytes / GiB / (time.perf_counter() - start)
+    np.testing.assert_array_equal(buffer.to_host(), _values())
+    return ", ".join(f"{label} {speed:.1f} GiB/s" for label, speed in speeds.items())
+
+
+def _donation(pool: MemoryPool, device: Device) -> str:
+    buffer, double = pool.put(_values()), jit(lambda x: x * 2)
+    before = _address(buffer), _address(double(buffer))
+    inplace(lambda x: (x + 1, None))(buffer)
+    if before != (_address(buffer), _address(double(buffer))):
+        raise RuntimeError("an update or an output did not reuse its block")
+    return "works, in place and into idle blocks"
+
+
+def _views(pool: MemoryPool, device: Device) -> str:
+    values = _values()[:64, :64]
+    buffer = pool.put(values)
+    buffer[::2, 3] = values[::2, 3] = 0
+    np.testing.assert_array_equal(jit(jnp.negative)(buffer.T[::-1, 1:]), -values.T[::-1, 1:])
+    return "ok"
+
+
+def _cutting(pool: MemoryPool, device: Device) -> str:
+    with MemoryPool("4MiB", host_budget=0, device=device) as small:
+        found = jit(lambda x: (x * 2).max(0))(small.put(_values(), residency="disk"))
+        np.testing.assert_array_equal(found, (_values() * 2).max(0))
+    return "ok"
+
+
+_CHECKS: dict[str, Callable[[MemoryPool, Device], str]] = {
+    "bandwidth": _bandwidth,
+    "donation": _donation,
+    "views": _views,
+    "32 MiB in a budget of 4": _cutting,
+}

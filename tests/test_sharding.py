@@ -1,0 +1,172 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P  # noqa: N817
+
+import accelbuf as ab
+from support import KiB, LiveBytes, assert_close, assert_same_bits, live_peak, random, run_python
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def on(request, devices):
+    mesh = Mesh(np.reshape(devices, (2, 2)), ("x", "y"), axis_types=(request.param,) * 2)
+    return lambda *spec: NamedSharding(mesh, P(*spec))
+
+
+def same(buffer, sharding):
+    return buffer.sharding.is_equivalent_to(sharding, buffer.ndim)
+
+
+@pytest.mark.residency
+@pytest.mark.parametrize("spec", [("x", "y"), (None, ("x", "y")), ("y",), ()])
+@pytest.mark.parametrize("rows", [8, 2048], ids=["small", "reused"])
+def test_shards_spill_and_return(make_pool, on, spec, rows):
+    live, values, sharding = LiveBytes(), random(rows, 512), on(*spec)
+    shard = 4 * np.prod(sharding.shard_shape(values.shape))
+    pool = make_pool(int(shard))
+    first = pool.put(values, device=sharding)
+    second = pool.full(values.shape, 2.0, device=sharding)
+    assert first.residency == "host" and pool.stats().host_bytes == values.nbytes  # replicas once
+    assert live() == pool.stats().device_bytes == shard and first.device_id == 0
+    with first.move_to("disk").pinned() as array:
+        assert same(array, sharding)
+        assert_same_bits(array, values)
+    assert_same_bits([first[1:3, ::5], second], [values[1:3, ::5], np.full_like(values, 2)])
+
+
+def test_trees_of_shardings_moves_and_writes(pool, on, tmp_path):
+    tree = {"w": random(8, 8), "b": [random(8), np.float32(1)]}
+    places = {"w": on("x", "y"), "b": on()}
+    ab.save(tmp_path / "f", pool.put(tree, device=places))
+    loaded = ab.load(tmp_path / "f", pool, like=tree, device=places)
+    assert same(loaded["w"], on("x", "y")) and same(loaded["b"][0], on())
+    w = loaded["w"].move_to(on(None, "x"))
+    w[2:5, 1] = tree["w"][2:5, 1] = 7
+    assert same(w.device_buffer(), on(None, "x"))
+    assert_same_bits([w, w[[1, 4]], w.move_to(jax.devices()[2])], [tree["w"], tree["w"][[1, 4]], tree["w"]])
+    assert same(pool.put(jax.device_put(tree["w"], on("y"))), on("y"))
+    with pytest.raises(ab.LayoutError, match="cannot be sharded"):
+        pool.zeros(3, device=on("x"))
+
+
+def test_load_reads_each_shards_part_only(pool, on, tmp_path, monkeypatch):
+    ab.save(tmp_path / "f", {"w": random(64, 64)})
+    w, sizes, read = ab.load(tmp_path / "f", pool, device=on(("x", "y")))["w"], [], ab.memory.files.read_at
+    monkeypatch.setattr(ab.memory.files, "read_at", lambda *a: sizes.append(a[2].nbytes) or read(*a))
+    w.move_to("device")
+    assert sizes == [4 * KiB] * 4
+
+
+def test_calls_and_views_keep_shardings(pool, on, tier):
+    values = random(8, 16)
+    x = pool.put(values, device=on("x", "y"), residency=tier)
+    for view, mirror, spec in [(x, values, ("x", "y")), (x.T, values.T, ("y", "x")), (x[2], values[2], ("y",))]:
+        result = ab.jit(lambda a, s: a * s)(view, 2)
+        assert same(view, on(*spec)) and same(result, on(*spec))
+        assert_same_bits(result, mirror * 2)
+    ab.inplace(lambda a: (a - a.mean(0), None))(x)
+    assert same(x, on("x", "y"))
+    assert_close(x, values - values.mean(0))
+
+
+def test_a_single_device_call_under_an_ambient_mesh(pool, on):
+    x = pool.put(np.arange(5.0))
+    with jax.set_mesh(on().mesh):
+        x[1] = 7
+        sharded = pool.put(np.arange(4.0), device=on("x"))
+        assert ab.jit(lambda a: (a + jnp.ones(4)).sum())(sharded) == 10
+    assert x.to_host().tolist() == [0, 7, 2, 3, 4]
+
+
+def test_arrays_larger_than_the_joint_budget_run_in_pieces(make_pool, on):
+    pool, values = make_pool("32KiB"), random(3002, 64)
+    x = pool.put(values, device=on("x", "y"), residency="disk")
+    doubled, total = ab.jit(lambda a: (a * 2, a.sum(0)))(x)
+    assert same(doubled, on("x", "y"))
+    assert_close((doubled, total), (values * 2, values.sum(0)))
+
+
+def train_both_ways(pool, mesh):
+    """AdamW on a state of 4 times the joint budget of four devices, against `jax.jit`."""
+    rows = NamedSharding(mesh, P("x"))
+    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, eps=1e-4))
+
+    def init():
+        weights = [jnp.sin(jnp.arange(4096.0).reshape(64, 64) ** 2 + i) / 6 for i in range(16)]
+        weights = jax.lax.with_sharding_constraint(weights, rows)
+        moments = adam.init(weights)
+        return weights, jax.tree.map(lambda m: jax.lax.with_sharding_constraint(m, rows) if m.ndim else m, moments)
+
+    def step(state, x):
+        def loss_of(weights, h=x):
+            for w in weights:
+                h = jnp.tanh(h @ w) + h
+            return (h**2).mean()
+
+        loss, grads = jax.value_and_grad(loss_of)(state[0])
+        updates, moments = adam.update(grads, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), moments), loss
+
+    state, expected = ab.jit(init, pool=pool)(), jax.jit(init)()
+    assert sum(b.size_bytes for b in jax.tree.leaves(state)) >= 16 * pool.budget
+    x, reference = pool.put(random(8, 64), device=rows), jax.jit(step)
+    for _ in range(3):
+        expected, loss = reference(expected, random(8, 64))
+        np.testing.assert_allclose(ab.inplace(step)(state, x).item(), loss, rtol=1e-3)
+        if jax.process_index():  # residency may differ between processes
+            state[0][3].move_to("disk"), state[0][5].move_to("device")
+    assert all(same(w, rows) for w in state[0])
+    assert pool.stats().peak_device_bytes <= pool.budget
+    return state
+
+
+def test_sharded_training(make_pool, devices, monkeypatch):
+    train_both_ways(make_pool("48KiB"), Mesh(devices, ("x",)))
+
+
+def test_no_device_goes_over_its_budget(make_pool, on, monkeypatch):
+    pool, values = make_pool("40KiB"), [random(64, 64, seed=i) for i in range(40)]
+    with live_peak(monkeypatch) as live:
+        buffers = pool.put(values, device=on("x", "y"))
+        results = ab.jit(lambda ws: [w * w.max() for w in ws])(buffers)
+    assert max(live) <= pool.budget and same(results[7], on("x", "y"))
+    assert_close(results, [w * w.max() for w in values])
+
+
+WORKER = """
+import sys, jax, numpy as np, pytest
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    "127.0.0.1:7777", 2, int(sys.argv[1]), coordinator_bind_address="127.0.0.1:7777",
+    cluster_detection_method="deactivate",
+)
+import accelbuf as ab, test_sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+mesh = Mesh(jax.devices(), ("x",))
+with ab.MemoryPool("48KiB", host_budget="100KiB") as pool:
+    weights, _ = test_sharding.train_both_ways(pool, mesh)
+    with pytest.raises(ab.AccelbufError, match="other processes"):
+        weights[0].to_host()
+    values = np.arange(4000 * 16.0, dtype="f").reshape(4000, 16) % 7
+    large = pool.put(values, device=NamedSharding(mesh, P(None, "x")), residency="disk")
+    assert ab.jit(lambda a: (a + 1).sum())(large) == (values + 1).sum()
+print("agrees", sys.argv[1], flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_of_two_devices(isolated):
+    both = """
+        import subprocess, sys
+        workers = [subprocess.Popen([sys.executable, "-c", sys.argv[1], str(i)]) for i in (0, 1)]
+        try:
+            sys.exit(max(abs(worker.wait(240)) for worker in workers))
+        finally:
+            for worker in workers:
+                worker.kill()
+    """
+    printed = run_python(both, WORKER, prefix=isolated)
+    assert "agrees 0" in printed and "agrees 1" in printed
