@@ -41,7 +41,7 @@ class Handle(NumberLike):
 
     def __del__(self) -> None:
         # A finaliser may run anywhere, even under the pool's lock, so it only leaves a note.
-        if getattr(self, "_ended", "unmade") is None:
+        if self._ended is None:
             self._storage.memory.dropped.append(self._storage)
 
     @property

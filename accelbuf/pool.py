@@ -70,7 +70,7 @@ class MemoryPool(Tabular):
         host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
         host = HostTier(host_bytes, pinned_limit=limits.host_memory() // 2)
         self._memory = Memory(nbytes, host, SpillFile(spill_dir))
-        self._key = (nbytes, self._placement)  # all that compiled functions depend on
+        self._key = (nbytes, tensor_type((), Element(np.dtype(bool)), spread(self._placement)))  # all that compiled functions depend on
         self._uploader = ThreadPoolExecutor(1, "accelbuf-prefetch")  # has no thread until used
         self._token = uuid.uuid4().hex
         _pools[self._token] = self

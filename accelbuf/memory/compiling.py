@@ -29,6 +29,12 @@ class Executable:
     growth: int  # bytes taken beside the storages: outputs, plain arguments and temporaries
     peak_bytes: int
     proven: bool = False  # whether it has run to its end once
+    is_small: bool = False  # whether `launch_small` can run it
+    output_bytes: int = 0
+
+    def prove(self) -> None:
+        self.output_bytes, self.proven = _bytes(self.outputs), True
+        self.is_small = not (self.needs.spares or self.needs.donated or self.outputs[0].is_sharded)
 
 
 def compile_function(

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -13,11 +15,15 @@ from accelbuf.memory import kernels, moves, transfer
 from accelbuf.memory.compiling import Executable
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.ledger import Block, is_reusable
+from accelbuf.memory.media import Medium
 from accelbuf.memory.relief import Relief
 from accelbuf.memory.room import MOST_RUNNING, Needs, admit
 from accelbuf.memory.state import Memory
 from accelbuf.memory.storage import Call, Storage
 from accelbuf.memory.types import TensorType
+
+_BATCH = MOST_RUNNING // 2  # small calls are retired together, which is quicker
+_array_of = attrgetter("array")
 
 
 def launch(
@@ -37,9 +43,9 @@ def launch(
     """
     needs, relief = executable.needs, None
     while True:
-        call = _admit_resident(memory, needs, inputs) or admit(memory, needs, inputs, ceiling)
+        call = admit(memory, needs, inputs, ceiling)
         try:
-            spares = _prepare(memory, call, needs, inputs) if call.blocks is not None else ()
+            spares = _prepare(memory, call, needs, inputs)
             arrays = executable.compiled(*[storage.array for storage in inputs], *plain, *spares)
         except BaseException as error:
             if not _abandon(memory, call, needs, inputs, error):
@@ -52,7 +58,8 @@ def launch(
             return outputs
         # A device that runs out says so only after dispatch, so a first run is awaited.
         memory.wait_for(call)
-        executable.proven = call.error is None
+        if call.error is None:
+            executable.prove()
         if call.error is None or needs.donated or not compat.is_out_of_memory(call.error):
             return outputs
         relief = relief or Relief(memory, needs, executable.peak_bytes)
@@ -80,46 +87,75 @@ def bring_in(memory: Memory, storages: list[Storage], ceiling: int | None = None
                 return
 
 
-def _admit_resident(memory: Memory, needs: Needs, inputs: list[Storage]) -> Call | None:
-    """`admit`, for the usual call: one that has no block to upload, claim or give up."""
-    if needs.spares or needs.donated or memory.forked:
-        return None
+def launch_small(
+    memory: Memory, executable: Executable, inputs: list[Storage], plain: Sequence[Any]
+) -> list[Storage]:
+    """`launch`, spelled out for the usual call: one with no block to upload, claim or give up.
+
+    Python's own overhead is most of what such a call costs, so this makes few calls of its own.
+    """
+    needs, running = executable.needs, memory.running
+    if not executable.is_small or memory.forked:
+        return launch(memory, executable, inputs, plain)
+    call = None
     with memory.lock:
-        memory.settle()
-        accounts = memory.accounts_of(needs.devices)
+        if len(running) >= _BATCH or memory.dropped and needs.extra > memory.budget // 1024:
+            memory.settle()
+        accounts = memory.groups.get(needs.devices) or memory.accounts_of(needs.devices)
         account = accounts[0]
-        if (
-            account.used + needs.extra > memory.budget
-            or len(accounts) > 1
-            or len(memory.running) >= MOST_RUNNING
-            or memory.closed
-        ):
-            return None
-        for s in inputs:
-            if s.array is None or s.busy or s.fate or s.stale or s.memory is not memory:
-                return None
-        call = Call(accounts, needs.extra, needs.name)
-        for s in inputs:
-            s.call = call
-        if inputs != memory.touched:
-            account.policy.touch(inputs)
-            memory.touched = inputs
-        account.charge(needs.extra)
-        memory.running.append(call)
-        return call
+        used = account.used + needs.extra
+        if used <= memory.budget and len(running) < MOST_RUNNING and not memory.closed:
+            for s in inputs:
+                if s.array is None or s.busy or s.fate or s.stale or s.memory is not memory:
+                    break
+            else:
+                call = Call(accounts, needs.extra, needs.name)
+                for s in inputs:
+                    s.call = call
+                if inputs != memory.touched:
+                    account.policy.touch(inputs)
+                    memory.touched = inputs
+                account.used = used
+                if used > account.peak:
+                    account.peak = used
+                running.append(call)
+    if call is None:
+        return launch(memory, executable, inputs, plain)
+    try:
+        arrays = executable.compiled(*map(_array_of, inputs), *plain)
+    except BaseException as error:
+        if not _abandon(memory, call, needs, inputs, error):
+            raise
+        return launch(memory, executable, inputs, plain)  # which makes room if it fails again
+    outputs = list(map(Storage, repeat(memory), executable.outputs, repeat(None), arrays, repeat(call)))
+    with memory.lock:
+        memory.live.update(outputs)
+        account.policy.add_all(outputs)
+        call.charge -= executable.output_bytes
+        call.arrays, call.outputs, call.dispatched = arrays, outputs, True
+        if memory.closed or memory.waiting:
+            _announce(memory, outputs)
+    return outputs
+
+
+def _announce(memory: Memory, outputs: list[Storage]) -> None:
+    for storage in outputs if memory.closed else ():
+        memory.end(storage, "was freed: its pool is closed", reuse=False)
+    memory.notify()
 
 
 def _prepare(memory: Memory, call: Call, needs: Needs, inputs: list[Storage]) -> list[jax.Array]:
     """Uploads what is missing, and returns the spare blocks."""
     donated = {inputs[i] for i in needs.donated}
     missing = call.missing = list(reversed(call.missing))
+    total = sum(storage.type.device_bytes for storage in missing)
     while missing:
         storage, start = missing[-1], time.perf_counter()
         type = storage.type
         with jax.profiler.TraceAnnotation("accelbuf.upload"):
-            array = _upload(storage, _claimed(call, type.kind))
+            array, mapped = _upload(storage, _claimed(call, type.kind), storage in donated)
         with memory:
-            storage.array = array
+            storage.array, storage.mapped = array, mapped
             call.charge -= type.device_bytes
             for account in call.accounts:
                 account.to_device += type.upload_bytes // len(call.accounts)
@@ -127,7 +163,8 @@ def _prepare(memory: Memory, call: Call, needs: Needs, inputs: list[Storage]) ->
                 memory.host.order.move_to_end(storage)
             if storage.lower is not None and storage.lower.fleeting:
                 memory.drop_lower(storage)
-            memory.enlist(storage, crowded=call.crowded)
+            # A bias is not worth uploading again each time that its matrix is.
+            memory.enlist(storage, crowded=call.crowded and type.device_bytes * 64 > total)
             memory.log("upload", str(storage), start, type.upload_bytes)
             missing.pop()
             if storage not in donated:
@@ -141,21 +178,35 @@ def _claimed(call: Call, kind: TensorType) -> Block | None:
     return blocks.pop() if blocks else None
 
 
-def _upload(storage: Storage, block: Block | None) -> jax.Array:
-    type, lower, host = storage.type, storage.lower, storage.memory.host
+def _upload(storage: Storage, block: Block | None, will_donate: bool) -> tuple[jax.Array, bool]:
+    """The array, and whether it is mapped."""
+    type, lower = storage.type, storage.lower
     assert lower is not None
-    if transfer.is_addressable(type) and is_reusable(type):
-        array = transfer.blank(type) if block is None else block.array
-        if block is not None and block.shared:
+    if not (transfer.is_addressable(type) and is_reusable(type)):
+        if block is not None:
+            block.array.delete()  # no transfer can target a block; the device's allocator reuses it
+        return _transferred(storage, lower), False
+    # Weights in a user's file are seldom changed, so seldom donated.
+    mapped = not (lower.writable or lower.fleeting or storage.read_only or type.is_sharded or will_donate)
+    if block is not None and block.mapped and (block.shared or not mapped):
+        block.array.delete()
+        block = None
+    if block is None:
+        array = transfer.blank(type, mapped=mapped)
+    else:
+        array, mapped = block.array, block.mapped
+        if block.shared:
             (array,) = jax.block_until_ready(kernels.identity(type.kind).compiled(array))
-        try:
-            transfer.overwrite(type, moves.reader(storage), array)
-        except BaseException:
-            array.delete()
-            raise
-        return array
-    if block is not None:
-        block.array.delete()  # no transfer can target a block; the device's allocator reuses it
+    try:
+        transfer.overwrite(type, moves.reader(storage), array)
+    except BaseException:
+        array.delete()
+        raise
+    return array, mapped
+
+
+def _transferred(storage: Storage, lower: Medium) -> jax.Array:
+    type, host = storage.type, storage.memory.host
     whole = lower.array
     if whole is not None and whole.is_fully_addressable and not transfer.is_addressable(type):
         return transfer.copy(whole, type.sharding)
@@ -168,8 +219,10 @@ def _upload(storage: Storage, block: Block | None) -> jax.Array:
 
 
 def _spare(kind: TensorType, block: Block | None) -> jax.Array:
-    if block is not None:
+    if block is not None and not block.mapped:
         return block.array
+    if block is not None:
+        block.array.delete()
     zero = np.zeros((), kind.raw_dtype)
     blank = kernels.fill(kind, kernels.beside(kind, (), kind.raw_dtype), pooled=False)
     # Awaited, since a failure in flight would pass to the call that it is donated to.
@@ -214,12 +267,8 @@ def _commit(
             if storage.array is None and (fate or storage.lower is None):
                 memory.end(storage, fate or "was donated")
             memory.unhold(storage)
-        if memory.closed:
-            for storage in outputs:
-                memory.end(storage, "was freed: its pool is closed", reuse=False)
-        if call.blocks is not None:
-            memory.log("run", call.name, time.perf_counter(), executable.peak_bytes)
-        memory.notify()
+        memory.log("run", call.name, time.perf_counter(), executable.peak_bytes)
+        _announce(memory, outputs)
     if memory.spill.released:
         memory.spill.sweep()
     return outputs

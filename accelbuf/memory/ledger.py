@@ -44,6 +44,7 @@ class Block:
     kind: TensorType
     accounts: tuple[Account, ...]
     shared: bool  # see `Storage.shared`
+    mapped: bool
     since: int = 0
 
 

@@ -111,7 +111,7 @@ def exchanging(memory: Memory, targets: Sequence[Storage], sources: Sequence[Sto
         yield
         for target, source in pairs:
             with memory.refiling(target), memory.refiling(source):
-                for field in ("type", "array", "host", "disk", "call", "producer", "shared"):
+                for field in ("type", "array", "host", "disk", "call", "producer", "shared", "mapped"):
                     mine, theirs = getattr(target, field), getattr(source, field)
                     setattr(target, field, theirs)
                     setattr(source, field, mine)

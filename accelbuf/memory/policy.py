@@ -6,7 +6,7 @@ from itertools import chain
 
 from accelbuf.memory.storage import Storage
 
-_OVERSIZE = 4
+OVERSIZE = 4
 _MOST_SPARED = 4
 _PROVING_HITS = 3  # a prefetch and a use or two in quick succession are still one visit
 
@@ -32,6 +32,13 @@ class Policy:
         storage.cold_hits = 0
         (self._cold if crowded and not self._displace(storage) else self._hot)[storage] = None
         storage.last_use = self._clock = self._clock + 1
+
+    def add_all(self, storages: list[Storage]) -> None:
+        """Newcomers for which there was room."""
+        hot = self._hot
+        now = self._clock = self._clock + 1
+        for storage in storages:
+            hot[storage], storage.last_use = None, now
 
     def touch(self, storages: list[Storage]) -> None:
         hot, cold = self._hot, self._cold
@@ -74,7 +81,7 @@ class Policy:
         spared: list[Storage] = []
         for storage in filter(is_free, self):
             size = storage.type.device_bytes
-            if size <= _OVERSIZE * wanted or storage.spared >= _OVERSIZE * size:
+            if size <= OVERSIZE * wanted or storage.spared >= OVERSIZE * size:
                 for larger in spared:
                     larger.spared += size
                 return storage

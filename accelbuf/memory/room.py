@@ -15,6 +15,7 @@ from accelbuf.errors import OutOfBudgetError, StateError, UsageError
 from accelbuf.memory import moves
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.ledger import Account, Block, is_reusable
+from accelbuf.memory.policy import OVERSIZE
 from accelbuf.memory.state import Memory
 from accelbuf.memory.storage import Call, Storage
 from accelbuf.memory.types import TensorType
@@ -53,7 +54,10 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], ceiling: int | No
                 deadline = deadline or time.monotonic() + PIN_PATIENCE
                 attempt.wait_for_pins(needs.name, shortage, deadline)
                 continue
-            obstacle = attempt.clear_way(ceiling)
+            # A mapped block cannot be donated, so its storage is uploaded afresh.
+            obstacle: Call | Storage | Account | None
+            obstacle = next((inputs[i] for i in needs.donated if inputs[i].mapped), None)
+            obstacle = obstacle or attempt.clear_way(ceiling)
             crowded |= attempt.evicted
             if obstacle is None:
                 return attempt.commit(needs, missing, crowded)
@@ -149,8 +153,10 @@ class _Attempt:
                     return running[0]
                 victim = account.policy.victim(self._is_free, self.total)
                 victim = victim or next(filter(self._is_free, account.leased), None)
+                if running and (not victim or victim.type.device_bytes > OVERSIZE * self.total):
+                    return running[0]
                 if victim is None:
-                    return running[0] if running else account
+                    return account
                 self.evicted = True
                 if victim.lower is None:
                     return victim

@@ -14,6 +14,7 @@ import jax
 
 from accelbuf.compat import Device
 from accelbuf.errors import BufferFreedError, StateError
+from accelbuf.memory import ledger
 from accelbuf.memory.advice import Adviser
 from accelbuf.memory.host import HostTier
 from accelbuf.memory.interrupts import deferred
@@ -51,8 +52,8 @@ class Memory:
         self.closed = self.forked = False
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
-        self._waiting = 0
-        self._groups: dict[tuple[Device, ...], tuple[Account, ...]] = {}
+        self.waiting = 0
+        self.groups: dict[tuple[Device, ...], tuple[Account, ...]] = {}
         everywhere.add(self)
 
     def __enter__(self) -> None:
@@ -84,10 +85,10 @@ class Memory:
             raise BufferFreedError("This pool is closed. Make a new ab.MemoryPool.")
 
     def accounts_of(self, devices: tuple[Device, ...]) -> tuple[Account, ...]:
-        group = self._groups.get(devices)
+        group = self.groups.get(devices)
         if group is None:
             group = tuple(self.accounts.setdefault(d, Account(d)) for d in devices)
-            self._groups[devices] = group
+            self.groups[devices] = group
         return group
 
     def log(self, kind: str, name: str, start: float, nbytes: int) -> None:
@@ -147,11 +148,11 @@ class Memory:
             for account in accounts:
                 account.used -= kind.device_bytes
         elif reuse and is_reusable(kind):
-            self.idle.add(Block(array, kind, accounts, storage.shared))
+            self.idle.add(Block(array, kind, accounts, storage.shared, storage.mapped))
         else:
-            discard(Block(array, kind, accounts, storage.shared))
+            discard(Block(array, kind, accounts, storage.shared, storage.mapped))
         storage.array = storage.call = None
-        storage.shared = storage.borrowed = False
+        storage.shared = storage.borrowed = storage.mapped = False
 
     def drop_lower(self, storage: Storage, *, host: bool = True, disk: bool = True) -> None:
         if host and storage.host is not None:
@@ -255,17 +256,17 @@ class Memory:
     def wait(self) -> float:
         """Releases the lock until something changes or a moment passes. Returns the seconds."""
         start = time.monotonic()
-        self._waiting += 1
+        self.waiting += 1
         try:
             self._changed.wait(0.05)
         finally:
-            self._waiting -= 1
+            self.waiting -= 1
         deferred.check()
         self.settle()
         return time.monotonic() - start
 
     def notify(self) -> None:
-        if self._waiting:
+        if self.waiting:
             self._changed.notify_all()
 
     # Calls.
@@ -288,7 +289,19 @@ class Memory:
                 running[0].error = error.with_traceback(None)
             self._retire(running.popleft())
         while dropped:
-            self.unreference(dropped.popleft())
+            s = dropped.popleft()
+            type, call = s.type, s.call
+            is_held = s.busy or s.readers or s.pins or s.leased or s.shared or s.borrowed
+            if is_held or s.references > 1 or s.fate or s.host or s.disk or s.array is None:
+                self.unreference(s)
+            elif not (call and call.done) or type.device_bytes >= ledger.SMALLEST_REUSED or len(call.accounts) > 1:
+                self.unreference(s)
+            else:  # what `unreference` comes to for a small result, which most are
+                s.fate, s.array = DROPPED, None
+                self.live.remove(s)
+                account = call.accounts[0]
+                account.policy.remove(s)
+                account.used -= type.device_bytes
         while self.abandoned_pins:
             self.unpin(*self.abandoned_pins.popleft())
 
@@ -320,7 +333,8 @@ class Memory:
         for storage in call.orphans:
             self.end(storage, DROPPED)
         call.arrays = call.outputs = call.orphans = ()
-        call.heir = None
+        if call.heir is not None:
+            call.heir = None
 
     def lose(self, storage: Storage, call: Call) -> None:
         storage.reusable = False

@@ -27,41 +27,47 @@ class Residency(enum.StrEnum):
 
 
 class Storage:
-    """One array, and the tiers that hold a valid copy of it. Changed under the pool's lock.
+    """One array, and the tiers that hold a valid copy of it. Changed under the pool's lock."""
 
-    The class attributes are the usual values. Most storages never change them, and so are cheap to
-    make.
-    """
+    __slots__ = (
+        *("__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "fate", "host"),
+        *("last_use", "leased", "mapped", "memory", "name", "pins", "producer", "read_only", "readers"),
+        *("references", "reusable", "shared", "spared", "stale", "type", "version"),
+    )
 
-    array: jax.Array | None = None
-    host: Medium | None = None
-    disk: Medium | None = None
-
-    version = 0  # counts changes to its values
-    references = 1  # handles, and programs that are using it
-    fate: str | None = None  # why it is gone, as the end of a sentence
-    reusable = True  # whether its blocks should wait for another use once it is gone
-    read_only: str | None = None  # why it refuses writes and donation
-    stale: str | None = None  # why it cannot be read just now
-
-    # Holds. `busy` excludes all others, so no move can miss a write.
-    busy = False
-    readers = 0
-    pins = 0
-    leased = False  # to the running cut program, which chooses when it is evicted
-    call: Call | None = None  # the latest call to use `array`
-    producer: Call | None = None  # the call that makes `array`, until it is known to have succeeded
-
-    shared = False  # code outside the pool has seen `array`, and may still hold its memory
-    borrowed = False  # `array` is the caller's, never to be deleted or reused
-
-    last_use = 0
-    cold_hits = spared = 0
-
-    def __init__(self, memory: Memory, type: TensorType, name: str | None = None) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        type: TensorType,
+        name: str | None = None,
+        array: jax.Array | None = None,
+        producer: Call | None = None,
+    ) -> None:
         self.memory = memory
         self.type = type
         self.name = name
+        self.array = array
+        self.host: Medium | None = None
+        self.disk: Medium | None = None
+
+        self.version = 0  # counts changes to its values
+        self.references = 1  # handles
+        self.fate: str | None = None  # why it is gone, as the end of a sentence
+        self.reusable = True  # whether its blocks should wait for another use once it is gone
+        self.read_only: str | None = None  # why it refuses writes and donation
+        self.stale: str | None = None  # why it cannot be read just now
+
+        # Holds. `busy` excludes all others, so no move can miss a write.
+        self.busy = False
+        self.readers = self.pins = 0
+        self.leased = False  # to the running cut program, which chooses when it is evicted
+        self.call = producer  # the latest call to use `array`
+        self.producer = producer  # the call that makes `array`, until it is known to have succeeded
+
+        self.shared = False  # code outside the pool has seen `array`, and may still hold its memory
+        self.borrowed = False  # `array` is the caller's, never to be deleted or reused
+        self.mapped = False  # `array` cannot be donated; see `transfer.blank`
+        self.last_use = self.cold_hits = self.spared = 0  # the eviction policy's
 
     @property
     def residency(self) -> Residency:
@@ -90,12 +96,8 @@ class Storage:
 class Call:
     """Work that holds device memory, from its admission until the device has finished it."""
 
-    dispatched = False
-    done = False
+    # Set only by a call that needed them.
     error: Exception | None = None
-    arrays: Sequence[jax.Array] = ()
-    outputs: Sequence[Storage] = ()
-    orphans: Sequence[Storage] = ()  # released when this call is done with them
     heir: Call | None = None  # a later call, to which an output of this one was donated
     missing: Sequence[Storage] = ()  # inputs that it has yet to upload
     blocks: dict[TensorType, list[Block]] | None = None  # idle blocks that it has claimed
@@ -105,6 +107,10 @@ class Call:
         self.accounts = accounts
         self.name = name
         self.charge = charge  # reserved bytes that no storage owns
+        self.dispatched = self.done = False
+        self.arrays: Sequence[jax.Array] = ()
+        self.outputs: Sequence[Storage] = ()
+        self.orphans: Sequence[Storage] = ()  # released when this call is done with them
 
     def witness(self) -> jax.Array | Call | None:
         """An array whose readiness shows that the call is over, or a call that has none yet."""

@@ -1,6 +1,8 @@
 """Moves bytes between JAX arrays and NumPy. Keeps no accounts."""
 
+import contextlib
 import mmap
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,8 +18,9 @@ from accelbuf.memory.media import Fill
 from accelbuf.memory.types import Box, TensorType
 
 # On CPU, JAX adopts an aligned NumPy array instead of copying it, and then never reuses that
-# memory when it is donated. From this address it must copy, so every block is XLA's own.
+# memory when it is donated. From this address it must copy, so the block is XLA's own.
 _MISALIGNED = 8
+_HUGE_PAGE = 2 * 2**20
 
 
 def is_addressable(type: TensorType) -> bool:
@@ -43,11 +46,18 @@ def staging_bytes(type: TensorType) -> int:
     return type.upload_bytes // len(type.devices) + 64
 
 
-def blank(type: TensorType) -> jax.Array:
-    """A new block of an addressable type. It compiles nothing and waits for no computation."""
-    # Untouched private pages all read as the kernel's one page of zeros, so this takes no memory.
-    pages = mmap.mmap(-1, staging_bytes(type), mmap.MAP_PRIVATE, mmap.PROT_READ)
-    zeros = np.ndarray(type.shard_shape, type.raw_dtype, pages, _MISALIGNED)
+def blank(type: TensorType, *, mapped: bool) -> jax.Array:
+    """A new block of an addressable type. It compiles nothing and waits for no computation.
+
+    A `mapped` one lies in huge pages of our own, which cost a fraction of XLA's to touch first.
+    It can take uploads, but XLA would copy it rather than accept it as a donation.
+    """
+    # Otherwise the pages are only read, as the kernel's shared page of zeros, and take no memory.
+    pages = mmap.mmap(-1, -(-staging_bytes(type) // _HUGE_PAGE) * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel without huge pages only faults more often
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    zeros = np.ndarray(type.shard_shape, type.raw_dtype, pages, 0 if mapped else _MISALIGNED)
     return _assemble(type, (zeros for _ in type.devices), type.sharding)
 
 

@@ -90,5 +90,5 @@ class DryRun:
             inputs[position].resident = False
         return [Imagined(value.type, resident=True, saved=False) for value in step.graph.outputs]
 
-    def wait(self, *, but_last: bool) -> None:
+    def wait(self, leaving: int) -> None:
         pass

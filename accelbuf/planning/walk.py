@@ -2,21 +2,25 @@
 
 The executor and `ab.plan` are two machines under this one walk, so a plan predicts a run.
 
-One step is left running while the next is prepared, so uploads and write-backs overlap the
+Steps are left running while the next is prepared, so uploads and write-backs overlap the
 device's work without any thread of ours.
 """
 
 from __future__ import annotations
 
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 from accelbuf.layout.strided import Layout
+from accelbuf.memory.ledger import is_reusable
+from accelbuf.memory.policy import OVERSIZE
 from accelbuf.memory.types import TensorType
 from accelbuf.planning.program import Branch, Compute, FreeOp, Loop, Program, Select, Step, While
 
-_OVERSIZE = 4  # overlap is not worth evicting something this many times the step's own size
+_MOST_AHEAD = 2  # steps left running; two even out layers whose parts differ in size
 _TINY_SHARE = 1024  # below this share of the budget, evicting saves less than the upload costs
 
 
@@ -38,7 +42,9 @@ class Machine(Protocol):
     def take(self, data: Any, layout: Layout, rows: Any, type: TensorType, *, resident: bool) -> Any: ...
     def number(self, data: Any, guess: int) -> int: ...
     def run(self, step: Compute, inputs: list[Any]) -> list[Any]: ...
-    def wait(self, *, but_last: bool) -> None: ...
+    def wait(self, leaving: int) -> None:
+        """Waits until only the last `leaving` steps may be running."""
+
     def begin(self, step: Step) -> None:
         """Marks the start of a step of the outermost program."""
 
@@ -66,16 +72,24 @@ class Cell:
         return Cell(type, None, base=base, layout=layout)
 
 
+@dataclass(slots=True)
+class _Flight:
+    """A step that may still be running."""
+
+    cells: set[Cell]  # what it reads and writes
+    draining: int  # bytes that come free when it ends
+
+
 class Walk:
     def __init__(self, machine: Machine, room: int, arrays: Iterable[Cell]) -> None:
         """`room` is the budget, less what is pinned outside the caller's `arrays`."""
         self._machine, self._room = machine, room
         self._resident: dict[Cell, None] = {}
+        self._large: dict[Cell, None] = {}  # those of them that are worth evicting
         self._used = 0
-        self._running: set[Cell] = set()  # what the last step reads and writes
-        self._draining = 0  # bytes that come free when it ends
+        self._flights: deque[_Flight] = deque()
         self._outbox: list[tuple[Cell, Layout, Cell]] = []  # pieces of results, not yet stored
-        self._now = (0, 0)
+        self._now = self._end = (0, 0)  # the ranks of this step, and of its program's end
         self.peak = 0
         for cell in arrays:
             if machine.is_resident(cell.data):
@@ -111,7 +125,8 @@ class Walk:
                 continue
             if not depth:
                 self._machine.begin(step)
-            self._now, position = (-depth, position), position + 1
+            self._now, self._end = (-depth, position), (-depth, len(program.next_use))
+            position += 1
             operands = [cells[id] for id in step.inputs]
             types = [program.types[id.index] for id in step.outputs]
             if isinstance(step, Compute):
@@ -148,7 +163,7 @@ class Walk:
         else:
             self._load([inputs[1]] if inputs[1].base else [], 0, set(inputs))
             fits = type.device_bytes <= self._room // 4
-            self._make_room(type.device_bytes * fits, 0, set(inputs))
+            self._make_room([type] * fits, 0, set(inputs))
             self._expect(type.device_bytes * fits)
             result = Cell(type, self._machine.take(base.data, layout, inputs[1].data, type, resident=fits))
             if fits:
@@ -208,13 +223,13 @@ class Walk:
             if inputs.count(cell) > 1 or (cell.base is None and machine.is_pinned(cell.data)):
                 inputs[at] = cell.view(cell.place[1], cell.type)
                 copies.append(inputs[at])
-        machine.wait(but_last=True)
+        self._wait(_MOST_AHEAD)
         self._load(inputs, cost.growth, set(inputs))
         for cell in (inputs[at] for at in cost.donated):
             if cell.base is None and (cell.references > 1 or not cell.owned):
                 machine.back_up(cell.data)
-        if self._total(cost.growth) > self._room:
-            self._wait()
+        while self._flights and self._total(cost.growth) > self._room:
+            self._wait(len(self._flights) - 1)
         self._expect(cost.growth)
         before = self._used + cost.growth
         arrays = machine.run(step, [cell.data for cell in inputs])
@@ -223,7 +238,7 @@ class Walk:
         results = [Cell(type, data) for type, data in zip(types, arrays, strict=True)]
         for cell in results:
             self._arrive(cell)
-        self._running, self._draining = {*inputs, *results}, max(before - self._used, 0)
+        self._flights.append(_Flight({*inputs, *results}, max(before - self._used, 0)))
         self._release(copies)
         return results
 
@@ -240,7 +255,7 @@ class Walk:
         arrays = [c for c in {**bases, **dict.fromkeys(missing)} if not c.base and c not in self._resident]
         views = [cell for cell in missing if cell.base]
         incoming = sum(cell.type.device_bytes for cell in arrays + views)
-        self._make_room(incoming, growth, spare.union(bases))
+        self._make_room([cell.type for cell in arrays + views], growth, spare.union(bases))
         self._expect(incoming)
         if arrays:
             self._machine.upload([cell.data for cell in arrays])
@@ -250,8 +265,9 @@ class Walk:
         for cell in arrays + views:
             self._arrive(cell)
 
-    def _make_room(self, incoming: int, growth: int, spare: set[Cell]) -> None:
+    def _make_room(self, types: list[TensorType], growth: int, spare: set[Cell]) -> None:
         """Evicts what is needed furthest ahead: around the running step if that is cheap."""
+        incoming = sum(type.device_bytes for type in types)
 
         def shortage() -> int:
             return self._used + incoming + max(growth, self._draining * bool(incoming)) - self._room
@@ -259,37 +275,55 @@ class Walk:
         if shortage() <= 0:
             return
         self._store_pieces(overlapping=True)
-        tiny = self._room // _TINY_SHARE
-        candidates = [c for c in self._resident if c not in spare and not self._is_pinned(c)]
-        candidates.sort(key=lambda cell: (cell.type.device_bytes > tiny, cell.rank), reverse=True)
-        soon = (self._now[0], self._now[1] + 2)
-        around = [
-            cell
-            for cell in candidates
-            if cell not in self._running
-            and cell.rank > soon
-            and tiny < cell.type.device_bytes <= _OVERSIZE * (incoming + growth)
-        ]
-        if sum(cell.type.device_bytes for cell in around) < shortage():
-            self._wait()
-            self._store_pieces(overlapping=False)
+        candidates = self._candidates(self._large, spare.union(cell for *_, cell in self._outbox))
+        while self._flights and shortage() > 0:
+            # To get one step ahead, what is not needed at once may go; to get further, only what
+            # this run is done with.
+            later = self._end if len(self._flights) > 1 else (self._now[0], self._now[1] + 3)
+            running = set().union(*(flight.cells for flight in self._flights))
+            largest = OVERSIZE * (incoming + growth)
+            around = [
+                cell
+                for cell in candidates
+                if cell.rank >= later and cell not in running and cell.type.device_bytes <= largest
+            ]
+            if sum(cell.type.device_bytes for cell in around) >= shortage():
+                break
+            self._wait(len(self._flights) - 1)
+        else:
+            self._store_pieces(overlapping=bool(self._flights))
             around = [cell for cell in candidates if cell in self._resident]
-        for cell in around:
+            if sum(cell.type.device_bytes for cell in around) < shortage():
+                around += self._candidates(self._resident, spare.union(around))
+        for cell in dict.fromkeys(self._donors(types, around) + around):
             if shortage() <= 0:
                 break
             if cell.base is None:
                 self._machine.evict(cell.data)
             self._depart(cell)
 
+    def _candidates(self, cells: Iterable[Cell], spare: set[Cell]) -> list[Cell]:
+        free = [cell for cell in cells if cell not in spare and not self._is_pinned(cell)]
+        return sorted(free, key=attrgetter("rank"), reverse=True)
+
+    def _donors(self, types: list[TensorType], cells: list[Cell]) -> list[Cell]:
+        """Cells that this run is done with, and whose blocks the uploads can take as they are."""
+        wanted, donors = Counter(type.kind for type in types if is_reusable(type)), []
+        for cell in cells if wanted else ():
+            if wanted[cell.type.kind] and cell.rank >= self._end:
+                wanted[cell.type.kind] -= 1
+                donors.append(cell)
+        return donors
+
     def _store_pieces(self, *, overlapping: bool) -> None:
         """Writes finished pieces of results into place: with `overlapping`, not the running ones."""
         waiting, self._outbox = self._outbox, []
         for target, layout, cell in waiting:
-            if overlapping and cell in self._running:
+            if overlapping and self._flights and cell in self._flights[-1].cells:
                 self._outbox.append((target, layout, cell))
                 continue
-            if cell in self._running:
-                self._wait()
+            while self._flight_of(cell):
+                self._wait(len(self._flights) - 1)
             base, part = (cell, cell.type.raw_layout) if cell.data is not None else cell.place
             self._machine.paste(target.data, layout, base.data, part)
             self._release([cell])
@@ -300,7 +334,8 @@ class Walk:
             if cell.references or not cell.owned:
                 continue
             if cell in self._resident:
-                self._draining += cell.type.device_bytes if cell in self._running else 0
+                if flight := self._flight_of(cell):
+                    flight.draining += cell.type.device_bytes
                 self._depart(cell)
             if cell.base is None:
                 self._machine.release(cell.data)
@@ -309,10 +344,13 @@ class Walk:
 
     def _arrive(self, cell: Cell) -> None:
         self._resident[cell] = None
+        if cell.type.device_bytes * _TINY_SHARE > self._room:
+            self._large[cell] = None
         self._used += cell.type.device_bytes
 
     def _depart(self, cell: Cell) -> None:
         del self._resident[cell]
+        self._large.pop(cell, None)
         self._used -= cell.type.device_bytes
         if cell.base is not None:
             self._machine.release(cell.data)
@@ -321,9 +359,17 @@ class Walk:
     def _is_pinned(self, cell: Cell) -> bool:
         return not cell.owned and self._machine.is_pinned(cell.data)
 
-    def _wait(self) -> None:
-        self._machine.wait(but_last=False)
-        self._running, self._draining = set(), 0
+    def _flight_of(self, cell: Cell) -> _Flight | None:
+        return next((flight for flight in reversed(self._flights) if cell in flight.cells), None)
+
+    @property
+    def _draining(self) -> int:
+        return sum(flight.draining for flight in self._flights)
+
+    def _wait(self, leaving: int) -> None:
+        self._machine.wait(leaving)
+        while len(self._flights) > leaving:
+            self._flights.popleft()
 
     def _total(self, more: int) -> int:
         return self._used + self._draining + more

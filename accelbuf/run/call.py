@@ -17,7 +17,7 @@ from accelbuf.memory import placing, reading
 from accelbuf.memory.compiling import Executable
 from accelbuf.memory.host import JaxCopy
 from accelbuf.memory.interrupts import deferred
-from accelbuf.memory.launch import launch
+from accelbuf.memory.launch import launch, launch_small
 from accelbuf.memory.media import InMemory
 from accelbuf.memory.room import PIN_PATIENCE, check_usable, refusal
 from accelbuf.memory.state import Memory
@@ -70,7 +70,7 @@ class Specialised:
             inputs = [leaves[at]._storage for at in trace.stored]
             plain = self._plain(memory, leaves) if trace.plain or trace.constants else ()
             with deferred:
-                return self._result(pool, launch(memory, executable, inputs, plain))
+                return self._result(pool, launch_small(memory, executable, inputs, plain))
         memory.check_open()
         self._check(memory, leaves)
         routes = None
@@ -201,7 +201,7 @@ class Specialised:
             arrays, cells = make_cells(places, types, lambda storage: storage)
             results = Walk(executor, room, arrays).run(program, cells)
             if self._given:  # the old values are given up only once the new ones all exist
-                executor.wait(but_last=False)
+                executor.wait(0)
             state = [leaves[at]._storage for at in trace.updated]
             with placing.exchanging(memory, state, results[: len(state)]):
                 for storage, type in zip(results, self._programs.outputs, strict=True):

@@ -28,7 +28,7 @@ class Executor:
         self._memory, self._account, self._on_step = memory, account, on_step
         self._inputs: set[Storage] = set()
         self._made: set[Storage] = set()
-        self._calls: deque[Call] = deque()
+        self._calls: deque[Call | None] = deque()
         self._others = self._ceiling = 0
 
     @contextlib.contextmanager
@@ -140,19 +140,17 @@ class Executor:
             outputs = launch(self._memory, step.cost.compiled, inputs, ceiling=self._ceiling)
         for storage in outputs:
             self._own(storage)
-        if (call := outputs[0].producer) is not None:
-            self._calls.append(call)
-        else:
-            outputs[0].check()
+        self._calls.append(outputs[0].producer)
+        outputs[0].check()
         for witness in outputs[len(step.outputs) :]:
             self.release(witness)
         return outputs[: len(step.outputs)]
 
-    def wait(self, *, but_last: bool) -> None:
-        while len(self._calls) > but_last:
+    def wait(self, leaving: int) -> None:
+        while len(self._calls) > leaving:
             call = self._calls.popleft()
             self._memory.wait_for(call)
-            if call.error is not None:
+            if call is not None and call.error is not None:
                 raise BufferFreedError(
                     f"{call.name.capitalize()} failed on the device, so the call has no results. "
                     f"Its arguments are as they were. JAX said: {call.error}"
