@@ -148,7 +148,6 @@ def _prepare(memory: Memory, call: Call, needs: Needs, inputs: list[Storage]) ->
     """Uploads what is missing, and returns the spare blocks."""
     donated = {inputs[i] for i in needs.donated}
     missing = call.missing = list(reversed(call.missing))
-    total = sum(storage.type.device_bytes for storage in missing)
     while missing:
         storage, start = missing[-1], time.perf_counter()
         type = storage.type
@@ -163,8 +162,7 @@ def _prepare(memory: Memory, call: Call, needs: Needs, inputs: list[Storage]) ->
                 memory.host.order.move_to_end(storage)
             if storage.lower is not None and storage.lower.fleeting:
                 memory.drop_lower(storage)
-            # A bias is not worth uploading again each time that its matrix is.
-            memory.enlist(storage, crowded=call.crowded and type.device_bytes * 64 > total)
+            memory.enlist(storage, crowded=call.crowds(type))
             memory.log("upload", str(storage), start, type.upload_bytes)
             missing.pop()
             if storage not in donated:
@@ -260,7 +258,7 @@ def _commit(
             target.array = arrays[position]
             target.call = target.producer = call
             call.charge -= type.device_bytes
-            memory.enlist(target, crowded=call.crowded)
+            memory.enlist(target, crowded=call.crowds(type))
             outputs.append(target)
         call.arrays, call.outputs, call.dispatched = arrays, outputs, True
         for storage in donated:

@@ -65,7 +65,7 @@ def borrow(memory: Memory, type: TensorType, array: jax.Array, name: str | None)
         memory.adopt(storage)
         call.charge = 0
         storage.array, storage.borrowed = array, True
-        memory.enlist(storage, crowded=call.crowded)
+        memory.enlist(storage, crowded=call.crowds(type))
     return storage
 
 

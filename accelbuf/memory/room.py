@@ -153,7 +153,7 @@ class _Attempt:
                     return running[0]
                 victim = account.policy.victim(self._is_free, self.total)
                 victim = victim or next(filter(self._is_free, account.leased), None)
-                if running and (not victim or victim.type.device_bytes > OVERSIZE * self.total):
+                if running and not (victim and self._is_comparable(victim)):
                     return running[0]
                 if victim is None:
                     return account
@@ -167,7 +167,7 @@ class _Attempt:
     def commit(self, needs: Needs, missing: list[Storage], crowded: bool) -> Call:
         memory = self.memory
         call = Call(self.accounts, self.total, needs.name)
-        call.missing, call.blocks, call.crowded = missing, self.blocks, crowded
+        call.missing, call.blocks, call.evicted_for = missing, self.blocks, self.total * crowded
         for account in self.accounts:
             account.charge(self.short)
             account.policy.touch(self.order)
@@ -222,6 +222,10 @@ class _Attempt:
         calls = [call for call in self.memory.running if call.arrays or not call.dispatched]
         freed = sum(c.charge + sum(s.type.device_bytes for s in c.orphans) for c in calls)
         return len(calls) > 1 or account.used + self.short - freed <= self.memory.budget
+
+    def _is_comparable(self, victim: Storage) -> bool:
+        """Overlap is worth neither one huge eviction nor a great many tiny ones."""
+        return self.total // 16 <= victim.type.device_bytes <= OVERSIZE * self.total
 
     def _is_free(self, storage: Storage) -> bool:
         held = storage.busy or storage.readers or storage.is_running

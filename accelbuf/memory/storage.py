@@ -101,7 +101,7 @@ class Call:
     heir: Call | None = None  # a later call, to which an output of this one was donated
     missing: Sequence[Storage] = ()  # inputs that it has yet to upload
     blocks: dict[TensorType, list[Block]] | None = None  # idle blocks that it has claimed
-    crowded = False  # whether something was evicted to admit it
+    evicted_for = 0  # the bytes that it asked for, if something was evicted to admit it
 
     def __init__(self, accounts: Sequence[Account], charge: int, name: str) -> None:
         self.accounts = accounts
@@ -111,6 +111,10 @@ class Call:
         self.arrays: Sequence[jax.Array] = ()
         self.outputs: Sequence[Storage] = ()
         self.orphans: Sequence[Storage] = ()  # released when this call is done with them
+
+    def crowds(self, type: TensorType) -> bool:
+        """Whether a storage that it brings is to blame for an eviction. A bias never is."""
+        return 0 < self.evicted_for < 64 * type.device_bytes
 
     def witness(self) -> jax.Array | Call | None:
         """An array whose readiness shows that the call is over, or a call that has none yet."""

@@ -228,8 +228,7 @@ class Walk:
         for cell in (inputs[at] for at in cost.donated):
             if cell.base is None and (cell.references > 1 or not cell.owned):
                 machine.back_up(cell.data)
-        while self._flights and self._total(cost.growth) > self._room:
-            self._wait(len(self._flights) - 1)
+        self._make_room([], cost.growth, set(inputs))
         self._expect(cost.growth)
         before = self._used + cost.growth
         arrays = machine.run(step, [cell.data for cell in inputs])
@@ -270,7 +269,8 @@ class Walk:
         incoming = sum(type.device_bytes for type in types)
 
         def shortage() -> int:
-            return self._used + incoming + max(growth, self._draining * bool(incoming)) - self._room
+            beside = max(growth, self._draining) if incoming else growth + self._draining
+            return self._used + incoming + beside - self._room
 
         if shortage() <= 0:
             return
@@ -279,7 +279,8 @@ class Walk:
         while self._flights and shortage() > 0:
             # To get one step ahead, what is not needed at once may go; to get further, only what
             # this run is done with.
-            later = self._end if len(self._flights) > 1 else (self._now[0], self._now[1] + 3)
+            is_first = incoming and len(self._flights) == 1
+            later = (self._now[0], self._now[1] + 3) if is_first else self._end
             running = set().union(*(flight.cells for flight in self._flights))
             largest = OVERSIZE * (incoming + growth)
             around = [

@@ -1,0 +1,67 @@
+# Each target sets up the environment that it needs, under .venv*/.
+PYTHON ?= python3
+OLDEST_JAX := 0.7.2
+NEWER_PYTHON = $(shell .venv-uv/bin/uv python find --system '>=3.12' 2>/dev/null || \
+	ls -d $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python 2>/dev/null | tail -n 1)
+PYTEST := -m pytest -n 2
+
+.PHONY: demo test lint test-modes test-oldest test-newest test-tpu soak bench peers
+
+demo: .venv/examples
+	.venv/bin/python -m examples.demo $(ARGS)
+
+test: .venv/test
+	.venv/bin/python $(PYTEST) $(ARGS)
+
+lint: .venv/lint
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+test-modes: .venv/test
+	.venv/bin/python $(PYTEST) --always-spill
+	.venv/bin/python $(PYTEST) --staged
+
+test-oldest test-newest: test-%: .venv-%/ready
+	.venv-$*/bin/python $(PYTEST)
+
+# libtpu looks for a cloud metadata server, so it is told not to and is given no network.
+test-tpu: .venv-tpu-oldest/ready .venv-tpu-newest/ready
+	for env in $(^D); do \
+		TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
+		JAX_PLATFORMS=cpu TPU_LOG_DIR=disabled \
+		tests/isolated $$env/bin/python -m pytest --confcutdir=tests/tpu tests/tpu || exit; \
+	done
+
+soak: .venv/test
+	HYPOTHESIS_PROFILE=soak .venv/bin/python $(PYTEST) tests/test_model.py tests/test_views.py tests/test_files.py
+
+bench: .venv/examples .venv/plot
+	.venv/bin/python -m benchmarks $(ARGS)
+
+peers: .venv/peers
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/examples .venv/test .venv/plot .venv/peers .venv/lint: pyproject.toml | .venv/pyvenv.cfg
+	.venv/bin/pip install --quiet --editable '.[$(@F)]'
+	touch $@
+
+.venv-uv/bin/uv:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+# The oldest environment is Colab's: its JAX on TPUs, its NumPy and its IPython.
+.venv-oldest/ready: PACKAGES = '.[test]' jax==$(OLDEST_JAX) 'numpy==2.1.*' ipython==7.34.0
+.venv-newest/ready: PACKAGES = '.[test]'
+.venv-tpu-oldest/ready: PACKAGES = . pytest 'jax[tpu]==$(OLDEST_JAX)'
+.venv-tpu-newest/ready: PACKAGES = . pytest 'jax[tpu]'
+.venv-newest/ready .venv-tpu-newest/ready: BASE = $(or $(NEWER_PYTHON),3.13)
+.venv-oldest/ready .venv-tpu-oldest/ready: BASE = .venv-uv/bin/python
+
+.venv-%/ready: pyproject.toml | .venv-uv/bin/uv
+	.venv-uv/bin/uv venv --quiet --clear --python $(BASE) $(@D)
+	UV_NATIVE_TLS=1 .venv-uv/bin/uv pip install --quiet --python $(@D) --editable $(PACKAGES)
+	touch $@

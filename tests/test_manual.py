@@ -1,0 +1,105 @@
+"""Everything that a user is shown runs: the manual, notebooks, examples and benchmarks."""
+
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import accelbuf as ab
+from support import ROOT, run_python
+from test_frameworks import framework
+
+pytestmark = pytest.mark.slow
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": __name__}
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for code in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        if "from flax import nnx" in code:
+            framework("flax.nnx")
+        exec(compile(code, page.name, "exec"), namespace)
+    namespace.clear()
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    classes = (ab.MemoryPool, ab.TPUTensorBuffer, ab.CachedTensor, ab.Tape, ab.Plan)
+    names = {*ab.__all__, *(name for kind in classes for name in dir(kind) if name[0] != "_")}
+    assert [name for name in sorted(names) if not re.search(rf"\b{name}\b", text)] == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run_in_a_real_kernel(path, monkeypatch):
+    monkeypatch.setenv("ACCELBUF_SMALL", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    notebook = nbformat.read(path, 4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("text/html" in output.get("data", ()) for output in outputs)
+    assert ("Delete what you no longer need" in str(outputs)) == (path.stem == "out_of_memory")
+
+
+def test_the_demo_gives_one_text_however_it_is_run(capsys):
+    from examples import demo
+
+    small = ["--small", "--tokens", "4", "--budget"]
+    resident = demo.main([*small, "64MiB"])
+    assert demo.main([*small, "1MiB"]) == demo.main([*small, "3MiB", "--by-layer"]) == resident
+    demo.main([*small, "1MiB", "--q8"])
+    assert re.search(r"Q8_0 changes the logits by at most 0\.0", capsys.readouterr().out)
+
+
+def test_the_demo_says_when_there_is_no_network(tmp_path):
+    script = """
+        from examples import checkpoint, demo, gpt2
+        gpt2.shapes.__defaults__ = tuple(checkpoint.SMALL.values())
+        demo.main(["--tokens", "3"])
+    """
+    printed = run_python(script, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)})
+    assert "no network" in printed and "tokens per second" in printed
+
+
+def test_fine_tuning_resumes_with_the_same_losses():
+    from examples import finetune
+
+    unbroken, resumed = finetune.main(["--small", "--budget", "12MiB", "--steps", "1"])
+    assert unbroken == resumed
+
+
+def test_k_means_converges():
+    from examples import kmeans
+
+    errors = kmeans.main(["--points", "30011", "--budget", "1MiB", "--iterations", "3"])
+    assert errors[2] <= errors[1] < errors[0]
+
+
+def test_the_benchmarks_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    run_python("from benchmarks.__main__ import main; main()", "--small", "--out", tmp_path, timeout=900)
+    assert "bare pinned copy" in (tmp_path / "results.md").read_text(encoding="utf-8")
+    assert (tmp_path / "budget.png").stat().st_size
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    script = """
+        import subprocess, sys, zipfile, os, glob
+        subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", sys.argv[2]],
+                       cwd=sys.argv[1], check=True, capture_output=True)
+        os.chdir(sys.argv[2])
+        zipfile.ZipFile(glob.glob("*.whl")[0]).extractall("site")
+        sys.path[:1] = [os.path.abspath("site")]
+        import accelbuf as ab
+        extras = {"matplotlib", "gguf", "IPython", "flax", "equinox", "torch", "safetensors"}
+        assert not extras & set(sys.modules) and os.path.exists("site/accelbuf/py.typed")
+        print(ab.__file__, ab.jit(abs)(ab.MemoryPool().full((), -3)).item())
+    """
+    location, value = run_python(script, ROOT, tmp_path).split()
+    assert location.startswith(str(tmp_path)) and value == "3"
