@@ -164,7 +164,9 @@ class TPUTensorBuffer(Handle):
         type = whole.shaped(rows.shape + whole.shape[1:], (None,) * rows.ndim + whole.spec[1:])
         tier = Residency.DEVICE if type.device_bytes <= storage.memory.budget // 2 else None
         with deferred:
-            return TPUTensorBuffer(self._pool, reading.copy_rows(storage, self._raw, rows, type, tier))
+            return TPUTensorBuffer(
+                self._pool, reading.copy_rows(storage, self._raw, rows, type, tier)
+            )
 
     def __iter__(self) -> Iterator[TPUTensorBuffer]:
         return (self[row] for row in range(len(self)))
@@ -172,7 +174,9 @@ class TPUTensorBuffer(Handle):
     def _rows(self, index: Any) -> HostArray | None:
         if isinstance(index, tuple) and index:  # `buf[rows, :]` and `buf[rows, ...]` say no more
             rest = index[1:]
-            whole = [item is ... or (isinstance(item, slice) and item == slice(None)) for item in rest]
+            whole = [
+                item is ... or (isinstance(item, slice) and item == slice(None)) for item in rest
+            ]
             index = index[0] if all(whole) and len(index) <= self.ndim + 1 else None
         is_array = intake.is_foreign_array(index) and getattr(index, "ndim", 1)
         if not (is_array or isinstance(index, list | range)):
@@ -204,7 +208,9 @@ class TPUTensorBuffer(Handle):
                 dense = source._view.reshaped(intake.fitted(source.shape, target))
                 assert dense is not None
                 type = source._storage.type.viewed(dense)
-                values = reading.copy_view(source._use(), element.raw_layout(dense), type, Residency.DEVICE)
+                values = reading.copy_view(
+                    source._use(), element.raw_layout(dense), type, Residency.DEVICE
+                )
                 cleanup.callback(placing.release, values)
             else:
                 values = self._host_values(source, value, target, rows)
@@ -227,7 +233,9 @@ class TPUTensorBuffer(Handle):
     ) -> writing.Values:
         type = self._storage.type
         if source is not None:
-            value = source.device_buffer() if source._storage.type.element.is_key else source.to_host()
+            value = (
+                source.device_buffer() if source._storage.type.element.is_key else source.to_host()
+            )
         values = intake.assigned(value, type.element, "The value written")
         given = values.shape[: values.ndim - len(type.raw_shape) + len(type.shape)]
         shape = type.element.raw_shape(intake.fitted(given, target))
@@ -282,7 +290,9 @@ class TPUTensorBuffer(Handle):
     def _repr_html_(self) -> str:
         facts = [str(self._storage.type.element), str(self.shape), format_size(self.size_bytes)]
         devices = ", ".join(map(str, self._storage.type.devices))
-        title = f"TPUTensorBuffer {self.name or self.buffer_id}" + (" (view)" if self._layout else "")
+        title = f"TPUTensorBuffer {self.name or self.buffer_id}" + (
+            " (view)" if self._layout else ""
+        )
         columns = ["dtype", "shape", ">size", "residency", "device"]
         return Table(title, columns, [[*facts, self.residency, devices]]).html()
 
@@ -326,7 +336,9 @@ def check_writable(storage: Storage) -> None:
     if storage.read_only:
         raise StateError(f"Buffer {storage} {storage.read_only}.")
     if storage.type.element.format:
-        raise DTypeError(f"Buffer {storage} is packed, so it cannot be changed. Quantize new values.")
+        raise DTypeError(
+            f"Buffer {storage} is packed, so it cannot be changed. Quantize new values."
+        )
 
 
 def tier_named(name: Any) -> Residency:

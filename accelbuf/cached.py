@@ -39,7 +39,9 @@ class CachedTensor(TPUTensorBuffer):
         with deferred:
             storage = placing.register(pool._memory, type, name, None)
             storage.host = InMemory(self._host.reshape(-1))
-            storage.read_only = "is a CachedTensor's twin. Change it with `with t.scoped_mut() as host:`"
+            storage.read_only = (
+                "is a CachedTensor's twin. Change it with `with t.scoped_mut() as host:`"
+            )
             storage.references += 1
             super().__init__(pool, storage)
             self._twin = TPUTensorBuffer(pool, storage)
@@ -69,8 +71,12 @@ class CachedTensor(TPUTensorBuffer):
         try:
             with deferred, storage.memory.holding(storage, exclusive=True, changing=True):
                 if storage.stale:
-                    raise StateError(f"Buffer {storage} has an open scoped_mut, and they do not nest.")
-                storage.stale = "is being changed in an open scoped_mut. Use it after the scope ends"
+                    raise StateError(
+                        f"Buffer {storage} has an open scoped_mut, and they do not nest."
+                    )
+                storage.stale = (
+                    "is being changed in an open scoped_mut. Use it after the scope ends"
+                )
                 storage.version += 1
                 opened = True
             yield part

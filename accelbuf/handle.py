@@ -142,7 +142,9 @@ class Handle(NumberLike):
     def transpose(self, *axes: Any) -> TPUTensorBuffer:
         """A view with its axes in the order given, or reversed."""
         order = axes[0] if len(axes) == 1 else axes or None
-        return self._viewed(self._view.transposed(None if order is None else integers(order, "Axes")))
+        return self._viewed(
+            self._view.transposed(None if order is None else integers(order, "Axes"))
+        )
 
     @property
     def T(self) -> TPUTensorBuffer:  # noqa: N802

@@ -11,7 +11,9 @@ import numpy as np
 from accelbuf.errors import DTypeError
 
 
-def _binary(function: Callable[[Any, Any], Any], *, swapped: bool = False) -> Callable[[Any, Any], Any]:
+def _binary(
+    function: Callable[[Any, Any], Any], *, swapped: bool = False
+) -> Callable[[Any, Any], Any]:
     def method(self: "NumberLike", other: Any) -> Any:
         what = f"'{function.__name__.strip('_')}'"
         mine = self._number(what)

@@ -70,7 +70,10 @@ class MemoryPool(Tabular):
         host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
         host = HostTier(host_bytes, pinned_limit=limits.host_memory() // 2)
         self._memory = Memory(nbytes, host, SpillFile(spill_dir))
-        self._key = (nbytes, tensor_type((), Element(np.dtype(bool)), spread(self._placement)))  # all that compiled functions depend on
+        self._key = (
+            nbytes,
+            tensor_type((), Element(np.dtype(bool)), spread(self._placement)),
+        )  # all that compiled functions depend on
         self._uploader = ThreadPoolExecutor(1, "accelbuf-prefetch")  # has no thread until used
         self._token = uuid.uuid4().hex
         _pools[self._token] = self
@@ -124,7 +127,9 @@ class MemoryPool(Tabular):
             placing.finish_donation(storages, list(donors.values()))
             return structure.unflatten(leaves)
 
-    def _store(self, leaf: Any, name: str | None, place: Any, tier: Residency, *, borrow: bool) -> Storage:
+    def _store(
+        self, leaf: Any, name: str | None, place: Any, tier: Residency, *, borrow: bool
+    ) -> Storage:
         raw: HostArray | jax.Array
         if isinstance(leaf, TPUTensorBuffer):
             raw = reading.to_host(leaf._use(), leaf._raw)
@@ -242,7 +247,10 @@ class MemoryPool(Tabular):
 
     def _table(self) -> Table:
         with self._memory:
-            held = [(s.name or "", str(s.type), s.type.nbytes, s.residency.value) for s in self._memory.live]
+            held = [
+                (s.name or "", str(s.type), s.type.nbytes, s.residency.value)
+                for s in self._memory.live
+            ]
         state = None if self._memory.closed else self.stats()
         return pool_table(self.budget, self.host_budget, state, held)
 
@@ -252,7 +260,12 @@ class MemoryPool(Tabular):
             raise UsageError(f"pool.{what} was called while ab.jit traces. Use jax.numpy there.")
 
     def _type(
-        self, shape: tuple[int, ...], element: Element, place: Any, tier: Residency, name: str | None
+        self,
+        shape: tuple[int, ...],
+        element: Element,
+        place: Any,
+        tier: Residency,
+        name: str | None,
     ) -> TensorType:
         sharding = self._placement if place is None else placement(place)
         if place is None and len(getattr(sharding, "spec", ())) > len(shape):
@@ -288,7 +301,16 @@ class MemoryPool(Tabular):
         element = buffer._storage.type.element
         raw = reading.to_host(buffer._use(), buffer._raw)
         impl = element.key_impl if element.is_key else None
-        return _unpickle, (self._token, self.budget, raw, buffer.shape, element.weak, element.format, impl, buffer.name)
+        return _unpickle, (
+            self._token,
+            self.budget,
+            raw,
+            buffer.shape,
+            element.weak,
+            element.format,
+            impl,
+            buffer.name,
+        )
 
 
 def _unpickle(

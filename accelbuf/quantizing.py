@@ -19,7 +19,9 @@ from accelbuf.memory.types import spread, tensor_type
 from accelbuf.pool import MemoryPool
 
 
-def quantize(array: Any, format: str, pool: MemoryPool, *, name: str | None = None) -> TPUTensorBuffer:
+def quantize(
+    array: Any, format: str, pool: MemoryPool, *, name: str | None = None
+) -> TPUTensorBuffer:
     """A "Q4_0", "Q8_0" or "Q8_1" buffer, in blocks of 32 along the last axis.
 
     It stays packed in every tier; `to_host()` and `ab.jit` see float32 values. It starts on the
@@ -27,7 +29,9 @@ def quantize(array: Any, format: str, pool: MemoryPool, *, name: str | None = No
     """
     pool._check_usable("quantize")
     if not isinstance(format, str) or format.upper() not in blocks.BLOCK_BYTES:
-        raise DTypeError(f"{format!r} is not a block format. Choose from {list(blocks.BLOCK_BYTES)}.")
+        raise DTypeError(
+            f"{format!r} is not a block format. Choose from {list(blocks.BLOCK_BYTES)}."
+        )
     element = Element(np.dtype(np.float32), format=format.upper())
     if isinstance(array, TPUTensorBuffer):
         values, name = array, name or array.name
@@ -49,4 +53,6 @@ def quantize(array: Any, format: str, pool: MemoryPool, *, name: str | None = No
     type = tensor_type(shape, element, spread(pool._placement))
     tier = Residency.DEVICE if type.device_bytes <= pool.budget else None
     with deferred:
-        return TPUTensorBuffer(pool, placing.create(pool._memory, type, Source.of(packed), tier, name))
+        return TPUTensorBuffer(
+            pool, placing.create(pool._memory, type, Source.of(packed), tier, name)
+        )

@@ -29,16 +29,24 @@ def bandwidth(report, small):
             return jax.device_put(jax.device_put(locked, device).block_until_ready(), pinned)
 
         times = race({"bare": bare, "ab": there_and_back})
-    report.ratio("Host to device and back: share of a bare pinned copy's speed", *times.values(), least=0.9)
+    report.ratio(
+        "Host to device and back: share of a bare pinned copy's speed", *times.values(), least=0.9
+    )
 
 
 def transformer(report, small):
-    sizes = {**checkpoint.SMALL, "layers": 16} if small else {"layers": 21, "width": 4096, "vocabulary": 4096}
+    sizes = (
+        {**checkpoint.SMALL, "layers": 16}
+        if small
+        else {"layers": 21, "width": 4096, "vocabulary": 4096}
+    )
     weights = {name: w.astype(jnp.bfloat16) for name, w in gpt2.seeded_weights(**sizes)}
     ids = np.random.default_rng(0).integers(0, 4096, (1, 16) if small else (32, 512), np.int32)
     budget, device = sum(w.nbytes for w in weights.values()) // 3, jax.devices()[0]
     with ab.MemoryPool(budget) as pool:
-        runs = {"ab": functools.partial(ab.jit(gpt2.forward), pool.put(weights, residency="host"), ids)}
+        runs = {
+            "ab": functools.partial(ab.jit(gpt2.forward), pool.put(weights, residency="host"), ids)
+        }
         jax.block_until_ready([runs["ab"]() for _ in range(3)])
         if peak := (device.memory_stats() or {}).get("peak_bytes_in_use"):  # before others raise it
             report.target("The device's own peak, against the budget", peak / budget, most=1)
@@ -49,4 +57,6 @@ def transformer(report, small):
     label = "A bfloat16 transformer of 8 GB in a third of its size"
     report.ratio(f"{label}, against resident", times["ab"], times["resident"], most=1.05)
     if "accelerate" in times:
-        report.ratio(f"{label}: speed-up over accelerate", times["accelerate"], times["ab"], least=1)
+        report.ratio(
+            f"{label}: speed-up over accelerate", times["accelerate"], times["ab"], least=1
+        )

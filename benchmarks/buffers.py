@@ -22,8 +22,14 @@ def reuse(report, small):
 
         for name, view in (("Transposed", lambda a: a.T), ("Sliced", lambda a: a[1:-1, 5:2053])):
             plain, pooled = jax.jit(lambda a, view=view: view(a) * 2), ab.jit(lambda a: a * 2)
-            times = race({"ab": lambda: pooled(view(buffer)), "jax": lambda: plain(array)}, rounds=15)  # noqa: B023
-            report.ratio(f"{name} view of 64 MiB, against the same ops in `jax.jit`", *times.values(), most=1.1)
+            times = race(
+                {"ab": lambda: pooled(view(buffer)), "jax": lambda: plain(array)}, rounds=15
+            )  # noqa: B023
+            report.ratio(
+                f"{name} view of 64 MiB, against the same ops in `jax.jit`",
+                *times.values(),
+                most=1.1,
+            )
 
         def write():
             buffer[77] = row
@@ -41,7 +47,14 @@ def windows(report, small):
     with ab.MemoryPool("64MiB") as pool:
         view, mean = pool.put(values).sliding_window(256), ab.jit(lambda w: w.mean(-1))
         numpy = sliding_window_view(values, 256)
-        times = race({"gather": lambda: gather(array), "NumPy": lambda: numpy.mean(-1), "ab": lambda: mean(view)}, rounds=5)
+        times = race(
+            {
+                "gather": lambda: gather(array),
+                "NumPy": lambda: numpy.mean(-1),
+                "ab": lambda: mean(view),
+            },
+            rounds=5,
+        )
     for peer in ("gather", "NumPy"):
         what = f"Mean of 2^20 windows of 256, in 64 MiB: speed-up over {peer}"
         report.ratio(what, times[peer], times["ab"], least=3)
@@ -59,7 +72,9 @@ def calls(report, small):
             pooled = functools.partial(ab.jit(function), pool.put(arrays))
             plain = functools.partial(jax.jit(function), arrays)
             times = race({"ab": pooled, "jax": plain}, rounds=15, calls=10 if small else 200)
-            report.ratio(f"Tiny resident call against `jax.jit`, {name}", *times.values(), most=most)
+            report.ratio(
+                f"Tiny resident call against `jax.jit`, {name}", *times.values(), most=most
+            )
 
 
 def scaling(report, small):
@@ -77,7 +92,9 @@ def scaling(report, small):
         return run
 
     times = race({"many": churn(2000 if small else 100_000), "few": churn(1000)}, calls=20)
-    report.ratio("Put, evict and free with 100,000 buffers, against 1,000", *times.values(), most=1.5)
+    report.ratio(
+        "Put, evict and free with 100,000 buffers, against 1,000", *times.values(), most=1.5
+    )
 
 
 def loop(report, small):

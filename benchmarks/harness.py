@@ -17,7 +17,9 @@ class Timing(NamedTuple):
 
     def __str__(self):
         scale, unit = (1e6, "µs") if self.median < 1e-3 else (1e3, "ms")
-        median, low, high = (np.format_float_positional(x * scale, 3, False, False, "-") for x in self)
+        median, low, high = (
+            np.format_float_positional(x * scale, 3, False, False, "-") for x in self
+        )
         return f"{median} {unit} ({low}–{high})"
 
 
@@ -32,7 +34,9 @@ def race(contenders, *, rounds=9, calls=1, warm=2, tolerance=2e-3):
             result = run()
         for got in jax.tree.leaves(result)[:1] if tolerance is not None else ():
             wanted = np.asarray(got, np.float32) if wanted is None else wanted
-            np.testing.assert_allclose(np.asarray(got, np.float32), wanted, 0, tolerance, err_msg=name)
+            np.testing.assert_allclose(
+                np.asarray(got, np.float32), wanted, 0, tolerance, err_msg=name
+            )
         del result
     times = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -43,7 +47,9 @@ def race(contenders, *, rounds=9, calls=1, warm=2, tolerance=2e-3):
             jax.block_until_ready(result)
             times[name].append((time.perf_counter() - start) / calls)
             del result
-    quartiles = {name: statistics.quantiles(each, method="inclusive") for name, each in times.items()}
+    quartiles = {
+        name: statistics.quantiles(each, method="inclusive") for name, each in times.items()
+    }
     return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
 
 

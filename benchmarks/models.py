@@ -42,7 +42,10 @@ def inference(report, small):
         "`pinned_host`": peers.pinned_host(weights),
     }
     if peers.has_torch():
-        contenders |= {"accelerate": peers.pytorch(weights, budget), "resident PyTorch": peers.pytorch(weights)}
+        contenders |= {
+            "accelerate": peers.pytorch(weights, budget),
+            "resident PyTorch": peers.pytorch(weights),
+        }
     contenders["bare copy of data − budget"] = lambda ids: np.copyto(target, source)
     columns = {}
     for batch, length in ((1, 1), (1, 128), (4, 32 if small else 256)):
@@ -56,13 +59,27 @@ def inference(report, small):
             uploaded = pool.stats().bytes_to_device
         label, ours = f"GPT-2 in 200 MiB, {batch}×{length}", times["accelbuf"]
         if length == 1:
-            report.ratio(f"{label}: speed-up over the `device_put` loop", times["`device_put` loop"], ours, least=3)
+            report.ratio(
+                f"{label}: speed-up over the `device_put` loop",
+                times["`device_put` loop"],
+                ours,
+                least=3,
+            )
         else:
-            report.ratio(f"{label}, against resident", ours, times["resident `jax.jit`"], most=1.5 if batch == 1 else 1.1)
+            report.ratio(
+                f"{label}, against resident",
+                ours,
+                times["resident `jax.jit`"],
+                most=1.5 if batch == 1 else 1.1,
+            )
         if "accelerate" in times:
             report.ratio(f"{label}: speed-up over accelerate", times["accelerate"], ours, least=1)
-        report.target(f"{label}: upload per call, against data − budget", uploaded / excess, most=1.25)
-    report.table(["tokens", *columns], [[name, *(c[name] for c in columns.values())] for name in contenders])
+        report.target(
+            f"{label}: upload per call, against data − budget", uploaded / excess, most=1.25
+        )
+    report.table(
+        ["tokens", *columns], [[name, *(c[name] for c in columns.values())] for name in contenders]
+    )
 
 
 def budgets(report, small):
@@ -76,12 +93,17 @@ def budgets(report, small):
         "device_put loop": functools.partial(peers.hand_loop(weights), ids),
     }
     lines = list(runs)
-    runs |= {pool.budget: functools.partial(ab.jit(gpt2.forward), model.load(pool), ids) for pool in pools}
+    runs |= {
+        pool.budget: functools.partial(ab.jit(gpt2.forward), model.load(pool), ids)
+        for pool in pools
+    }
     times = race(runs, rounds=3 if small else 7)
     figure = Figure(figsize=(6.5, 3.4), layout="constrained")
     axes = figure.subplots()
     median, low, high = np.array([times[size] for size in sizes]).T * 1e3
-    axes.errorbar(np.array(sizes) / MiB, median, (median - low, high - median), marker="o", label="accelbuf")
+    axes.errorbar(
+        np.array(sizes) / MiB, median, (median - low, high - median), marker="o", label="accelbuf"
+    )
     for name, style in zip(lines, ("--", ":"), strict=True):
         axes.axhline(times[name].median * 1e3, color="grey", linestyle=style, label=name)
     axes.set(xlabel="budget, MiB", ylabel="ms per call", xlim=(0, None), ylim=(0, None))
@@ -96,7 +118,11 @@ def tokens(report, small):
     ids, layers = _tokens(1, 1), gpt2.layer_weights(weights)
     tables = {name: w for name, w in weights.items() if not name.startswith("h.")}
     caches = jax.tree.map(jnp.array, gpt2.empty_caches(weights, 1, 64))
-    embed, block, head = jax.jit(gpt2.embed), jax.jit(gpt2.block, donate_argnums=0), jax.jit(gpt2.head)
+    embed, block, head = (
+        jax.jit(gpt2.embed),
+        jax.jit(gpt2.block, donate_argnums=0),
+        jax.jit(gpt2.head),
+    )
 
     def by_hand():
         x = embed(jax.device_put(tables), ids, 0).block_until_ready()
@@ -107,7 +133,11 @@ def tokens(report, small):
     with ab.MemoryPool(budget, host_budget=0) as pool:
         arguments = pool.put(gpt2.empty_caches(weights, 1, 64)), model.load(pool), ids, 0
         times = race({"hand": by_hand, "ab": lambda: demo.by_layer(*arguments)}, warm=3)
-    report.ratio("GPT-2 token, a call for each layer: speed-up over the `device_put` loop", *times.values(), least=2)
+    report.ratio(
+        "GPT-2 token, a call for each layer: speed-up over the `device_put` loop",
+        *times.values(),
+        least=2,
+    )
 
 
 def overlap(report, small):
@@ -131,16 +161,27 @@ def overlap(report, small):
             return fill
 
         with mock.patch.object(moves, "reader", slow_reader):
-            times = race({"resident": resident, "ab": lambda: spent.append(0) or pooled()}, rounds=7)
+            times = race(
+                {"resident": resident, "ab": lambda: spent.append(0) or pooled()}, rounds=7
+            )
     longer = max(times["resident"].median, np.median(spent))
-    detail = f"{times['ab']}; compute {times['resident']}, transfers {np.median(spent) * 1e3:.0f} ms"
-    report.target("GPT-2 with transfers as slow as compute, against the longer", times["ab"].median / longer, most=1.2, detail=detail)
+    detail = (
+        f"{times['ab']}; compute {times['resident']}, transfers {np.median(spent) * 1e3:.0f} ms"
+    )
+    report.target(
+        "GPT-2 with transfers as slow as compute, against the longer",
+        times["ab"].median / longer,
+        most=1.2,
+        detail=detail,
+    )
 
 
 def training(report, small):
     sizes = checkpoint.SMALL if small else {"layers": 4, "vocabulary": 1}
     layers = gpt2.layer_weights(dict(gpt2.seeded_weights(**sizes)))
-    x = np.random.default_rng(0).standard_normal((2 if small else 16, 128, len(layers[0]["ln_1.bias"])), np.float32)
+    x = np.random.default_rng(0).standard_normal(
+        (2 if small else 16, 128, len(layers[0]["ln_1.bias"])), np.float32
+    )
     adam = optax.adamw(1e-4)
 
     def loss(layers, x):
@@ -153,7 +194,10 @@ def training(report, small):
         updates, moments = adam.update(gradients, state[1], state[0])
         return (optax.apply_updates(state[0], updates), moments), value
 
-    state, plain = jax.tree.map(jnp.array, (layers, adam.init(layers))), jax.jit(step, donate_argnums=0)
+    state, plain = (
+        jax.tree.map(jnp.array, (layers, adam.init(layers))),
+        jax.jit(step, donate_argnums=0),
+    )
 
     def resident():
         nonlocal state
@@ -163,7 +207,9 @@ def training(report, small):
     with ab.MemoryPool(sum(w.nbytes for w in jax.tree.leaves(layers))) as pool:
         pooled = functools.partial(ab.inplace(step), pool.put(state, residency="host"), x)
         times = race({"ab": pooled, "resident": resident}, rounds=5)
-    report.ratio("AdamW on 324 MiB of state in 108 MiB, against resident", *times.values(), most=1.3)
+    report.ratio(
+        "AdamW on 324 MiB of state in 108 MiB, against resident", *times.values(), most=1.3
+    )
 
 
 def clustering(report, small):
@@ -171,7 +217,14 @@ def clustering(report, small):
         points = kmeans.make_points(pool, 2**15 if small else 2**22)
         centres, array = points[: kmeans.CENTRES].to_host(), jnp.asarray(points.to_host())
         plain, pooled = jax.jit(kmeans.step), ab.jit(kmeans.step)
-        times = race({"ab": lambda: pooled(points, centres), "jax": lambda: plain(array, centres)}, rounds=5, warm=1, tolerance=1e-2)
+        times = race(
+            {"ab": lambda: pooled(points, centres), "jax": lambda: plain(array, centres)},
+            rounds=5,
+            warm=1,
+            tolerance=1e-2,
+        )
         uploaded = pool.stats().bytes_to_device / 6 / points.size_bytes
-    report.ratio("K-means over 2 GiB on disk in 128 MiB, against resident", *times.values(), most=1.25)
+    report.ratio(
+        "K-means over 2 GiB on disk in 128 MiB, against resident", *times.values(), most=1.25
+    )
     report.target("K-means: upload per iteration, against the data", uploaded, most=1.01)

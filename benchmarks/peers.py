@@ -51,7 +51,9 @@ def pinned_host(weights):
     tables = jax.device_put(_tables(weights), jax.devices()[0])
     device = tables["wte.weight"].sharding
     layers = jax.device_put(gpt2.layer_weights(weights), device.with_memory_kind("pinned_host"))
-    block = jax.jit(lambda layer, x: gpt2.block(None, jax.device_put(layer, device), x)[1], out_shardings=device)
+    block = jax.jit(
+        lambda layer, x: gpt2.block(None, jax.device_put(layer, device), x)[1], out_shardings=device
+    )
 
     def run(ids):
         x = _embed(tables, ids)
@@ -75,12 +77,18 @@ def pytorch(weights, budget=None):
     layers = gpt2.layer_weights(weights)
     (vocabulary, width), positions = weights["wte.weight"].shape, len(weights["wpe.weight"])
     config = transformers.GPT2Config(
-        vocab_size=vocabulary, n_positions=positions, n_embd=width, n_layer=len(layers), n_head=width // 64
+        vocab_size=vocabulary,
+        n_positions=positions,
+        n_embd=width,
+        n_layer=len(layers),
+        n_head=width // 64,
     )
     with accelerate.init_empty_weights():
         model = transformers.GPT2Model(config).eval()
     dtype = getattr(torch, weights["wte.weight"].dtype.name)
-    tensors = {name: torch.tensor(np.asarray(w, np.float32), dtype=dtype) for name, w in weights.items()}
+    tensors = {
+        name: torch.tensor(np.asarray(w, np.float32), dtype=dtype) for name, w in weights.items()
+    }
     model.load_state_dict(tensors, assign=True)
     device, lower = ("cpu", "disk") if jax.default_backend() == "cpu" else (0, "cpu")
     folder = tempfile.TemporaryDirectory()

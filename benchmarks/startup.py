@@ -42,7 +42,9 @@ def _measure(mode, path, budget):
     forward = {
         "resident": lambda: jax.jit(gpt2.forward)(weights, IDS),
         "whole": lambda: ab.jit(gpt2.forward)(weights, IDS),
-        "layers": lambda: demo.by_layer(pool.put(gpt2.empty_caches(weights, 1, 32)), weights, IDS, 0),
+        "layers": lambda: demo.by_layer(
+            pool.put(gpt2.empty_caches(weights, 1, 32)), weights, IDS, 0
+        ),
     }[mode]
     logits = np.asarray(forward())
     first = time.perf_counter() - start
@@ -70,14 +72,21 @@ def processes(report, small):
         report.target(f"{label}: growth of the process", found["growth"], most=most, unit=" MiB")
         if (mode, budget) == ("whole", 200):
             detail = f"{found['first']:.2f} s / {resident['first']:.2f} s, one process each"
-            report.target(f"{label}: first call, against `jax.jit`'s", found["first"] / resident["first"], most=1.5, detail=detail)
+            report.target(
+                f"{label}: first call, against `jax.jit`'s",
+                found["first"] / resident["first"],
+                most=1.5,
+                detail=detail,
+            )
 
 
 def planning(report, small):
     def plan(layers):
         shapes = gpt2.shapes(layers, 128, 512, 16)
         weights = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
-        return lambda: ab.plan(lambda w, ids: gpt2.forward(w, ids), weights, IDS, budget="2MiB") and None
+        return lambda: (
+            ab.plan(lambda w, ids: gpt2.forward(w, ids), weights, IDS, budget="2MiB") and None
+        )
 
     base = 3 if small else 12
     times = race({"long": plan(10 * base), "short": plan(base)}, rounds=2 if small else 5, warm=1)

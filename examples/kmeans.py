@@ -50,7 +50,9 @@ def main(arguments=None):
             start = time.perf_counter()
             centres, error = ab.jit(step)(points, centres)
             errors.append(error.item())
-            print(f"Iteration {iteration}: error {error:.3f} in {time.perf_counter() - start:.2f} s")
+            print(
+                f"Iteration {iteration}: error {error:.3f} in {time.perf_counter() - start:.2f} s"
+            )
         print(pool.stats())
     return errors
 

@@ -131,7 +131,10 @@ def interrupt_at(line):
     count = itertools.count()
 
     def tracer(frame, event, argument):
-        if "accelbuf" not in frame.f_globals.get("__name__", "") or frame.f_code.co_name == "__del__":
+        if (
+            "accelbuf" not in frame.f_globals.get("__name__", "")
+            or frame.f_code.co_name == "__del__"
+        ):
             return None
         if event == "line" and next(count) == line:
             signal.raise_signal(signal.SIGINT)
@@ -168,7 +171,9 @@ def test_ctrl_c_anywhere_leaves_a_state_wholly_old_or_wholly_new(make_pool, coun
             stopped += 1
         assert len({float(x.to_host()[-1]) for x in state}) == 1
         assert signal.getsignal(signal.SIGINT) is handler and pool.stats().live_buffers == count
-        assert not (pool._memory.holders or pool._memory.pinners or pool._memory.program_lock.locked())
+        assert not (
+            pool._memory.holders or pool._memory.pinners or pool._memory.program_lock.locked()
+        )
     assert stopped > 300
 
 

@@ -45,7 +45,9 @@ def test_files_go_both_ways_with_the_safetensors_package(pool, path, tmp_path, t
     moved = {name: buffer.move_to(tier) for name, buffer in loaded.items()}
     ab.save(tmp_path / "out", {"net": [moved], "view": moved["a.weight"].T[::-1], "f": jnp.sin})
     wanted = {f"net.0.{name}": value for name, value in TENSORS.items()}
-    assert_same_bits(safetensors.numpy.load_file(tmp_path / "out"), wanted | {"view": random(5, 3).T[::-1]})
+    assert_same_bits(
+        safetensors.numpy.load_file(tmp_path / "out"), wanted | {"view": random(5, 3).T[::-1]}
+    )
 
 
 def test_every_dtype_comes_back(pool, tmp_path, x64):
@@ -67,12 +69,19 @@ def test_a_whole_training_state_comes_back(pool, tmp_path):
     loaded = ab.load(tmp_path / "state", pool, like={**state, "epoch": 0})
     assert (loaded.pop("epoch"), loaded.pop("act")) == (state.pop("epoch"), state.pop("act"))
     assert_same_bits(loaded, state)
-    assert loaded["keys"].dtype == state["keys"].dtype and loaded["packed"].opaque_fact.format == "Q4_0"
+    assert (
+        loaded["keys"].dtype == state["keys"].dtype
+        and loaded["packed"].opaque_fact.format == "Q4_0"
+    )
     assert loaded["scale"].device_buffer().weak_type
 
 
 def test_version_1_of_the_metadata_still_loads(pool, tmp_path):
-    notes = {"k": {"key": "threefry2x32"}, "n": {"dtype": "int4", "weak": True}, "q": {"format": "Q8_0"}}
+    notes = {
+        "k": {"key": "threefry2x32"},
+        "n": {"dtype": "int4", "weak": True},
+        "q": {"format": "Q8_0"},
+    }
     header = {
         "k": {"dtype": "U32", "shape": [2], "data_offsets": [0, 8]},
         "n": {"dtype": "I8", "shape": [1], "data_offsets": [8, 9]},
@@ -82,7 +91,11 @@ def test_version_1_of_the_metadata_still_loads(pool, tmp_path):
     for version in (1, 2):
         header["__metadata__"] = {"accelbuf": json.dumps({"version": version, "tensors": notes})}
         (tmp_path / str(version)).write_bytes(raw_file(header, data))
-    wanted = {"k": jax.random.key(5), "n": np.array([-3], jnp.int4), "q": np.arange(32, dtype="f") * 2}
+    wanted = {
+        "k": jax.random.key(5),
+        "n": np.array([-3], jnp.int4),
+        "q": np.arange(32, dtype="f") * 2,
+    }
     assert_same_bits(ab.load(tmp_path / "1", pool), wanted)
     with pytest.raises(ab.StorageError, match="upgrade"):
         ab.load(tmp_path / "2", pool)
@@ -90,10 +103,18 @@ def test_version_1_of_the_metadata_still_loads(pool, tmp_path):
 
 def test_like_and_dtype(pool, path):
     cast = ab.load(path, pool, dtype="bfloat16")
-    assert_same_bits([cast["a.weight"][1:, 1], cast["b"]], [random(5, 3)[1:, 1].astype(jnp.bfloat16), TENSORS["b"]])
+    assert_same_bits(
+        [cast["a.weight"][1:, 1], cast["b"]],
+        [random(5, 3)[1:, 1].astype(jnp.bfloat16), TENSORS["b"]],
+    )
     like = {"a": {"weight": jax.ShapeDtypeStruct((5, 3), np.float16)}}
-    assert_same_bits(ab.load(path, pool, like=like), {"a": {"weight": random(5, 3, dtype=np.float16)}})
-    with pytest.raises(ab.AccelbufError, match=r"(?s)'a.wieght' is missing.*'a.weight'.*'b' is .*\(7,\), not \(8,\)"):
+    assert_same_bits(
+        ab.load(path, pool, like=like), {"a": {"weight": random(5, 3, dtype=np.float16)}}
+    )
+    with pytest.raises(
+        ab.AccelbufError,
+        match=r"(?s)'a.wieght' is missing.*'a.weight'.*'b' is .*\(7,\), not \(8,\)",
+    ):
         ab.load(path, pool, like={"a.wieght": np.ones(1), "b": np.ones(8)})
 
 
@@ -132,7 +153,9 @@ def test_a_file_that_changes_gives_the_old_values_or_an_error(pool, path, change
             use()
 
 
-def shards(folder, names=("model-1-of-2.safetensors", "model-2-of-2.safetensors"), encoding="utf-8"):
+def shards(
+    folder, names=("model-1-of-2.safetensors", "model-2-of-2.safetensors"), encoding="utf-8"
+):
     folder.mkdir(exist_ok=True)
     owners = {tensor: names[at % 2] for at, tensor in enumerate(TENSORS)}
     for name in names:
@@ -140,7 +163,9 @@ def shards(folder, names=("model-1-of-2.safetensors", "model-2-of-2.safetensors"
         file.parent.mkdir(exist_ok=True)
         safetensors.numpy.save_file({t: TENSORS[t] for t in TENSORS if owners[t] == name}, file)
     text = json.dumps({"metadata": {}, "weight_map": owners}, indent=2, ensure_ascii=False)
-    (folder / "model.safetensors.index.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    (folder / "model.safetensors.index.json").write_bytes(
+        text.replace("\n", "\r\n").encode(encoding)
+    )
     return folder / "model.safetensors.index.json"
 
 
@@ -154,7 +179,9 @@ def test_ordinary_paths(pool, path, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     snapshot = tmp_path / "snapshots" / "my modèle 模型"
     snapshot.mkdir(parents=True)
-    (snapshot / "MODEL.SAFETENSORS").symlink_to(os.path.relpath(path.rename(tmp_path / "0a1b"), snapshot))
+    (snapshot / "MODEL.SAFETENSORS").symlink_to(
+        os.path.relpath(path.rename(tmp_path / "0a1b"), snapshot)
+    )
     (snapshot / "._MODEL.SAFETENSORS").write_text("a resource fork")
     assert_same_bits(ab.load("~/snapshots/my modèle 模型", pool), TENSORS)
     ab.save("~/new/folder/x.safetensors", {"x": np.ones(1, np.float32)})
@@ -171,7 +198,9 @@ def test_ordinary_paths(pool, path, tmp_path, monkeypatch):
 def test_broken_indexes(pool, tmp_path):
     index = shards(tmp_path / "m")
     (index.parent / "model-2-of-2.safetensors").unlink()
-    with pytest.raises(FileNotFoundError, match=r"shard 'model-2-of-2\.safetensors', which is missing"):
+    with pytest.raises(
+        FileNotFoundError, match=r"shard 'model-2-of-2\.safetensors', which is missing"
+    ):
         ab.load(index, pool)
     for target in ("../x.safetensors", "..\\x", "/etc/passwd", "C:\\x"):
         index.write_text(json.dumps({"weight_map": {"a": target}}))
@@ -198,8 +227,14 @@ class Trap:
         (b"", "empty"),
         ((2**62).to_bytes(8, "little") + b"{}", "limit is 100,000,000"),
         ((5000).to_bytes(8, "little") + b"{}", "truncated"),
-        (raw_file({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}, b"1234"), "truncated"),
-        (raw_file({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}, bytes(8)), "'a'.*does not fill"),
+        (
+            raw_file({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}, b"1234"),
+            "truncated",
+        ),
+        (
+            raw_file({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}, bytes(8)),
+            "'a'.*does not fill",
+        ),
         (raw_file({"a": {"dtype": "F7", "shape": [], "data_offsets": [0, 0]}}), "dtype 'F7'"),
         (b"GGUF\x03\0\0\0" + b"\xff" * 64, "damaged"),
     ],
@@ -214,8 +249,16 @@ def test_what_is_not_a_checkpoint_is_named(pool, path, content, cause):
 
 
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 9) | st.integers() | st.floats() | st.sampled_from(["F32", "U8", "Q8_0", "rbg", "int4", "prng_key", ""]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["dtype", "key", "format", "a"]), inner),
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 9)
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["F32", "U8", "Q8_0", "rbg", "int4", "prng_key", ""]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["dtype", "key", "format", "a"]), inner)
+    ),
     max_leaves=4,
 )
 
@@ -227,7 +270,9 @@ def test_fuzzed_files_load_or_raise_storage_error(tmp_path, data):
     fields[data.draw(st.sampled_from(list(fields)))] = data.draw(JSON)
     notes = json.dumps({"version": 1, "tensors": {"a": fields.pop("note")}})
     content = bytearray(raw_file({"a": fields, "__metadata__": {"accelbuf": notes}}, bytes(8)))
-    for at, byte in data.draw(st.lists(st.tuples(st.integers(0, len(content) - 1), st.integers(0, 255)), max_size=1)):
+    for at, byte in data.draw(
+        st.lists(st.tuples(st.integers(0, len(content) - 1), st.integers(0, 255)), max_size=1)
+    ):
         content[at] = byte
     (tmp_path / "fuzzed").write_bytes(content)
     with ab.MemoryPool("1MiB") as pool:
@@ -267,7 +312,9 @@ def test_gguf(pool, tmp_path):
     for name, data in packed.items():
         wanted, buffer = gguf.dequantize(data, kinds[name]), loaded[name]
         assert (buffer.opaque_fact is not None) == (name in ("Q4_0", "Q8_0"))
-        assert_same_bits(ab.jit(lambda w: w.astype("float32"))(buffer[1:3, 32:96]), wanted[1:3, 32:96])
+        assert_same_bits(
+            ab.jit(lambda w: w.astype("float32"))(buffer[1:3, 32:96]), wanted[1:3, 32:96]
+        )
         assert_same_bits(buffer.to_host().astype(np.float32), wanted)
     (tmp_path / "cut.gguf").write_bytes((tmp_path / "m.gguf").read_bytes()[:-100])
     with pytest.raises(ab.StorageError, match="truncated"):

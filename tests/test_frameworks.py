@@ -25,12 +25,16 @@ def framework(name):
 
 def linen():
     nn, train_state = framework("flax.linen"), framework("flax.training.train_state")
-    model = nn.Sequential([f for _ in range(DEPTH) for f in (nn.Dense(WIDTH), nn.LayerNorm(), nn.gelu)])
+    model = nn.Sequential(
+        [f for _ in range(DEPTH) for f in (nn.Dense(WIDTH), nn.LayerNorm(), nn.gelu)]
+    )
     params = model.init(jax.random.key(0), BATCH[0])
     state = train_state.TrainState.create(apply_fn=model.apply, params=params, tx=OPTIMISER)
 
     def step(state, x, y):
-        loss, grads = jax.value_and_grad(lambda p: ((state.apply_fn(p, x) - y) ** 2).mean())(state.params)
+        loss, grads = jax.value_and_grad(lambda p: ((state.apply_fn(p, x) - y) ** 2).mean())(
+            state.params
+        )
         return state.apply_gradients(grads=grads), loss
 
     return state.replace(step=jnp.asarray(0)), step
@@ -94,7 +98,11 @@ MODELS = {
 
 
 def nbytes(tree):
-    return sum(x.size_bytes if hasattr(x, "size_bytes") else x.nbytes for x in jax.tree.leaves(tree) if ab.is_array(x))
+    return sum(
+        x.size_bytes if hasattr(x, "size_bytes") else x.nbytes
+        for x in jax.tree.leaves(tree)
+        if ab.is_array(x)
+    )
 
 
 @pytest.mark.parametrize("share", [8, 1 / 4], ids=["fits", "cut"])
@@ -145,7 +153,9 @@ def test_a_state_larger_than_the_device_is_built_in_the_pool(make_pool):
     params = ab.jit(init, pool=pool)(jax.random.key(0))
     moments = ab.jit(OPTIMISER.init)(params)
     assert nbytes((params, moments)) > 8 * pool.budget
-    assert_close((params, moments), (init(jax.random.key(0)), OPTIMISER.init(init(jax.random.key(0)))))
+    assert_close(
+        (params, moments), (init(jax.random.key(0)), OPTIMISER.init(init(jax.random.key(0))))
+    )
 
 
 @pytest.mark.residency

@@ -34,7 +34,9 @@ def test_a_report_names_arrays_and_counts_shared_memory_once(pool):
     assert found[777,] == ("params['dense'][1]", 3108, False) and found[55_555,][0] == "model.table"
     assert found[333, 3] == ("embedding", 3996, True) and found[111,][0] == "unnamed[0]"
     assert [row.shape for row in rows].count(alias.shape) == 1
-    assert [row.size_bytes for row in rows] == sorted((row.size_bytes for row in rows), reverse=True)
+    assert [row.size_bytes for row in rows] == sorted(
+        (row.size_bytes for row in rows), reverse=True
+    )
 
 
 def test_looking_keeps_nothing_alive():
@@ -44,7 +46,7 @@ def test_looking_keeps_nothing_alive():
     assert reference() is None and "4321" in str(report)
 
 
-def test_reclaim_drops_the_last_traceback_only(monkeypatch):
+def test_reclaim_drops_the_last_traceback_only():
     def fail(mine):
         activations = jnp.ones(250_000)
         raise ValueError(activations.shape)
@@ -54,10 +56,9 @@ def test_reclaim_drops_the_last_traceback_only(monkeypatch):
     try:
         fail(kept)
     except ValueError as error:
-        monkeypatch.setitem(vars(sys), "last_value", error)
+        sys.last_value = error
     assert "the last traceback: activations in fail()" in [row.name for row in ab.report().rows]
     assert ab.reclaim() == 1_000_000 and kept.sum() == 1000
-    sys.last_value = None
 
 
 @pytest.mark.slow
@@ -108,7 +109,9 @@ def test_names_stay_text_and_tables_stay_short(pool):
         tags, text = tags_and_text(each._repr_html_())
         assert "script" not in tags and "<script>alert('&')" in text and len(text) < 6000
         assert "\x1b" not in repr(each) and len(repr(each).splitlines()) < 50
-    assert f"{len(many) + 1:,} buffers" in repr(pool) and "live_buffers" in pool.stats()._repr_html_()
+    assert (
+        f"{len(many) + 1:,} buffers" in repr(pool) and "live_buffers" in pool.stats()._repr_html_()
+    )
 
 
 @pytest.mark.residency
@@ -119,7 +122,12 @@ def test_the_timeline(make_pool, tmp_path):
     timeline, stats = pool.timeline(), pool.stats()
     assert sum(e.nbytes for e in timeline.events if e.kind == "upload") == stats.bytes_to_device
     assert max(event.device_bytes for event in timeline.events) == stats.peak_device_bytes
-    assert [line.get_label() for line in timeline.plot().axes[0].lines] == ["device", "host", "disk", "budget"]
+    assert [line.get_label() for line in timeline.plot().axes[0].lines] == [
+        "device",
+        "host",
+        "disk",
+        "budget",
+    ]
     assert timeline._repr_png_().startswith(b"\x89PNG")
     timeline.export(tmp_path / "trace.json")
     trace = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
@@ -135,11 +143,15 @@ def test_steps_and_transfers_are_named_in_the_profiler(make_pool, tmp_path):
     with jax.profiler.trace(tmp_path / "profile"):
         ab.jit(lambda xs: [x + 1 for x in xs])([pool.put(random(1024)) for _ in range(6)])
     recorded = b"".join(path.read_bytes() for path in tmp_path.rglob("*.xplane.pb"))
-    assert all(name in recorded for name in (b"accelbuf.step", b"accelbuf.upload", b"accelbuf.spill"))
+    assert all(
+        name in recorded for name in (b"accelbuf.step", b"accelbuf.upload", b"accelbuf.spill")
+    )
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_progress_shows_to_people_and_stays_out_of_logs(pool, tmp_path, capsys, monkeypatch, is_terminal):
+def test_progress_shows_to_people_and_stays_out_of_logs(
+    pool, tmp_path, capsys, monkeypatch, is_terminal
+):
     monkeypatch.setattr("accelbuf.render.progress._DELAY", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     ab.save(tmp_path / "file", pool.put([random(4), random(4)]))
@@ -149,4 +161,6 @@ def test_progress_shows_to_people_and_stays_out_of_logs(pool, tmp_path, capsys, 
 @pytest.mark.slow
 def test_the_self_test():
     printed = run_python("import runpy; runpy.run_module('accelbuf', run_name='__main__')", "check")
-    assert f"jax {jax.__version__}" in printed and "GiB/s" in printed and "donation: works" in printed
+    assert (
+        f"jax {jax.__version__}" in printed and "GiB/s" in printed and "donation: works" in printed
+    )

@@ -60,7 +60,12 @@ def test_device_put_can_be_made_to_copy():
 
 def test_memory_analysis_counts_aliases_and_temporaries():
     x = jax.ShapeDtypeStruct((512, 512), "float32")
-    analysis = jax.jit(lambda a: jnp.sort(a @ a) @ a, donate_argnums=0).lower(x).compile().memory_analysis()
+    analysis = (
+        jax.jit(lambda a: jnp.sort(a @ a) @ a, donate_argnums=0)
+        .lower(x)
+        .compile()
+        .memory_analysis()
+    )
     assert analysis.alias_size_in_bytes == 2**20 <= analysis.temp_size_in_bytes
 
 
@@ -69,7 +74,13 @@ def test_a_scan_takes_constants_then_carries_then_stacked_inputs():
         return jax.lax.scan(lambda c, x: (c + x.sum() + constant.sum(), x * 2), carry, stacked)
 
     (scan,) = jax.make_jaxpr(function)(np.ones((5, 3)), np.ones(2), np.ones(7)).eqns
-    assert [v.aval.shape for v in (*scan.invars, *scan.outvars)] == [(7,), (2,), (5, 3), (2,), (5, 3)]
+    assert [v.aval.shape for v in (*scan.invars, *scan.outvars)] == [
+        (7,),
+        (2,),
+        (5, 3),
+        (2,),
+        (5, 3),
+    ]
 
 
 def test_every_elementwise_function_of_jax_numpy_can_run_in_pieces():
@@ -83,7 +94,13 @@ def test_every_elementwise_function_of_jax_numpy_can_run_in_pieces():
     for name in (n for n in ufuncs if not getattr(np, n).signature and n not in ("gcd", "lcm")):
         for dtype in (np.float32, np.int32):
             try:
-                found.update(names(jax.make_jaxpr(getattr(jnp, name))(*[np.ones(3, dtype)] * getattr(np, name).nin)))
+                found.update(
+                    names(
+                        jax.make_jaxpr(getattr(jnp, name))(
+                            *[np.ones(3, dtype)] * getattr(np, name).nin
+                        )
+                    )
+                )
             except (TypeError, ValueError):
                 continue  # not defined for this dtype
     assert len(found) > 40 and found <= set(axes.RULES)

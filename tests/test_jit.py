@@ -55,7 +55,11 @@ def test_outputs_never_share_memory(pool):
     x = pool.put(np.zeros(4, np.float32))
     first, second = ab.jit(lambda a: (a, a))(x)
     first[0], x[1] = 1, 2
-    assert [b.to_host().tolist() for b in (x, first, second)] == [[0, 2, 0, 0], [1, 0, 0, 0], [0] * 4]
+    assert [b.to_host().tolist() for b in (x, first, second)] == [
+        [0, 2, 0, 0],
+        [1, 0, 0, 0],
+        [0] * 4,
+    ]
 
 
 @pytest.mark.residency

@@ -83,7 +83,9 @@ def test_k_means_converges():
 
 def test_the_benchmarks_run(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    run_python("from benchmarks.__main__ import main; main()", "--small", "--out", tmp_path, timeout=900)
+    run_python(
+        "from benchmarks.__main__ import main; main()", "--small", "--out", tmp_path, timeout=900
+    )
     assert "bare pinned copy" in (tmp_path / "results.md").read_text(encoding="utf-8")
     assert (tmp_path / "budget.png").stat().st_size
 

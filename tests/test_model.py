@@ -34,7 +34,9 @@ class Pool(RuleBasedStateMachine):
     @initialize(host_budget=st.sampled_from([0, 10 * KiB, 1024 * KiB]))
     def open(self, host_budget):
         self.cleanup = contextlib.ExitStack()
-        self.cleanup.enter_context(pytest.MonkeyPatch.context()).setattr(ledger, "SMALLEST_REUSED", 4 * KiB)
+        self.cleanup.enter_context(pytest.MonkeyPatch.context()).setattr(
+            ledger, "SMALLEST_REUSED", 4 * KiB
+        )
         self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
         self.live = LiveBytes()
         self.pool = ab.MemoryPool(BUDGET, host_budget=host_budget, spill_dir=self.folder)
@@ -51,7 +53,9 @@ class Pool(RuleBasedStateMachine):
 
     def values(self, shape):
         self.count += 1
-        return np.array(np.arange(np.prod(shape, dtype=int), dtype=np.int32).reshape(shape) + self.count)
+        return np.array(
+            np.arange(np.prod(shape, dtype=int), dtype=np.int32).reshape(shape) + self.count
+        )
 
     def add(self, buffer, values):
         mirror = np.array(values, order="C")
@@ -79,7 +83,10 @@ class Pool(RuleBasedStateMachine):
         values = self.values(shape)
         with self.may_refuse():
             if how == "full":
-                self.add(self.pool.full(shape, self.count, residency=tier), np.full_like(values, self.count))
+                self.add(
+                    self.pool.full(shape, self.count, residency=tier),
+                    np.full_like(values, self.count),
+                )
             elif how == "cached":
                 self.add(ab.CachedTensor(values, self.pool), values)
             else:
@@ -114,7 +121,10 @@ class Pool(RuleBasedStateMachine):
                 np.ndarray(mirror.shape, mirror.dtype, base, start, mirror.strides)[index] = new
 
     @has_entries
-    @rule(data=st.data(), how=st.sampled_from(["clone", "deepcopy", "pickle", "file", "rows", "jit", "tape"]))
+    @rule(
+        data=st.data(),
+        how=st.sampled_from(["clone", "deepcopy", "pickle", "file", "rows", "jit", "tape"]),
+    )
     def derive(self, data, how):
         buffer, mirror, _ = self.pick(data)
         with self.may_refuse():
@@ -153,7 +163,9 @@ class Pool(RuleBasedStateMachine):
                 base += 2 * bool(mirror.size)
 
     @has_entries
-    @rule(data=st.data(), how=st.sampled_from(["device", "host", "disk", "prefetch", "pin", "export"]))
+    @rule(
+        data=st.data(), how=st.sampled_from(["device", "host", "disk", "prefetch", "pin", "export"])
+    )
     def place(self, data, how):
         buffer, mirror, base = self.pick(data)
         with self.may_refuse():

@@ -36,7 +36,9 @@ def test_sizes(text, nbytes):
     assert ab.MemoryPool(text).budget == nbytes
 
 
-@pytest.mark.parametrize("bad", ["lots", "", "-1GB", "12 parsecs", "150%", "1,5GB", -1, 0, 0.5, True])
+@pytest.mark.parametrize(
+    "bad", ["lots", "", "-1GB", "12 parsecs", "150%", "1,5GB", -1, 0, 0.5, True]
+)
 def test_wrong_sizes(bad):
     with pytest.raises(ValueError, match="200MiB") as caught:
         ab.MemoryPool(bad)

@@ -58,7 +58,9 @@ def test_equal_steps_compile_once_and_runs_repeat_exactly(make_pool, monkeypatch
 
 
 def test_each_value_is_freed_after_its_last_use():
-    plan = ab.plan(jax.grad(lambda w, x: mlp(w, x).sum()), layers(16), random(8, 64), budget="96KiB")
+    plan = ab.plan(
+        jax.grad(lambda w, x: mlp(w, x).sum()), layers(16), random(8, 64), budget="96KiB"
+    )
     freed, last = {}, {}
     for at, step in enumerate(plan.steps):
         if isinstance(step, ab.FreeOp):
@@ -81,7 +83,10 @@ def test_a_plan_agrees_with_the_run(make_pool, case):
         pool.reset_stats()
         ab.jit(function)(*buffers)
         stats = pool.stats()
-        assert (stats.bytes_to_device, stats.bytes_from_device) == (plan.bytes_to_device, plan.bytes_from_device)
+        assert (stats.bytes_to_device, stats.bytes_from_device) == (
+            plan.bytes_to_device,
+            plan.bytes_from_device,
+        )
         assert 0.6 * plan.peak_device_bytes <= stats.peak_device_bytes <= plan.peak_device_bytes
         plan = ab.plan(function, *buffers, budget="256KiB")  # from what is resident now
 
@@ -106,7 +111,9 @@ def test_calls_of_every_kind_are_seen_through(make_pool):
     def loss(weights, x):
         return jax.checkpoint(mlp)(weights[8:], block(weights[:8], x)).sum()
 
-    assert not pieces(check(make_pool("80KiB"), jax.value_and_grad(loss), layers(16), random(8, 64)))
+    assert not pieces(
+        check(make_pool("80KiB"), jax.value_and_grad(loss), layers(16), random(8, 64))
+    )
 
 
 @pytest.mark.parametrize("branch", [-1, 1, 2, 7])
@@ -170,7 +177,9 @@ def test_closed_over_arrays_count_against_the_budget(make_pool, convert):
 def test_plain_arguments_and_donation_in_a_cut_call(make_pool):
     pool, plain = make_pool("96KiB"), [jnp.asarray(w) for w in layers(8)]
     given = pool.put(layers(8))
-    function = ab.jit(lambda a, b, s: [x * s + y for x, y in zip(a, b, strict=True)], donate_argnums=0)
+    function = ab.jit(
+        lambda a, b, s: [x * s + y for x, y in zip(a, b, strict=True)], donate_argnums=0
+    )
     assert_close(function(given, plain, 2), [3 * w for w in layers(8)])
     assert {buffer.residency for buffer in given} == {"freed"}
     assert_same_bits(plain, layers(8))
@@ -195,7 +204,9 @@ def test_what_cannot_fit_is_refused_before_anything_runs(make_pool):
 
     line, values = function.__code__.co_firstlineno + 2, random(50_000)
     pool = make_pool("64KiB")
-    with pytest.raises(ab.OutOfBudgetError, match=rf"sort\(float32\[50000\].*test_programs.py:{line}") as caught:
+    with pytest.raises(
+        ab.OutOfBudgetError, match=rf"sort\(float32\[50000\].*test_programs.py:{line}"
+    ) as caught:
         ab.jit(function)(pool.put(values, residency="disk"))
     assert pool.stats().peak_device_bytes == 0
     least = int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
@@ -205,7 +216,11 @@ def test_what_cannot_fit_is_refused_before_anything_runs(make_pool):
         ab.plan(function, values, budget=least - 1)
 
 
-X, W, IDS = random(2003, 48), random(48, 24, seed=1), np.random.default_rng(0).integers(0, 24, 2003, np.int32)
+X, W, IDS = (
+    random(2003, 48),
+    random(48, 24, seed=1),
+    np.random.default_rng(0).integers(0, 24, 2003, np.int32),
+)
 SOME = np.int32([[5, 2002, -1], [0, 5, 9999]])
 
 LARGE = {
@@ -257,7 +272,9 @@ def test_k_means_reads_its_data_once_and_compiles_two_sizes_of_piece(make_pool, 
         distances = (x**2).sum(1, keepdims=True) - 2 * x @ centres.T + (centres**2).sum(1)
         nearest = distances.argmin(1)
         counts = jax.ops.segment_sum(jnp.ones(len(x)), nearest, len(centres))
-        return jax.ops.segment_sum(x, nearest, len(centres)) / counts[:, None], distances.min(1).sum()
+        return jax.ops.segment_sum(x, nearest, len(centres)) / counts[:, None], distances.min(
+            1
+        ).sum()
 
     values = random(100_003, 32)
     wanted = jax.jit(step)(values, values[:8])
@@ -266,7 +283,10 @@ def test_k_means_reads_its_data_once_and_compiles_two_sizes_of_piece(make_pool, 
         x = pool.put(values, residency="disk")
         assert_close(ab.jit(step)(x, values[:8]), wanted, 1e-3)
         assert count() <= 5 and max(live) <= MiB
-    assert pool.stats().bytes_to_device < 1.01 * values.nbytes and pool.stats().bytes_from_device < 4 * KiB
+    assert (
+        pool.stats().bytes_to_device < 1.01 * values.nbytes
+        and pool.stats().bytes_from_device < 4 * KiB
+    )
     plan = ab.plan(step, x, values[:8], budget="1MiB")
     assert re.search(r"in \d+ pieces", str(plan)) and plan.min_budget < 256 * KiB
     assert not pieces(ab.plan(step, x, values[:8], budget="64MiB"))
@@ -292,7 +312,9 @@ def test_a_scanned_transformer_trains_in_a_quarter_of_its_size(make_pool):
         updates, moments = adam.update(grads, state[1], state[0])
         return (optax.apply_updates(state[0], updates), moments), loss
 
-    params = {name: random(12, 32, 32, seed=i) / 9 for i, name in enumerate(["q", "k", "v", "up", "down"])}
+    params = {
+        name: random(12, 32, 32, seed=i) / 9 for i, name in enumerate(["q", "k", "v", "up", "down"])
+    }
     pool, x = make_pool(60 * KiB), random(8, 32)
     check(pool, lambda p, x: lax.scan(block, x, p)[0], params, x)
     state = pool.put((params, adam.init(params)), residency="host")
@@ -348,7 +370,9 @@ def test_planning_needs_no_device_and_asks_again_when_an_estimate_was_low():
     def pessimist(graph, donatable):
         return Cost(sum(100 * KiB for op in graph.ops if op.name == "dot_general"), ())
 
-    graph = graph_of(jax.make_jaxpr(mlp)(layers(40, 32), random(1, 32)), compat.single_device(jax.devices()[0]))
+    graph = graph_of(
+        jax.make_jaxpr(mlp)(layers(40, 32), random(1, 32)), compat.single_device(jax.devices()[0])
+    )
     with compilations() as count:
         program = make_program(graph, [], 256 * KiB, pessimist)
         assert count() == 0

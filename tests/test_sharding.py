@@ -46,7 +46,9 @@ def test_trees_of_shardings_moves_and_writes(pool, on, tmp_path):
     w = loaded["w"].move_to(on(None, "x"))
     w[2:5, 1] = tree["w"][2:5, 1] = 7
     assert same(w.device_buffer(), on(None, "x"))
-    assert_same_bits([w, w[[1, 4]], w.move_to(jax.devices()[2])], [tree["w"], tree["w"][[1, 4]], tree["w"]])
+    assert_same_bits(
+        [w, w[[1, 4]], w.move_to(jax.devices()[2])], [tree["w"], tree["w"][[1, 4]], tree["w"]]
+    )
     assert same(pool.put(jax.device_put(tree["w"], on("y"))), on("y"))
     with pytest.raises(ab.LayoutError, match="cannot be sharded"):
         pool.zeros(3, device=on("x"))
@@ -54,8 +56,14 @@ def test_trees_of_shardings_moves_and_writes(pool, on, tmp_path):
 
 def test_load_reads_each_shards_part_only(pool, on, tmp_path, monkeypatch):
     ab.save(tmp_path / "f", {"w": random(64, 64)})
-    w, sizes, read = ab.load(tmp_path / "f", pool, device=on(("x", "y")))["w"], [], ab.memory.files.read_at
-    monkeypatch.setattr(ab.memory.files, "read_at", lambda *a: sizes.append(a[2].nbytes) or read(*a))
+    w, sizes, read = (
+        ab.load(tmp_path / "f", pool, device=on(("x", "y")))["w"],
+        [],
+        ab.memory.files.read_at,
+    )
+    monkeypatch.setattr(
+        ab.memory.files, "read_at", lambda *a: sizes.append(a[2].nbytes) or read(*a)
+    )
     w.move_to("device")
     assert sizes == [4 * KiB] * 4
 
@@ -63,7 +71,11 @@ def test_load_reads_each_shards_part_only(pool, on, tmp_path, monkeypatch):
 def test_calls_and_views_keep_shardings(pool, on, tier):
     values = random(8, 16)
     x = pool.put(values, device=on("x", "y"), residency=tier)
-    for view, mirror, spec in [(x, values, ("x", "y")), (x.T, values.T, ("y", "x")), (x[2], values[2], ("y",))]:
+    for view, mirror, spec in [
+        (x, values, ("x", "y")),
+        (x.T, values.T, ("y", "x")),
+        (x[2], values[2], ("y",)),
+    ]:
         result = ab.jit(lambda a, s: a * s)(view, 2)
         assert same(view, on(*spec)) and same(result, on(*spec))
         assert_same_bits(result, mirror * 2)
@@ -98,7 +110,9 @@ def train_both_ways(pool, mesh):
         weights = [jnp.sin(jnp.arange(4096.0).reshape(64, 64) ** 2 + i) / 6 for i in range(16)]
         weights = jax.lax.with_sharding_constraint(weights, rows)
         moments = adam.init(weights)
-        return weights, jax.tree.map(lambda m: jax.lax.with_sharding_constraint(m, rows) if m.ndim else m, moments)
+        return weights, jax.tree.map(
+            lambda m: jax.lax.with_sharding_constraint(m, rows) if m.ndim else m, moments
+        )
 
     def step(state, x):
         def loss_of(weights, h=x):

@@ -20,7 +20,9 @@ def test_gradients_agree_with_jax_grad(pool):
     ids = [tape.leaf(value, requires_grad=at != 2) for at, value in enumerate(values)]
     stray = tape.leaf(random(2))
     loss, unused = model(tape.apply, *ids)
-    wanted = jax.value_and_grad(lambda *a: model(lambda f, *x, **k: f(*x, **k), *a)[0], (0, 1))(*values)
+    wanted = jax.value_and_grad(lambda *a: model(lambda f, *x, **k: f(*x, **k), *a)[0], (0, 1))(
+        *values
+    )
     for _ in range(2):  # a second pass replaces the gradients
         tape.backward(loss)
         assert_close((tape.read(loss), (tape.read_grad(ids[0]), tape.grad(ids[1]))), wanted)

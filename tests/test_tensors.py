@@ -127,14 +127,23 @@ def test_blocks_stay_packed_in_every_tier_and_in_pieces(make_pool):
 def test_what_blocks_refuse(pool):
     packed = ab.quantize(random(4, 64), "Q8_0", pool)
     assert_same_bits(packed[:, 32:], packed.to_host()[:, 32:])
-    for view in (lambda: packed[:, :8], lambda: packed.T, lambda: packed[0, 0], lambda: packed.reshaped((16, 16))):
+    for view in (
+        lambda: packed[:, :8],
+        lambda: packed.T,
+        lambda: packed[0, 0],
+        lambda: packed.reshaped((16, 16)),
+    ):
         with pytest.raises(ab.LayoutError, match=r"split a Q8_0 block.*ab\.jit"):
             view()
     with pytest.raises(ab.DTypeError, match="packed"):
         packed[0] = 0
     with pytest.raises(ab.LayoutError, match="blocks of 32"):
         ab.quantize(random(4, 40), "Q8_0", pool)
-    for values, format in [(random(32), "Q5"), (np.arange(32), "Q4_0"), (np.full(32, np.nan), "Q4_0")]:
+    for values, format in [
+        (random(32), "Q5"),
+        (np.arange(32), "Q4_0"),
+        (np.full(32, np.nan), "Q4_0"),
+    ]:
         with pytest.raises(ab.DTypeError):
             ab.quantize(values, format, pool)
 

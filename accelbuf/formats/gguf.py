@@ -24,7 +24,9 @@ _PLAIN |= {"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
 class Decoded(Sequential):
     """Blocks of `size` values in `width` bytes, decoded to float32 as they are read."""
 
-    def __init__(self, packed: Sequential, size: int, width: int, decode: Callable[[HostArray], Any]) -> None:
+    def __init__(
+        self, packed: Sequential, size: int, width: int, decode: Callable[[HostArray], Any]
+    ) -> None:
         super().__init__(_FLOAT32)
         self._packed, self._size, self._width, self._decode = packed, size, width, decode
 
@@ -42,7 +44,9 @@ def unpacked(entry: Entry) -> Entry:
     """A Q4_0, Q8_0 or Q8_1 tensor as plain float32."""
     format = entry.element.format
     assert format is not None
-    source = Decoded(entry.source, 32, BLOCK_BYTES[format], functools.partial(unpack, format=format))
+    source = Decoded(
+        entry.source, 32, BLOCK_BYTES[format], functools.partial(unpack, format=format)
+    )
     return Entry(entry.shape, Element(_FLOAT32), source)
 
 
@@ -50,7 +54,9 @@ def read_entries(file: OpenFile) -> dict[str, Entry]:
     try:
         import gguf  # noqa: PLC0415 (an extra)
     except ImportError as error:
-        raise StorageError(f"{file.path} is a GGUF file, which needs `pip install gguf`.") from error
+        raise StorageError(
+            f"{file.path} is a GGUF file, which needs `pip install gguf`."
+        ) from error
     _check_counts(file)
     try:
         reader = gguf.GGUFReader(file.path)
@@ -62,7 +68,9 @@ def read_entries(file: OpenFile) -> dict[str, Entry]:
     for tensor in reader.tensors:
         kind, shape = tensor.tensor_type, tuple(int(size) for size in reversed(tensor.shape))
         if tensor.data_offset + tensor.n_bytes > file.size:
-            raise StorageError(f"{file.path} is truncated inside tensor {tensor.name!r}. Download it again.")
+            raise StorageError(
+                f"{file.path} is truncated inside tensor {tensor.name!r}. Download it again."
+            )
         dtype = np.dtype(_PLAIN.get(kind.name, _BYTE))
         source: Sequential = FileRegion(file, int(tensor.data_offset), dtype)
         element = Element(dtype if kind.name in _PLAIN else _FLOAT32)

@@ -44,7 +44,9 @@ def load(
     pool._check_usable("load")
     floats = None if dtype is None else canonical(dtype)
     if floats is not None and not is_float(floats):
-        raise DTypeError(f"dtype={floats} is not a floating-point type. Use `like` for other casts.")
+        raise DTypeError(
+            f"dtype={floats} is not a floating-point type. Use `like` for other casts."
+        )
     entries = find_entries(Path(path).expanduser())
     tree = dict.fromkeys(entries, True) if like is None else like
     paths, structure = jax.tree.flatten_with_path(tree)
@@ -60,7 +62,9 @@ def load(
             chosen = own if place is None and isinstance(own, NamedSharding) else place
             type = pool._type(entry.shape, entry.element, chosen, Residency.DISK, name)
             with deferred:
-                leaves[at] = TPUTensorBuffer(pool, placing.register(pool._memory, type, name, entry.source))
+                leaves[at] = TPUTensorBuffer(
+                    pool, placing.register(pool._memory, type, name, entry.source)
+                )
         elif is_number(leaf) and name in entries and not entries[name].shape:
             value = np.empty(1, entries[name].source.dtype)
             entries[name].source.read_run(0, value)
@@ -77,7 +81,9 @@ def _converted(name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None)
     if like is not None and Element(like.dtype).is_key:
         return Entry(like.shape, Element(like.dtype), entry.source)
     if element.is_key:
-        return entry if like is None else Entry(like.shape, Element(element.raw_dtype), entry.source)
+        return (
+            entry if like is None else Entry(like.shape, Element(element.raw_dtype), entry.source)
+        )
     if element.format:
         if like is None or floats is not None or like.dtype == element.dtype:
             return entry
@@ -106,7 +112,9 @@ def _check_matches(path: Any, entries: dict[str, Entry], wanted: dict[str, Any])
             else:
                 fits = entry.shape == leaf.shape
             if not fits:
-                wrong.append(f"{name!r} is {entry.element} of shape {entry.shape}, not {leaf.shape}")
+                wrong.append(
+                    f"{name!r} is {entry.element} of shape {entry.shape}, not {leaf.shape}"
+                )
     if problems := problems + wrong[:_MOST_LISTED]:
         more = len(missing) + len(wrong) - len(problems)
         lines = "".join(f"\n  {line}" for line in problems + [f"and {more} more"] * bool(more))

@@ -28,12 +28,16 @@ def _folder(folder: Path) -> dict[str, Entry]:
         if found := [path for path in files if path.name.lower().endswith(suffix)]:
             break
     else:
-        pickles = [path.name for path in files if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")]
+        pickles = [
+            path.name for path in files if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")
+        ]
         hint = f" {pickles[0]} is likely a pickle, which accelbuf never loads." if pickles else ""
         raise MissingFileError(f"{folder} holds no .safetensors or .gguf file.{hint}")
     if suffix.endswith(".json"):
         if len(found) > 1:
-            raise StorageError(f"{folder} holds several shard indexes, {[p.name for p in found]}. Load one.")
+            raise StorageError(
+                f"{folder} holds several shard indexes, {[p.name for p in found]}. Load one."
+            )
         return _index(found[0])
     _check_numbering(found)
     entries: dict[str, Entry] = {}
@@ -61,23 +65,33 @@ def _check_numbering(paths: list[Path]) -> None:
 def _index(path: Path) -> dict[str, Entry]:
     file = OpenFile(path)
     if file.size > safetensors.LARGEST_HEADER:
-        raise StorageError(f"{path} is too large for a shard index: the limit is {safetensors.LARGEST_HEADER:,} bytes.")
+        raise StorageError(
+            f"{path} is too large for a shard index: the limit is {safetensors.LARGEST_HEADER:,} bytes."
+        )
     data = file.read_bytes(0, file.size)
     try:
         shards = dict(json.loads(data)["weight_map"])
         names = {shard: PureWindowsPath(shard) for shard in shards.values()}  # takes either slash
     except (ValueError, TypeError, KeyError, RecursionError):
-        cause = safetensors.impostor(data[:512]) or "it is not JSON with a 'weight_map' of file names"
+        cause = (
+            safetensors.impostor(data[:512]) or "it is not JSON with a 'weight_map' of file names"
+        )
         raise StorageError(f"{path} is not a shard index: {cause}.") from None
     contents = {}
     for shard, name in names.items():
         if name.anchor or ".." in name.parts or "\0" in shard:
-            raise StorageError(f"{path} points outside its folder, to {shard!r}, so it is not loaded.")
+            raise StorageError(
+                f"{path} points outside its folder, to {shard!r}, so it is not loaded."
+            )
         try:
             contents[shard] = _file(path.parent.joinpath(*name.parts))
         except MissingFileError:
-            raise MissingFileError(f"{path} lists the shard {shard!r}, which is missing. Download it too.") from None
+            raise MissingFileError(
+                f"{path} lists the shard {shard!r}, which is missing. Download it too."
+            ) from None
     for tensor, shard in shards.items():
         if tensor not in contents[shard]:
-            raise StorageError(f"{path} says that {shard!r} holds tensor {tensor!r}, but it does not.")
+            raise StorageError(
+                f"{path} says that {shard!r} holds tensor {tensor!r}, but it does not."
+            )
     return {tensor: contents[shard][tensor] for tensor, shard in shards.items()}

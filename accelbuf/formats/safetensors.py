@@ -96,7 +96,9 @@ def read_entries(file: OpenFile) -> dict[str, Entry]:
         }
     except (ValueError, TypeError, KeyError, AttributeError, IndexError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:300]
-        raise StorageError(f"{file.path} has a safetensors header that cannot be read: {cause}.") from None
+        raise StorageError(
+            f"{file.path} has a safetensors header that cannot be read: {cause}."
+        ) from None
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -118,17 +120,24 @@ def _notes(metadata: dict[str, Any]) -> dict[str, Any]:
 def _span(name: str, fields: dict[str, Any]) -> tuple[int, int]:
     shape, (first, last) = fields["shape"], fields["data_offsets"]
     if fields["dtype"] not in _CODES:
-        raise ValueError(f"tensor {name!r} has dtype {fields['dtype']!r}, which accelbuf does not read")
+        raise ValueError(
+            f"tensor {name!r} has dtype {fields['dtype']!r}, which accelbuf does not read"
+        )
     if type(shape) is not list or len(shape) > _MOST_AXES:
         raise ValueError(f"tensor {name!r} has no shape, or more than {_MOST_AXES} axes")
-    if not all(type(n) is int and n >= 0 for n in (*shape, first, last)) or math.prod(filter(None, shape)) >= 2**59:
+    if (
+        not all(type(n) is int and n >= 0 for n in (*shape, first, last))
+        or math.prod(filter(None, shape)) >= 2**59
+    ):
         raise ValueError(f"tensor {name!r} has a size or an offset that is out of range")
     if math.prod(shape) * _CODES[fields["dtype"]].itemsize != last - first:
         raise ValueError(f"tensor {name!r} of shape {shape} does not fill its {last - first} bytes")
     return first, last
 
 
-def _entry(file: OpenFile, position: int, name: str, fields: dict[str, Any], note: dict[str, Any]) -> Entry:
+def _entry(
+    file: OpenFile, position: int, name: str, fields: dict[str, Any], note: dict[str, Any]
+) -> Entry:
     stored, dtype = tuple(fields["shape"]), _CODES[fields["dtype"]]
     shape, element = stored, Element(dtype, bool(note.get("weak")))
     if "format" in note:
@@ -142,7 +151,9 @@ def _entry(file: OpenFile, position: int, name: str, fields: dict[str, Any], not
         shape = stored[:-1] if element.dtype == np.complex128 else stored
     if note and stored_form(shape, element)[:2] != (stored, dtype):
         raise ValueError(f"tensor {name!r} is not what its metadata says")
-    source: Sequential = FileRegion(file, position, element.raw_dtype if element.raw_dtype == np.complex128 else dtype)
+    source: Sequential = FileRegion(
+        file, position, element.raw_dtype if element.raw_dtype == np.complex128 else dtype
+    )
     if source.dtype != element.raw_dtype:
         source = Cast(source, element.raw_dtype, f"Tensor {name!r}")
     return Entry(shape, element, source)

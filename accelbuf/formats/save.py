@@ -38,13 +38,17 @@ def save(path: str | PathLike[str], tree: Any) -> None:
         if intake.is_foreign_array(leaf) or is_number(leaf):
             name = dotted(keys)
             if name in tensors or name == "__metadata__":
-                raise UsageError(f"Two leaves would be saved as {name!r}, or the name is reserved. Rename one.")
+                raise UsageError(
+                    f"Two leaves would be saved as {name!r}, or the name is reserved. Rename one."
+                )
             tensors[name] = _tensor(name, leaf)
     forms = {name: stored_form(shape, element) for name, (shape, element, _) in tensors.items()}
     forms = dict(sorted(forms.items(), key=lambda item: -item[1][1].itemsize))  # keeps all aligned
     target = Path(path).expanduser()
     if target.is_dir():
-        raise StorageError(f"{target} is a folder. Give a file name, such as {target / 'model.safetensors'}.")
+        raise StorageError(
+            f"{target} is a folder. Give a file name, such as {target / 'model.safetensors'}."
+        )
     # A link is replaced, not followed: in a Hugging Face cache it leads to a shared, hashed blob.
     temporary = target.with_name(f".accelbuf-{uuid.uuid4().hex}.tmp")
     try:
@@ -68,7 +72,11 @@ def save(path: str | PathLike[str], tree: Any) -> None:
 def _tensor(name: str, leaf: Any) -> Tensor:
     if isinstance(leaf, TPUTensorBuffer):
         storage, layout = leaf._use(), leaf._raw
-        return leaf.shape, storage.type.element, lambda box: reading.to_host(storage, layout.indexed(box))
+        return (
+            leaf.shape,
+            storage.type.element,
+            lambda box: reading.to_host(storage, layout.indexed(box)),
+        )
     if isinstance(leaf, jax.Array):
         raw, shape, element = intake.raw_array(leaf, f"Array {name!r}")
         return shape, element, lambda box: part_of(raw, box)  # type: ignore[arg-type]

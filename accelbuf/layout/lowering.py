@@ -155,7 +155,9 @@ def _windows(x: jax.Array, at: int, count: int, step: int, width: int) -> jax.Ar
         parts = [lax.slice_in_dim(rows, i, i + count, axis=at) for i in range(shifts)]
         x = lax.concatenate(parts, at + 1)
     else:
-        x = jnp.swapaxes(lax.slice_in_dim(_skewed(rows, at, shifts, 1), 0, count, axis=at + 1), at, at + 1)
+        x = jnp.swapaxes(
+            lax.slice_in_dim(_skewed(rows, at, shifts, 1), 0, count, axis=at + 1), at, at + 1
+        )
         x = lax.collapse(x, at + 1, at + 3)
     return lax.slice_in_dim(x, 0, width, axis=at + 1)
 

@@ -17,29 +17,26 @@ class _Deferral:
         self._depth = 0
         self._handler: Any = None
         self._pending = False
+        self._noter = self._note  # one bound method, to compare by identity
 
     def __enter__(self) -> None:
         if threading.get_ident() != self._main:  # signals reach the main thread only
             return
-        if not self._depth:
-            self._handler = handler = _signal.getsignal(_signal.SIGINT)
+        # The depth is above zero only while `_note` is the handler, so no interrupt can strand it.
+        if not self._depth and (handler := _signal.getsignal(_signal.SIGINT)) is not self._noter:
+            self._handler, self._pending = handler, False
             if callable(handler):
-                _signal.signal(_signal.SIGINT, self._note)
+                _signal.signal(_signal.SIGINT, self._noter)
         self._depth += 1
 
     def __exit__(self, *exception: object) -> None:
         if threading.get_ident() != self._main:
             return
-        if self._depth == 1 and callable(self._handler):
-            # In this order, a finaliser that enters between any two lines changes nothing.
-            try:
-                _signal.signal(_signal.SIGINT, self._handler)
-            finally:
-                self._depth = 0
+        self._depth -= 1
+        if not self._depth and callable(self._handler):
+            _signal.signal(_signal.SIGINT, self._handler)
             if self._pending:
                 self.check()
-        else:
-            self._depth -= 1
 
     def check(self) -> None:
         """Delivers a Ctrl-C that was held back, if there is one."""

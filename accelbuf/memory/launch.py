@@ -127,7 +127,9 @@ def launch_small(
         if not _abandon(memory, call, needs, inputs, error):
             raise
         return launch(memory, executable, inputs, plain)  # which makes room if it fails again
-    outputs = list(map(Storage, repeat(memory), executable.outputs, repeat(None), arrays, repeat(call)))
+    outputs = list(
+        map(Storage, repeat(memory), executable.outputs, repeat(None), arrays, repeat(call))
+    )
     with memory.lock:
         memory.live.update(outputs)
         account.policy.add_all(outputs)
@@ -185,7 +187,9 @@ def _upload(storage: Storage, block: Block | None, will_donate: bool) -> tuple[j
             block.array.delete()  # no transfer can target a block; the device's allocator reuses it
         return _transferred(storage, lower), False
     # Weights in a user's file are seldom changed, so seldom donated.
-    mapped = not (lower.writable or lower.fleeting or storage.read_only or type.is_sharded or will_donate)
+    mapped = not (
+        lower.writable or lower.fleeting or storage.read_only or type.is_sharded or will_donate
+    )
     if block is not None and block.mapped and (block.shared or not mapped):
         block.array.delete()
         block = None

@@ -82,7 +82,9 @@ class IdleBlocks:
         for kind, count in wanted.items():
             self._demand[kind] = max(count, self._demand.get(kind, 0))
             available = min(count, self.count(kind))
-            taken[kind] = [self._remove(next(reversed(self._kinds[kind]))) for _ in range(available)]
+            taken[kind] = [
+                self._remove(next(reversed(self._kinds[kind]))) for _ in range(available)
+            ]
         return taken
 
     def record(self, hits: int, misses: int, account: Account) -> None:

@@ -13,6 +13,7 @@ from accelbuf.memory import transfer
 from accelbuf.memory.host import PINNED_HOST, HostBlock, PinnedBlock
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.media import Fill, InMemory, Medium, chunks
+from accelbuf.memory.spill import Extent
 from accelbuf.memory.storage import Residency, Storage
 from accelbuf.sizes import format_size, suggest_size
 
@@ -41,11 +42,14 @@ def copy_down(storage: Storage, tier: Residency | None = None, *, blank: bool = 
     """
     memory, type = storage.memory, storage.type
     start = time.perf_counter()
-    with jax.profiler.TraceAnnotation("accelbuf.spill"), _new_medium(storage, tier, blank) as medium:
+    with (
+        jax.profiler.TraceAnnotation("accelbuf.spill"),
+        _new_medium(storage, tier, blank) as medium,
+    ):
         if not blank and not isinstance(medium, PinnedBlock):
             _copy(storage, medium)
     with memory:
-        on_host = isinstance(medium, HostBlock | PinnedBlock)
+        on_host = not isinstance(medium, Extent)
         from_device = storage.array is not None and storage.host is None
         for old, is_host in ((storage.host, True), (storage.disk, False)):
             if old is not None and (old.fleeting or is_host == on_host):

@@ -99,7 +99,9 @@ def abandoning(storages: Sequence[Storage]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def exchanging(memory: Memory, targets: Sequence[Storage], sources: Sequence[Storage]) -> Iterator[None]:
+def exchanging(
+    memory: Memory, targets: Sequence[Storage], sources: Sequence[Storage]
+) -> Iterator[None]:
     """Gives each target the values of its source, all at once. The sources end with the old ones.
 
     The block runs under the lock, just before the exchange.
@@ -111,7 +113,16 @@ def exchanging(memory: Memory, targets: Sequence[Storage], sources: Sequence[Sto
         yield
         for target, source in pairs:
             with memory.refiling(target), memory.refiling(source):
-                for field in ("type", "array", "host", "disk", "call", "producer", "shared", "mapped"):
+                for field in (
+                    "type",
+                    "array",
+                    "host",
+                    "disk",
+                    "call",
+                    "producer",
+                    "shared",
+                    "mapped",
+                ):
                     mine, theirs = getattr(target, field), getattr(source, field)
                     setattr(target, field, theirs)
                     setattr(source, field, mine)

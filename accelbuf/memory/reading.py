@@ -105,7 +105,9 @@ def copy_view(
     return _copy_below(storage, type, tier, ceiling, read)
 
 
-def copy_rows(storage: Storage, layout: Layout, rows: HostArray, type: TensorType, tier: Residency | None) -> Storage:
+def copy_rows(
+    storage: Storage, layout: Layout, rows: HostArray, type: TensorType, tier: Residency | None
+) -> Storage:
     """A new storage, in `tier`, of the `rows` of the raw `layout`. They are all in bounds."""
     memory = storage.memory
     check_complete(storage)

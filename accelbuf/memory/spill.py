@@ -113,7 +113,9 @@ class SpillFile:
         return failure
 
     def _open(self) -> None:
-        mounts = [m for m in psutil.disk_partitions(True) if self.folder.is_relative_to(m.mountpoint)]
+        mounts = [
+            m for m in psutil.disk_partitions(True) if self.folder.is_relative_to(m.mountpoint)
+        ]
         mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
         if mount and mount.fstype in ("tmpfs", "ramfs"):
             warnings.warn(

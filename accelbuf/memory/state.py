@@ -294,7 +294,11 @@ class Memory:
             is_held = s.busy or s.readers or s.pins or s.leased or s.shared or s.borrowed
             if is_held or s.references > 1 or s.fate or s.host or s.disk or s.array is None:
                 self.unreference(s)
-            elif not (call and call.done) or type.device_bytes >= ledger.SMALLEST_REUSED or len(call.accounts) > 1:
+            elif (
+                not (call and call.done)
+                or type.device_bytes >= ledger.SMALLEST_REUSED
+                or len(call.accounts) > 1
+            ):
                 self.unreference(s)
             else:  # what `unreference` comes to for a small result, which most are
                 s.fate, s.array = DROPPED, None
@@ -338,7 +342,9 @@ class Memory:
 
     def lose(self, storage: Storage, call: Call) -> None:
         storage.reusable = False
-        self.end(storage, f"was lost when {call.name} failed on the device: {call.error}", reuse=False)
+        self.end(
+            storage, f"was lost when {call.name} failed on the device: {call.error}", reuse=False
+        )
 
     def close(self, fate: str) -> None:
         if self.forked:  # the spill file is the parent's too

@@ -31,7 +31,17 @@ class Storage:
 
     __slots__ = (
         *("__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "fate", "host"),
-        *("last_use", "leased", "mapped", "memory", "name", "pins", "producer", "read_only", "readers"),
+        *(
+            "last_use",
+            "leased",
+            "mapped",
+            "memory",
+            "name",
+            "pins",
+            "producer",
+            "read_only",
+            "readers",
+        ),
         *("references", "reusable", "shared", "spared", "stale", "type", "version"),
     )
 

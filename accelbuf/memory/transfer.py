@@ -84,7 +84,9 @@ def copy(array: jax.Array, sharding: Sharding) -> jax.Array:
 
 def _fetch(shard: jax.Array) -> HostArray:
     # An array keeps its host copy for life, so ask through a second, short-lived handle.
-    return np.asarray(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
+    return np.asarray(
+        jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
+    )
 
 
 def _shards(type: TensorType, array: jax.Array) -> list[tuple[Device, jax.Array]]:

@@ -56,7 +56,9 @@ def roots() -> list[list[Root]]:
         (name, name, value)
         for space in spaces
         for name, value in list(space.items())
-        if not name.startswith("__") and name not in skipped and hidden.get(name, space) is not value
+        if not name.startswith("__")
+        and name not in skipped
+        and hidden.get(name, space) is not value
     ]
     outputs = ipython.user_ns.get("_oh", {}) if ipython else {}
     results = [(f"Out[{n}]", f"Out[{n}]", value) for n, value in outputs.items()]
@@ -94,7 +96,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{key!r}]" if type(key) in (str, int) else f"[<{type(key).__name__}>]", item
     elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
         yield from zip(map(".{}".format, kind._fields), tuple.__iter__(value), strict=False)
-    elif base := next((b for b in (list, tuple, deque, set, frozenset) if issubclass(kind, b)), None):
+    elif base := next(
+        (b for b in (list, tuple, deque, set, frozenset) if issubclass(kind, b)), None
+    ):
         yield from ((f"[{at}]", item) for at, item in enumerate(base.__iter__(value)))  # type: ignore[attr-defined]
     elif issubclass(kind, BaseException):
         yield from (("", error) for error in (value.__cause__, value.__context__))
@@ -102,7 +106,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         while step is not None:
             frame, step = step.tb_frame, step.tb_next
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-                yield from ((f": {name} in {frame.f_code.co_name}()", x) for name, x in _locals(frame).items())
+                yield from (
+                    (f": {name} in {frame.f_code.co_name}()", x)
+                    for name, x in _locals(frame).items()
+                )
     elif kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # an empty cell

@@ -54,10 +54,20 @@ class Report(Tabular):
             top, count = groups[variable][0], len(groups[variable])
             kind = f"{top.dtype}[{','.join(map(str, top.shape))}]"
             largest = kind if top.name == variable else f"{top.name}: {kind}"
-            lines.append((variable, format_size(total), f"{count:,}", "yes" if top.managed else "no", largest))
+            lines.append(
+                (
+                    variable,
+                    format_size(total),
+                    f"{count:,}",
+                    "yes" if top.managed else "no",
+                    largest,
+                )
+            )
         managed = sum(row.size_bytes for row in self.rows if row.managed)
         old = sum(n for v, n in totals.items() if v == holders.TRACEBACK or v.startswith("Out["))
-        hint = f"ab.reclaim() frees the {format_size(old)} that only old outputs and tracebacks hold."
+        hint = (
+            f"ab.reclaim() frees the {format_size(old)} that only old outputs and tracebacks hold."
+        )
         return Table(
             f"{format_size(self.total_bytes)} of device memory in {len(self.rows):,} arrays, "
             f"{format_size(managed)} of it in pools",
@@ -91,7 +101,9 @@ def report() -> Report:
         blocks = {key: size for key, size in _blocks(array).items() if key not in counted}
         if blocks:
             counted.update(blocks)
-            variable, name = label or next((names[k] for k in blocks if k in names), (_UNKNOWN,) * 2)
+            variable, name = label or next(
+                (names[k] for k in blocks if k in names), (_UNKNOWN,) * 2
+            )
             shape, dtype = form or (array.shape, array.dtype)
             rows.append(Row(name, shape, dtype, sum(blocks.values()), label is not None, variable))
     return Report(tuple(sorted(rows, key=lambda row: (-row.size_bytes, row.name))))

@@ -173,13 +173,18 @@ def _convolution(op: Op) -> Iterator[Way]:
 
 def _gather(op: Op) -> Iterator[Way]:
     numbers, table = op.params["dimension_numbers"], op.inputs[0].shape
-    paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
+    paired = dict(
+        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
     batch = [axis for axis in range(len(op.outputs[0].shape)) if axis not in numbers.offset_dims]
     yield from (Way((paired.get(source), source), axis) for source, axis in enumerate(batch))
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = [axis for axis in range(len(table)) if axis not in gone]
     for source, axis in zip(windows, numbers.offset_dims, strict=True):
-        if op.params["slice_sizes"][source] == table[source] and source not in numbers.start_index_map:
+        if (
+            op.params["slice_sizes"][source] == table[source]
+            and source not in numbers.start_index_map
+        ):
             yield Way((source, None), axis)
 
 
@@ -191,8 +196,14 @@ def _gather_piece(piece: Piece) -> list[Any]:
 
 
 def _scatter(op: Op) -> Iterator[Way]:
-    numbers, target, updates = op.params["dimension_numbers"], op.inputs[0].shape, op.inputs[2].shape
-    paired = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
+    numbers, target, updates = (
+        op.params["dimension_numbers"],
+        op.inputs[0].shape,
+        op.inputs[2].shape,
+    )
+    paired = dict(
+        zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
     indexed = numbers.scatter_dims_to_operand_dims
     batch = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
     for index, axis in enumerate(batch):
@@ -225,7 +236,9 @@ def _last_starts(op: Op, indexed: Sequence[int]) -> Any:
     numbers, target = op.params["dimension_numbers"], op.inputs[0].shape
     gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = [axis for axis in range(len(target)) if axis not in gone]
-    width = dict(zip(windows, (op.inputs[2].shape[a] for a in numbers.update_window_dims), strict=True))
+    width = dict(
+        zip(windows, (op.inputs[2].shape[a] for a in numbers.update_window_dims), strict=True)
+    )
     return np.array([target[axis] - width.get(axis, 1) for axis in indexed], np.int32)
 
 
@@ -234,7 +247,9 @@ def _sized(name: str) -> Callable[[Piece], list[Any]]:
 
     def run(piece: Piece) -> list[Any]:
         axis = piece.way.output
-        return piece.resized(name, axis, piece.shape[axis]) if isinstance(axis, int) else piece.bind()
+        return (
+            piece.resized(name, axis, piece.shape[axis]) if isinstance(axis, int) else piece.bind()
+        )
 
     return run
 
@@ -261,7 +276,10 @@ RULES: dict[str, Rule] = {
     **{name: Rule(_dropping("axes", name), _arg_extreme) for name in ("argmax", "argmin")},
     **{f"cum{name}": _along_axis for name in ("sum", "prod", "max", "min", "logsumexp")},
     **{f"reduce_window_{name}": Rule(_except(_window_axes)) for name in ("sum", "max", "min")},
-    **{f"scatter{s}": Rule(_scatter, _scatter_piece) for s in ("", "-add", "-sub", "-mul", "-min", "-max")},
+    **{
+        f"scatter{s}": Rule(_scatter, _scatter_piece)
+        for s in ("", "-add", "-sub", "-mul", "-min", "-max")
+    },
     "bitcast_convert_type": _aligned,
     "broadcast_in_dim": Rule(_broadcast, _sized("shape")),
     "concatenate": Rule(_except(lambda op: [op.params["dimension"]])),

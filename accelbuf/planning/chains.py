@@ -57,7 +57,9 @@ class Chain:
     extent: int = 0  # the most pieces that every split axis divides into
 
     def copy(self) -> Chain:
-        parts = {name: dict(getattr(self, name)) for name in ("members", "made", "taken", "hoisted")}
+        parts = {
+            name: dict(getattr(self, name)) for name in ("members", "made", "taken", "hoisted")
+        }
         return replace(self, **parts)  # type: ignore[arg-type]
 
     @property
@@ -121,9 +123,13 @@ class _Grower:
     def cost(self, chain: Chain) -> float:
         """Bytes moved for each byte that the chain's operations work on."""
         split = [(value, axis) for value, axis in chain.taken if axis is not None]
-        stored = [(v, how) for v in chain.kept(self._agenda) if isinstance(how := chain.made[v], int)]
+        stored = [
+            (v, how) for v in chain.kept(self._agenda) if isinstance(how := chain.made[v], int)
+        ]
         widest = self._widest_unit(chain) * chain.extent
-        pieces = 2 + max(sum(v.nbytes for v, _ in split + stored), widest) * 3 // max(self._budget, 1)
+        pieces = 2 + max(sum(v.nbytes for v, _ in split + stored), widest) * 3 // max(
+            self._budget, 1
+        )
         moved = 0.0
         for value, axis in split + stored + stored:
             run = value.type.nbytes / max(math.prod(value.shape[:axis]), 1) / pieces
@@ -168,7 +174,9 @@ class _Grower:
         if op in chain.hoisted or op in chain.members or len(chain.members) > _MOST_MEMBERS:
             return None
         chain = chain.copy()
-        split = [(v, axis) for v, axis in zip(op.inputs, way.inputs, strict=True) if axis is not None]
+        split = [
+            (v, axis) for v, axis in zip(op.inputs, way.inputs, strict=True) if axis is not None
+        ]
         split += [(value, way.output) for value in op.outputs if isinstance(way.output, int)]
         for value, axis in split:
             shards = value.type.shards(value.type.spec[axis])
@@ -190,7 +198,9 @@ class _Grower:
         chain.made.update(dict.fromkeys(op.outputs, way.output))
         return chain
 
-    def _supplied(self, chain: Chain, value: Value, axis: int | None, *, is_carry: bool) -> Chain | None:
+    def _supplied(
+        self, chain: Chain, value: Value, axis: int | None, *, is_carry: bool
+    ) -> Chain | None:
         if value.literal is not None:
             return chain
         if value in chain.made:
@@ -221,7 +231,12 @@ class _Grower:
         stack, most = [op], len(chain.hoisted) + _MOST_HOISTED
         while stack:
             top = stack[-1]
-            if top in chain.members or top.effectful or top.step or len(chain.hoisted) + len(stack) > most:
+            if (
+                top in chain.members
+                or top.effectful
+                or top.step
+                or len(chain.hoisted) + len(stack) > most
+            ):
                 return False
             makers = map(self._agenda.pending_producer, top.inputs)
             waiting = next((m for m in makers if m is not None and m not in chain.hoisted), None)

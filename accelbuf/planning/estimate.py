@@ -15,7 +15,9 @@ class Lifetimes:
         self.uses = Counter(value for op in ops for value in set(op.inputs))
         self.uses.update(set(keep))
         self.made = {value for op in ops for value in op.outputs}
-        readers = {v for op in ops if op.name in ELEMENTWISE or op.name in REDUCTIONS for v in op.inputs}
+        readers = {
+            v for op in ops if op.name in ELEMENTWISE or op.name in REDUCTIONS for v in op.inputs
+        }
         # XLA computes these inside their one reader, if both are in one program.
         self.fusible = {
             value

@@ -102,7 +102,9 @@ class Graph:
         parts: list[Hashable] = [tuple(value.type for value in self.inputs + self.outputs)]
         for op in self.ops:
             params = tuple((k, _param_key(v)) for k, v in op.params.items())
-            settings = [getattr(op.context, n, None) for n in ("threefry_partitionable", "compute_type")]
+            settings = [
+                getattr(op.context, n, None) for n in ("threefry_partitionable", "compute_type")
+            ]
             parts.append((op.primitive, params, *settings, *map(name, op.inputs)))
             numbers.update((value, len(numbers)) for value in op.outputs)
         return _Key((*parts, *map(name, self.outputs)))
@@ -132,10 +134,14 @@ class Graph:
             operands = [known.get(value, value) for value in op.inputs]
             if op.name in _BARRIERS:
                 inner = graph_of(op.params["jaxpr"], base_of(op))
-                results = inner.splice(operands, ops, again=again or op.params.get("differentiated", False))
+                results = inner.splice(
+                    operands, ops, again=again or op.params.get("differentiated", False)
+                )
             else:
                 results = [replace(value) for value in op.outputs]
-                ops.append(replace(op, inputs=operands, outputs=results, recomputed=again or op.recomputed))
+                ops.append(
+                    replace(op, inputs=operands, outputs=results, recomputed=again or op.recomputed)
+                )
             known.update(zip(op.outputs, results, strict=True))
         return [known.get(value, value) for value in self.outputs]
 
@@ -162,10 +168,14 @@ def trace(function: Callable[..., Sequence[Any]], types: Sequence[TensorType], l
 
 def base_of(op: Op) -> Sharding:
     values = op.outputs or op.inputs
-    return spread(values[0].type.sharding if values else compat.single_device(compat.default_device()))
+    return spread(
+        values[0].type.sharding if values else compat.single_device(compat.default_device())
+    )
 
 
-def _flatten(jaxpr: Any, inputs: list[Value], ops: list[Op], base: Sharding, site: Any) -> list[Value]:
+def _flatten(
+    jaxpr: Any, inputs: list[Value], ops: list[Op], base: Sharding, site: Any
+) -> list[Value]:
     jaxpr, constants = compat.open_jaxpr(jaxpr)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -193,7 +203,18 @@ def _flatten(jaxpr: Any, inputs: list[Value], ops: list[Op], base: Sharding, sit
         else:
             results = [_value(variable.aval, base) for variable in equation.outvars]
             effectful = bool(equation.effects)
-            ops.append(Op(name, operands, results, equation.primitive, params, equation.ctx, source, effectful))
+            ops.append(
+                Op(
+                    name,
+                    operands,
+                    results,
+                    equation.primitive,
+                    params,
+                    equation.ctx,
+                    source,
+                    effectful,
+                )
+            )
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(look_up, jaxpr.outvars))
 

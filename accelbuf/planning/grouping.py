@@ -34,7 +34,9 @@ def groups(
                 full = [at for at in late if fullness[at - start] * 2 >= fullness[-1]] or [end - 1]
                 end = 1 + min(reversed(full), key=crossing.__getitem__)
                 break
-            fullness.append(max(tally.need / max(most_need, 1), tally.streamed / max(most_streamed, 1)))
+            fullness.append(
+                max(tally.need / max(most_need, 1), tally.streamed / max(most_streamed, 1))
+            )
             end += 1
         yield [op for bundle in bundles[start:end] for op in bundle]
         start = end

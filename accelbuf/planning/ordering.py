@@ -61,7 +61,9 @@ def _glued(graph: Graph) -> Graph:
     def remade(value: Value, *, glued: bool = True) -> Value:
         if value not in free:
             return value
-        copy = replace(free[value], inputs=operands(free[value]), outputs=[replace(value)], glued=glued)
+        copy = replace(
+            free[value], inputs=operands(free[value]), outputs=[replace(value)], glued=glued
+        )
         ops.append(copy)
         return copy.outputs[0]
 

@@ -72,7 +72,10 @@ def stored(values: Sequence[Value], types: Sequence[TensorType], ops: list[Op]) 
 
 
 def spliced(
-    function: Callable[..., Sequence[Any]], inputs: Sequence[Value], outputs: Sequence[Value], like: Op
+    function: Callable[..., Sequence[Any]],
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    like: Op,
 ) -> list[Op]:
     """Operations that make exactly `outputs` from `inputs` by `function`."""
     types = [value.type for value in inputs]
@@ -139,7 +142,9 @@ def split_scan(op: Op) -> Split:
 
 def split_chain(chain: Chain, seed: Op, kept: list[Value]) -> Split:
     """The first carry is where the piece starts. The others accumulate what is combined."""
-    position = Value(tensor_type((), Element(np.dtype(np.int32)), spread(seed.outputs[0].type.sharding)))
+    position = Value(
+        tensor_type((), Element(np.dtype(np.int32)), spread(seed.outputs[0].type.sharding))
+    )
     before = spliced(lambda: [np.int32(0)], [], [position], seed)
     carries, results, after = [position], [replace(position)], []
     slots: dict[Op, slice] = {}
@@ -166,7 +171,9 @@ def split_chain(chain: Chain, seed: Op, kept: list[Value]) -> Split:
                 shape = (*shape[:axis], shape[axis] // chain.extent * size, *shape[axis + 1 :])
             if way.output == CARRY:
                 operands[0] = state[slots[op].start]
-            piece = Piece(op, way, operands, shape, lambda full: arguments[0] * (full // chain.extent))
+            piece = Piece(
+                op, way, operands, shape, lambda full: arguments[0] * (full // chain.extent)
+            )
             made = piece.bind() if way.output is None else RULES[op.name].run(piece)
             if isinstance(way.output, str):
                 state[slots[op]] = _combined(way.output, state[slots[op]], made)
@@ -176,7 +183,9 @@ def split_chain(chain: Chain, seed: Op, kept: list[Value]) -> Split:
 
     split = {value for value, axis in chain.taken if axis is not None}
     split |= {value for value, how in chain.made.items() if isinstance(how, int)}
-    tally = Tally(Lifetimes(list(chain.members), kept), lambda v: v.type.device_bytes * (v in split))
+    tally = Tally(
+        Lifetimes(list(chain.members), kept), lambda v: v.type.device_bytes * (v in split)
+    )
     for op in chain.members:
         tally.add(op)
     inputs = list(chain.taken)

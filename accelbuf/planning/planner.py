@@ -109,7 +109,9 @@ class _Planner:
             later = {v for op in group for v in op.inputs + op.outputs if uses[v]}
             last = group[-1]
             if last.step is not None:
-                steps.append(last.step(self._name(last.inputs), self._name(last.outputs), _label([last])))
+                steps.append(
+                    last.step(self._name(last.inputs), self._name(last.outputs), _label([last]))
+                )
             elif (step := self._compute(group, later)).peak_bytes <= self._budget:
                 steps.append(step)
             elif (count := sum(not op.glued for op in group)) > 1:  # the estimate was low
@@ -163,7 +165,9 @@ class _Planner:
             raise Unfit(op, least_to_split(need), "it would take too many pieces")
         split = split_chain(chain, op, chain.kept(agenda))
         for member in chain.members:
-            for maker in filter(chain.hoisted.__contains__, map(agenda.producer.get, member.inputs)):
+            for maker in filter(
+                chain.hoisted.__contains__, map(agenda.producer.get, member.inputs)
+            ):
                 assert maker is not None
                 maker.glued = False
         agenda.remove(chain.members)
@@ -175,7 +179,11 @@ class _Planner:
         table, (result,) = op.inputs[0], op.outputs
         maker = agenda.producer.get(table)
         maker = maker if maker is not None and maker.glued else None
-        size = sum(value.nbytes for value in operands(bundle(maker, agenda.producer))) if maker else table.nbytes
+        size = (
+            sum(value.nbytes for value in operands(bundle(maker, agenda.producer)))
+            if maker
+            else table.nbytes
+        )
         worthwhile = size > self._budget // 4 and result.nbytes * 2 <= table.nbytes
         if not (worthwhile or (need > self._budget and size > self._budget // 2)):
             return None
@@ -231,10 +239,17 @@ class _Planner:
 
     def _body(self, split: Split, size: int, in_piece: bool) -> Program:
         graph = split.body(size)
-        return make_program(graph, _consumed(split, graph), self._budget, self._measure, in_piece=in_piece)
+        return make_program(
+            graph, _consumed(split, graph), self._budget, self._measure, in_piece=in_piece
+        )
 
     def _inner(
-        self, op: Op, jaxpr: object, inputs: Sequence[Value], outputs: Sequence[TensorType], given: int
+        self,
+        op: Op,
+        jaxpr: object,
+        inputs: Sequence[Value],
+        outputs: Sequence[TensorType],
+        given: int,
     ) -> Program:
         """The program of a branch or a loop, which may donate its last `given` inputs."""
         graph = placed(graph_of(jaxpr, base_of(op)), [value.type for value in inputs], outputs)
@@ -246,7 +261,9 @@ class _Planner:
         inputs = stored(op.inputs, [value.type for value in op.inputs], ops)
         types = [value.type for value in op.outputs]
         given = len(inputs) - 1
-        branches = tuple(self._inner(op, b, inputs[1:], types, given) for b in op.params["branches"])
+        branches = tuple(
+            self._inner(op, b, inputs[1:], types, given) for b in op.params["branches"]
+        )
         return [*ops, replace(op, inputs=inputs, step=functools.partial(Branch, branches=branches))]
 
     def _while(self, op: Op) -> list[Op]:
@@ -257,9 +274,14 @@ class _Planner:
         (flag,) = graph_of(op.params["cond_jaxpr"], base_of(op)).outputs
         if flag.shape:
             raise Unfit(op, footprint([op]), "a while_loop under vmap cannot be cut")
-        test = self._inner(op, op.params["cond_jaxpr"], inputs[:tested] + inputs[shared:], [flag.type], 0)
+        test = self._inner(
+            op, op.params["cond_jaxpr"], inputs[:tested] + inputs[shared:], [flag.type], 0
+        )
         body = self._inner(op, op.params["body_jaxpr"], inputs[tested:], types, len(types))
-        return [*ops, replace(op, inputs=inputs, step=functools.partial(While, test=test, body=body))]
+        return [
+            *ops,
+            replace(op, inputs=inputs, step=functools.partial(While, test=test, body=body)),
+        ]
 
 
 def _consumed(split: Split, body: Graph) -> list[Value]:

@@ -39,7 +39,9 @@ class Machine(Protocol):
     def copy(self, data: Any, layout: Layout, type: TensorType, *, resident: bool) -> Any: ...
     def blank(self, type: TensorType) -> Any: ...
     def paste(self, target: Any, layout: Layout, data: Any, part: Layout) -> None: ...
-    def take(self, data: Any, layout: Layout, rows: Any, type: TensorType, *, resident: bool) -> Any: ...
+    def take(
+        self, data: Any, layout: Layout, rows: Any, type: TensorType, *, resident: bool
+    ) -> Any: ...
     def number(self, data: Any, guess: int) -> int: ...
     def run(self, step: Compute, inputs: list[Any]) -> list[Any]: ...
     def wait(self, leaving: int) -> None:
@@ -63,7 +65,9 @@ class Cell:
 
     @property
     def place(self) -> tuple[Cell, Layout]:
-        return (self.base, self.layout) if self.base and self.layout else (self, self.type.raw_layout)
+        return (
+            (self.base, self.layout) if self.base and self.layout else (self, self.type.raw_layout)
+        )
 
     def view(self, layout: Layout, type: TensorType) -> Cell:
         """`layout` is over the array of `place`."""
@@ -153,25 +157,33 @@ class Walk:
             lengths = [len(list(program.computes())) for program in step.branches]
             chosen = self._number(inputs[0], lengths.index(max(lengths)))
             self._release(inputs[:1])
-            return self._frame(step.branches[min(max(chosen, 0), len(lengths) - 1)], inputs[1:], depth)
+            return self._frame(
+                step.branches[min(max(chosen, 0), len(lengths) - 1)], inputs[1:], depth
+            )
         (type,), (base, layout) = types, inputs[0].place
         if isinstance(step, Select):
             sizes = zip(inputs[1:], inputs[0].type.shape, type.shape, strict=False)
             starts = [min(max(self._number(cell, 0), 0), full - size) for cell, full, size in sizes]
-            index = step.index or tuple(slice(a, a + n) for a, n in zip(starts, type.shape, strict=False))
+            index = step.index or tuple(
+                slice(a, a + n) for a, n in zip(starts, type.shape, strict=False)
+            )
             result = base.view(layout.indexed(index), type)
         else:
             self._load([inputs[1]] if inputs[1].base else [], 0, set(inputs))
             fits = type.device_bytes <= self._room // 4
             self._make_room([type] * fits, 0, set(inputs))
             self._expect(type.device_bytes * fits)
-            result = Cell(type, self._machine.take(base.data, layout, inputs[1].data, type, resident=fits))
+            result = Cell(
+                type, self._machine.take(base.data, layout, inputs[1].data, type, resident=fits)
+            )
             if fits:
                 self._arrive(result)
         self._release(inputs)
         return [result]
 
-    def _loop(self, step: Loop, inputs: list[Cell], types: list[TensorType], depth: int) -> list[Cell]:
+    def _loop(
+        self, step: Loop, inputs: list[Cell], types: list[TensorType], depth: int
+    ) -> list[Cell]:
         carried, body = step.carried, step.body
         carries, others = inputs[:carried], inputs[carried:]
         targets = [Cell(type, self._machine.blank(type)) for type in types[carried:]]
@@ -193,7 +205,9 @@ class Walk:
             carries = results[:carried]
             self._store_pieces(overlapping=True)
             ids = zip(body.outputs[carried:], program.outputs[carried:], strict=True)
-            for target, axis, pair, cell in zip(targets, step.output_axes, ids, results[carried:], strict=True):
+            for target, axis, pair, cell in zip(
+                targets, step.output_axes, ids, results[carried:], strict=True
+            ):
                 self._outbox.append((target, piece(target, axis, *pair), cell))
         self._store_pieces(overlapping=False)
         self._release(others)
@@ -210,7 +224,10 @@ class Walk:
             if not again:
                 self._release(inputs[:shared])
                 return carries
-            carries, guess = self._frame(step.body, _share(inputs[tested:shared]) + carries, depth), 0
+            carries, guess = (
+                self._frame(step.body, _share(inputs[tested:shared]) + carries, depth),
+                0,
+            )
 
     def _number(self, cell: Cell, guess: int) -> int:
         self._load([cell] if cell.base else [], 0, {cell})
@@ -251,7 +268,9 @@ class Walk:
             for cell in missing
             if cell.base and cell.base.type.nbytes < min(cell.type.nbytes, self._room // 8)
         }
-        arrays = [c for c in {**bases, **dict.fromkeys(missing)} if not c.base and c not in self._resident]
+        arrays = [
+            c for c in {**bases, **dict.fromkeys(missing)} if not c.base and c not in self._resident
+        ]
         views = [cell for cell in missing if cell.base]
         incoming = sum(cell.type.device_bytes for cell in arrays + views)
         self._make_room([cell.type for cell in arrays + views], growth, spare.union(bases))

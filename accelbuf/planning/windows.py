@@ -52,7 +52,9 @@ def without_window(graph: Graph, position: int, window: Window) -> Graph | None:
             ops.append(op)
         elif op.name == "convert_element_type":  # as in the mean of narrow or integer elements
             unwindowed[op.outputs[0]] = Value(op.outputs[0].type.shaped(layout.shape))
-            ops.append(replace(op, inputs=[unwindowed[op.inputs[0]]], outputs=[unwindowed[op.outputs[0]]]))
+            ops.append(
+                replace(op, inputs=[unwindowed[op.inputs[0]]], outputs=[unwindowed[op.outputs[0]]])
+            )
         elif op.name in _REDUCERS and window.within in op.params["axes"] and _is_plain(op):
             ops += _reduction(op, unwindowed[op.inputs[0]], window)
         else:

@@ -13,8 +13,12 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm would otherwise leave a thread running
 
 
-def progress(description: str, total: int | None = None, *, unit: str = "B", shown: bool = True) -> Any:
-    watched = shown and sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+def progress(
+    description: str, total: int | None = None, *, unit: str = "B", shown: bool = True
+) -> Any:
+    watched = (
+        shown and sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+    )
     return _Bar(
         desc=description,
         total=total,

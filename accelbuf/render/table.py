@@ -49,8 +49,12 @@ class Table:
             for at, share in enumerate(self.shares[: len(body)]):
                 bar = f'<span style="{_BAR};width:{max(1, round(120 * share))}px"></span>'
                 body[at] += f'<td style="{_CELL};text-align:left">{bar}</td>'
-            lines = "".join(f'<tr style="background:transparent">{row}</tr>' for row in [head, *body])
-            parts.append(f'<table style="border-collapse:collapse;margin:4px 0;color:inherit">{lines}</table>')
+            lines = "".join(
+                f'<tr style="background:transparent">{row}</tr>' for row in [head, *body]
+            )
+            parts.append(
+                f'<table style="border-collapse:collapse;margin:4px 0;color:inherit">{lines}</table>'
+            )
         parts += [f'<div style="opacity:.8">{_escape(note, None)}</div>' for note in self._notes()]
         # The classes keep MathJax from reading a name with dollar signs as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore" style="font-size:13px">{"".join(parts)}</div>'

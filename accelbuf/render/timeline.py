@@ -43,7 +43,9 @@ class Timeline:
             sizes = [getattr(event, f"{tier}_bytes") / MiB for event in self.events]
             if tier == "device" or any(sizes):
                 memory.step(times, sizes, where="post", color=colour, label=tier, linewidth=1.2)
-        memory.axhline(self.budget / MiB, color="#d93025", linestyle="--", linewidth=1, label="budget")
+        memory.axhline(
+            self.budget / MiB, color="#d93025", linestyle="--", linewidth=1, label="budget"
+        )
         memory.set(ylabel="MiB", ylim=(0, None))
         memory.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
         for row, (kind, colour) in enumerate(_TRANSFERS.items()):
@@ -66,8 +68,16 @@ class Timeline:
         for event in self.events:
             start, end = ((time - origin) * 1e6 for time in (event.start, event.end))
             tiers = {tier: getattr(event, f"{tier}_bytes") for tier in _TIERS}
-            span = {"ph": "X", "name": event.name, "cat": event.kind, "ts": start, "dur": end - start}
-            trace.append({**span, "pid": 1, "tid": lanes[event.kind], "args": {"bytes": event.nbytes}})
+            span = {
+                "ph": "X",
+                "name": event.name,
+                "cat": event.kind,
+                "ts": start,
+                "dur": end - start,
+            }
+            trace.append(
+                {**span, "pid": 1, "tid": lanes[event.kind], "args": {"bytes": event.nbytes}}
+            )
             counters = {**tiers, "budget": self.budget}
             trace.append({"ph": "C", "name": "bytes", "pid": 1, "ts": end, "args": counters})
         Path(path).expanduser().write_text(json.dumps({"traceEvents": trace}), encoding="utf-8")

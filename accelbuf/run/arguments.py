@@ -76,14 +76,20 @@ def with_statics(args: Sequence[Any], kwargs: dict[str, Any], static: Chosen) ->
         if not static.has(key, len(args)):
             return value
         if not isinstance(value, Hashable) or isinstance(value, TPUTensorBuffer):
-            raise UsageError(f"Static argument {key!r} must be hashable and not an array: {value!r}.")
+            raise UsageError(
+                f"Static argument {key!r} must be hashable and not an array: {value!r}."
+            )
         hash(value)
         return Static(value, type(value))
 
-    return tuple(wrap(*item) for item in enumerate(args)), {k: wrap(k, v) for k, v in kwargs.items()}
+    return tuple(wrap(*item) for item in enumerate(args)), {
+        k: wrap(k, v) for k, v in kwargs.items()
+    }
 
 
-def without_statics(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def without_statics(
+    args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
     def unwrap(value: Any) -> Any:
         return value.value if isinstance(value, Static) else value
 
@@ -97,7 +103,9 @@ def in_equinox_module(structure: Any) -> tuple[bool, ...]:
     inside = equinox is not None and node is not None and issubclass(node[0], equinox.Module)
     if inside or equinox is None or node is None:
         return (inside,) * int(structure.num_leaves)
-    return tuple(flag for child in structure.children() for flag in in_equinox_module.__wrapped__(child))
+    return tuple(
+        flag for child in structure.children() for flag in in_equinox_module.__wrapped__(child)
+    )
 
 
 def is_number(leaf: Any) -> bool:
@@ -141,7 +149,11 @@ class Leaf:
 
 
 def describe(
-    function: Callable[..., Any], tree: tuple[Any, Any], default: Sharding, *, planning: bool = False
+    function: Callable[..., Any],
+    tree: tuple[Any, Any],
+    default: Sharding,
+    *,
+    planning: bool = False,
 ) -> tuple[list[Leaf], Sharding]:
     """Each leaf's role and type, and the devices of the call as a replicated sharding.
 
@@ -150,7 +162,9 @@ def describe(
     paths, structure = jax.tree.flatten_with_path(tree)
     names = _parameter_names(function, len(tree[0]))
     keys = [path[1].idx if path[0].idx == 0 else path[1].key for path, _ in paths]
-    labels = [dotted(p[2:], names.get(key, str(key))) for (p, _), key in zip(paths, keys, strict=True)]
+    labels = [
+        dotted(p[2:], names.get(key, str(key))) for (p, _), key in zip(paths, keys, strict=True)
+    ]
     values = [leaf for _, leaf in paths]
     shardings = list(map(_own_sharding, values))
     base = _common_placement(zip(labels, shardings, strict=True), default)

@@ -124,7 +124,9 @@ class Specialised:
             storage = leaves[at]._storage
             if leaves[at]._layout is None and (storage.read_only or storage.pins):
                 why = storage.read_only or "is pinned"
-                raise StateError(f"{trace.leaves[at].path} cannot be donated: buffer {storage} {why}.")
+                raise StateError(
+                    f"{trace.leaves[at].path} cannot be donated: buffer {storage} {why}."
+                )
 
     def _plain(self, memory: Memory, leaves: list[Any]) -> list[Any]:
         trace = self._trace
@@ -186,7 +188,9 @@ class Specialised:
             buffer = leaves[at]
             if buffer._layout is not None:
                 reading.check_complete(buffer._storage)
-            places.append((buffer._storage, buffer._layout and raw_layout(buffer, trace.windows.get(at))))
+            places.append(
+                (buffer._storage, buffer._layout and raw_layout(buffer, trace.windows.get(at)))
+            )
         plain = [leaves[at] for at in trace.plain] + trace.constants
         for position, (value, type) in enumerate(zip(plain, types[len(places) :], strict=True)):
             storage = _stand_in(memory, value, type, cleanup, fixed=position >= len(trace.plain))
@@ -194,7 +198,12 @@ class Specialised:
 
         account = memory.accounts_of(local_devices(trace.base))[0]
         # A first run is the one that reads the checkpoint.
-        bar = progress(f"Loading and running {trace.name}", len(program.work), unit=" steps", shown=not self._has_run)
+        bar = progress(
+            f"Loading and running {trace.name}",
+            len(program.work),
+            unit=" steps",
+            shown=not self._has_run,
+        )
         executor, self._has_run = Executor(memory, account, cleanup.enter_context(bar).update), True
         with executor.leasing([storage for storage, _ in places]):
             room = self._room(memory, executor, program, places)
@@ -209,7 +218,11 @@ class Specialised:
         return results[len(state) :]
 
     def _room(
-        self, memory: Memory, executor: Executor, program: Program, places: list[tuple[Storage, Any]]
+        self,
+        memory: Memory,
+        executor: Executor,
+        program: Program,
+        places: list[tuple[Storage, Any]],
     ) -> int:
         """The budget less what is pinned. Raises, before anything runs, if that is too little."""
         account = memory.accounts_of(local_devices(self._trace.base))[0]
@@ -227,7 +240,9 @@ class Specialised:
             with memory:
                 if waited > PIN_PATIENCE or not memory.others_pin():
                     pinned = list(account.pinned)
-                    need = rehearsal.peak - sum(s.type.device_bytes for s in pinned if s not in outside)
+                    need = rehearsal.peak - sum(
+                        s.type.device_bytes for s in pinned if s not in outside
+                    )
                     raise refusal(memory, f"a step of {self._trace.name}", need, account, pinned)
                 waited += memory.wait()
 
@@ -242,7 +257,9 @@ def make_cells(
 ) -> tuple[list[Cell], list[Cell]]:
     """A cell for each distinct array, and one for each input: the array's own, or a view of it."""
     counts = Counter(array for array, layout in places if layout is None)
-    arrays = {array: Cell(array.type, None, owned=False, references=counts[array]) for array, _ in places}
+    arrays = {
+        array: Cell(array.type, None, owned=False, references=counts[array]) for array, _ in places
+    }
     for array, cell in arrays.items():
         cell.data = data_of(array)
     inputs = []
@@ -261,7 +278,11 @@ def _stand_in(
     if fixed and placing.can_borrow(raw, type):
         storage = placing.borrow(memory, type, raw, "a closed-over array")  # type: ignore[arg-type]
     else:
-        lower = JaxCopy(raw) if isinstance(raw, jax.Array) else InMemory(np.ascontiguousarray(raw).reshape(-1))
+        lower = (
+            JaxCopy(raw)
+            if isinstance(raw, jax.Array)
+            else InMemory(np.ascontiguousarray(raw).reshape(-1))
+        )
         storage = placing.register(memory, type, "a closed-over array" if fixed else None, lower)
     cleanup.callback(placing.release, storage)
     if fixed:

@@ -88,10 +88,18 @@ class Jitted:
     def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised:
         pool._memory.check_open()
         if self._inplace and not tree[0]:
-            raise UsageError(f"Under ab.inplace, {self._name} takes its state as the first argument.")
+            raise UsageError(
+                f"Under ab.inplace, {self._name} takes its state as the first argument."
+            )
         leaves, base = describe(self._function, tree, pool._placement)
         trace = trace_call(
-            self._function, self._name, tree, leaves, base, inplace=self._inplace, budget=pool.budget
+            self._function,
+            self._name,
+            tree,
+            leaves,
+            base,
+            inplace=self._inplace,
+            budget=pool.budget,
         )
         return Specialised(trace, self._donated(leaves, len(tree[0])), pool.budget)
 

@@ -12,7 +12,17 @@ from accelbuf.buffer import TPUTensorBuffer
 from accelbuf.memory import limits
 from accelbuf.memory.types import local_devices, placement, spread, tensor_type
 from accelbuf.planning.dry_run import DryRun, Figures, Imagined
-from accelbuf.planning.program import Branch, Compute, Cost, FreeOp, Loop, Step, Take, TensorId, While
+from accelbuf.planning.program import (
+    Branch,
+    Compute,
+    Cost,
+    FreeOp,
+    Loop,
+    Step,
+    Take,
+    TensorId,
+    While,
+)
 from accelbuf.planning.walk import Walk
 from accelbuf.render.table import Table, Tabular
 from accelbuf.run.arguments import describe, with_statics
@@ -53,7 +63,12 @@ class Plan(Tabular):
     def _table(self) -> Table:
         work = [(step, self._figures[step]) for step in self.steps if isinstance(step, Step)]
         rows = [
-            (str(n), step.label, _manner(step), *map(format_size, (f.peak, f.to_device, f.from_device)))
+            (
+                str(n),
+                step.label,
+                _manner(step),
+                *map(format_size, (f.peak, f.to_device, f.from_device)),
+            )
             for n, (step, f) in enumerate(work, 1)
         ]
         notes = [
@@ -65,7 +80,9 @@ class Plan(Tabular):
             moved = format_size(most.to_device + most.from_device)
             notes.append(f"Most traffic: {moved}, for {step.label}.")
         known = vars(self).get("min_budget")
-        notes.append(f"Smallest budget: {format_size(known, round_up=True) if known else 'see .min_budget'}.")
+        notes.append(
+            f"Smallest budget: {format_size(known, round_up=True) if known else 'see .min_budget'}."
+        )
         steps = "1 step" if len(work) == 1 else f"{len(work):,} steps"
         return Table(
             f"Plan for {self._name} in a budget of {format_size(self.budget)}: {steps}",
@@ -83,7 +100,9 @@ def _manner(step: Step) -> str:
     return names.get(type(step), "as a view")
 
 
-def plan(fn: Callable[..., Any], /, *args: Any, budget: int | str, device: Any = None, **kwargs: Any) -> Plan:
+def plan(
+    fn: Callable[..., Any], /, *args: Any, budget: int | str, device: Any = None, **kwargs: Any
+) -> Plan:
     """What `ab.jit(fn)(*args)` would do in `budget`. It compiles, but touches no data.
 
     Arguments may be buffers, arrays or `jax.ShapeDtypeStruct`s. To plan with static or donated
@@ -96,7 +115,10 @@ def plan(fn: Callable[..., Any], /, *args: Any, budget: int | str, device: Any =
     moved = device is not None and base.device_set != target.device_set
     if moved:
         base = spread(target)
-        leaves = [replace(x, type=x.type and tensor_type(x.type.shape, x.type.element, base)) for x in leaves]
+        leaves = [
+            replace(x, type=x.type and tensor_type(x.type.shape, x.type.element, base))
+            for x in leaves
+        ]
     nbytes = parse_size(budget, "budget", lambda: limits.device_memory(local_devices(base)[0]))
     trace = trace_call(
         jitted._function, jitted._name, tree, leaves, base, inplace=jitted._inplace, budget=nbytes
@@ -114,7 +136,9 @@ def plan(fn: Callable[..., Any], /, *args: Any, budget: int | str, device: Any =
             array = arrays.setdefault(value._storage, imagined(value._storage))
             places.append((array, value._layout and raw_layout(value, window)))
             form, _, excerpt = route(value, type, window, nbytes)
-            uploads[position if excerpt else array] = 0 if array.resident else form.type.upload_bytes
+            uploads[position if excerpt else array] = (
+                0 if array.resident else form.type.upload_bytes
+            )
         else:
             fixed = trace.graph.inputs[position].fixed
             places.append((Imagined(type, resident=fixed, pinned=fixed), None))
@@ -127,7 +151,9 @@ def plan(fn: Callable[..., Any], /, *args: Any, budget: int | str, device: Any =
     if (whole := programs.whole(stored, nbytes)) is not None:
         ids = list(map(TensorId, range(len(values) + len(programs.outputs))))
         cost = Cost(whole.growth, whole.needs.donated, whole)
-        step = Compute(tuple(ids[: len(values)]), tuple(ids[len(values) :]), trace.name, trace.graph, cost)
+        step = Compute(
+            tuple(ids[: len(values)]), tuple(ids[len(values) :]), trace.name, trace.graph, cost
+        )
         figures = Figures(whole.peak_bytes, sum(uploads.values()))
         return Plan(trace.name, nbytes, [step], {step: figures}, least)
     program, machine = programs.cut(nbytes), DryRun()

@@ -130,7 +130,9 @@ class Programs:
             inputs, starts = list(arrays[:count]), iter(arrays[count:])
             for position, (_, view) in enumerate(forms):
                 if view is not None:
-                    inputs[position] = view.read(inputs[position], next(starts) if view.moves else None)
+                    inputs[position] = view.read(
+                        inputs[position], next(starts) if view.moves else None
+                    )
             return trace.graph.evaluate_raw(*inputs)
 
         def make() -> Executable:
@@ -138,7 +140,9 @@ class Programs:
             plain = self.inputs[len(forms) :] + [kernels.starts_type(*pair) for pair in moving]
             inputs = [form.type for form in forms]
             name = f"the call of {trace.name}"
-            return compile_function(name, run, inputs, outputs, plain=plain, donatable=self._donatable)
+            return compile_function(
+                name, run, inputs, outputs, plain=plain, donatable=self._donatable
+            )
 
         key = (trace.graph.key, trace.name, forms, tuple(self.outputs), self._donatable)
         executable = _cached(key, make)
@@ -156,8 +160,14 @@ class Programs:
         graph = self._opened
         room = budget - self._fixed_bytes
         if room < 0:
-            culprit = next(op for op in graph.ops if any(value.fixed for value in op.inputs)) if graph.ops else None
-            raise Unfit(culprit, 0, "closed-over arrays stay on the device, so pass them as buffers")
+            culprit = (
+                next(op for op in graph.ops if any(value.fixed for value in op.inputs))
+                if graph.ops
+                else None
+            )
+            raise Unfit(
+                culprit, 0, "closed-over arrays stay on the device, so pass them as buffers"
+            )
         consumed = [graph.inputs[position] for position in self._donatable]
         return make_program(graph, consumed, room, cost_of, try_whole=self.has_views)
 

@@ -84,13 +84,17 @@ class Tape:
         function.__name__ = name
         results = jit(function, pool=self._pool)(*inputs)
         several = isinstance(recorded[1], tuple | list)
-        if not all(isinstance(x, jax.ShapeDtypeStruct) for x in (recorded[1] if several else [recorded[1]])):
+        if not all(
+            isinstance(x, jax.ShapeDtypeStruct) for x in (recorded[1] if several else [recorded[1]])
+        ):
             raise UsageError(f"On a tape, {name} must return an array or a tuple of arrays.")
         versions = {id.index: x._storage.version for id, x in zip(ids, inputs, strict=True)}
         node = _Node(name, function, [id.index for id in ids], versions, [])
         tracked = any(self._tensors[at].tracked for at in node.inputs)
         made = [
-            self._record(_Tensor(x, x._type, tracked and jnp.issubdtype(x.dtype, jnp.inexact), node))
+            self._record(
+                _Tensor(x, x._type, tracked and jnp.issubdtype(x.dtype, jnp.inexact), node)
+            )
             for x in results
         ]
         node.outputs = [id.index for id in made]
@@ -105,7 +109,9 @@ class Tape:
         """
         seed = self._tensor(loss)
         if seed.type.size != 1:
-            raise LayoutError(f"backward needs a loss of one element, not {seed.type}. Sum it first.")
+            raise LayoutError(
+                f"backward needs a loss of one element, not {seed.type}. Sum it first."
+            )
         if not jnp.issubdtype(seed.type.element.dtype, jnp.floating):
             raise DTypeError(f"backward needs a floating-point loss, not {seed.type}.")
         path = self._path(loss.index)
@@ -125,7 +131,9 @@ class Tape:
         gradients: dict[int, TPUTensorBuffer] = {}
         if seed.tracked:
             place = spread(seed.type.sharding)
-            gradients[loss.index] = self._pool.full(seed.type.shape, 1, seed.type.element.dtype, device=place)
+            gradients[loss.index] = self._pool.full(
+                seed.type.shape, 1, seed.type.element.dtype, device=place
+            )
         for node in path:
             self._pull_back(node, saved[node], gradients)
             self._drop(dying.get(node, ()), fate)
@@ -186,7 +194,9 @@ class Tape:
                 "and pass other arguments to apply by keyword."
             )
         if id.owner != self._owner:
-            raise UsageError(f"{id} belongs to another tape. Record its buffer here with tape.leaf.")
+            raise UsageError(
+                f"{id} belongs to another tape. Record its buffer here with tape.leaf."
+            )
         return self._tensors[id.index]
 
     def _nodes(self) -> list[_Node]:
@@ -214,7 +224,11 @@ class Tape:
 
         def derivative(values: dict[int, Any], gradients: dict[int, Any]) -> list[Any]:
             def given(known: dict[int, Any], at: int) -> Any:
-                return known[at] if at in known else jnp.zeros(types[at].shape, types[at].element.dtype)
+                return (
+                    known[at]
+                    if at in known
+                    else jnp.zeros(types[at].shape, types[at].element.dtype)
+                )
 
             def forward(*varied: Any) -> list[Any]:
                 known = values | dict(zip(sources, varied, strict=True))
@@ -232,21 +246,33 @@ class Tape:
         if not sources or not results:
             return []
         inputs = sorted(set(node.inputs))
-        structs = [{at: self._tensors[at].type.struct() for at in group} for group in (inputs, results)]
-        graph = graph_of(jax.make_jaxpr(derivative)(*structs), spread(self._pool._placement)).pruned()
+        structs = [
+            {at: self._tensors[at].type.struct() for at in group} for group in (inputs, results)
+        ]
+        graph = graph_of(
+            jax.make_jaxpr(derivative)(*structs), spread(self._pool._placement)
+        ).pruned()
         used = graph.used()
         return [at for at, value in zip(inputs, graph.inputs, strict=False) if value in used]
 
-    def _pull_back(self, node: _Node, saved: list[int], gradients: dict[int, TPUTensorBuffer]) -> None:
+    def _pull_back(
+        self, node: _Node, saved: list[int], gradients: dict[int, TPUTensorBuffer]
+    ) -> None:
         sources, results, derivative = self._derivative(node)
 
-        def backward(values: dict[int, Any], incoming: dict[int, Any], so_far: dict[int, Any]) -> Any:
+        def backward(
+            values: dict[int, Any], incoming: dict[int, Any], so_far: dict[int, Any]
+        ) -> Any:
             pairs = zip(sources, derivative(values, incoming), strict=True)
             return {at: new + so_far[at] if at in so_far else new for at, new in pairs}
 
         values = {at: self[TensorId(at, self._owner)] for at in saved}
-        incoming, so_far = ({at: gradients[at] for at in group if at in gradients} for group in (results, sources))
-        gradients.update(jit(backward, donate_argnums=(1, 2), pool=self._pool)(values, incoming, so_far))
+        incoming, so_far = (
+            {at: gradients[at] for at in group if at in gradients} for group in (results, sources)
+        )
+        gradients.update(
+            jit(backward, donate_argnums=(1, 2), pool=self._pool)(values, incoming, so_far)
+        )
         for at in incoming:
             del gradients[at]
 
@@ -269,6 +295,8 @@ class Tape:
         for node in reversed(replay):
             self._check_unchanged(node, node.inputs)
             inputs = [self[TensorId(at, self._owner)] for at in node.inputs]
-            for at, buffer in zip(node.outputs, jit(node.function, pool=self._pool)(*inputs), strict=True):
+            for at, buffer in zip(
+                node.outputs, jit(node.function, pool=self._pool)(*inputs), strict=True
+            ):
                 if at in missing:
                     self._tensors[at].buffer = buffer

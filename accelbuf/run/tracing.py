@@ -14,7 +14,14 @@ from accelbuf.errors import UsageError
 from accelbuf.memory.types import TensorType, tensor_type
 from accelbuf.planning.graph import IDENTITY, Graph, Value, graph_of
 from accelbuf.planning.windows import Window, without_window
-from accelbuf.run.arguments import Leaf, Role, in_equinox_module, is_number, is_plain_array, without_statics
+from accelbuf.run.arguments import (
+    Leaf,
+    Role,
+    in_equinox_module,
+    is_number,
+    is_plain_array,
+    without_statics,
+)
 from accelbuf.trees import dotted
 
 _LARGEST_EMBEDDED = 4096  # bytes; a larger closed-over array is an argument, and is counted
@@ -51,7 +58,9 @@ class _Observed:
     slots: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     state: list[int] = field(default_factory=list)  # leaves of the state that it may have changed
-    mutated: list[tuple[str, int | None]] = field(default_factory=list)  # path, and leaf there before
+    mutated: list[tuple[str, int | None]] = field(
+        default_factory=list
+    )  # path, and leaf there before
 
 
 def trace_call(
@@ -103,8 +112,12 @@ def trace_call(
         raise UsageError(TRANSFORMED)
 
     graph = graph_of(jaxpr, base)
-    if not any(leaf.role in (Role.BUFFER, Role.VIEW) for leaf in leaves) and (mesh := _mesh_in(graph)):
-        base = NamedSharding(mesh, PartitionSpec())  # such as an initialiser that shards its results
+    if not any(leaf.role in (Role.BUFFER, Role.VIEW) for leaf in leaves) and (
+        mesh := _mesh_in(graph)
+    ):
+        base = NamedSharding(
+            mesh, PartitionSpec()
+        )  # such as an initialiser that shards its results
         graph = graph_of(jaxpr, base)
         types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
     for value, type in zip(graph.inputs, types, strict=True):
@@ -141,7 +154,9 @@ def _flatten_result(name: str, result: Any, seen: _Observed) -> list[Any]:
     for at, (path, leaf) in enumerate(paths):
         if isinstance(leaf, TPUTensorBuffer):
             raise leaf._closed_over()
-        is_array = is_plain_array(leaf) or (is_number(leaf) and not in_equinox_module(seen.structure)[at])
+        is_array = is_plain_array(leaf) or (
+            is_number(leaf) and not in_equinox_module(seen.structure)[at]
+        )
         seen.template.append(None if is_array else leaf)
         if is_array:
             seen.slots.append(at)
@@ -238,10 +253,15 @@ def _lift_constants(graph: Graph) -> tuple[Graph, list[Any]]:
             data = source.literal
             if id(data) not in lifted:
                 type = source.type
-                if isinstance(data, jax.Array) and data.sharding.device_set == type.sharding.device_set:
+                if (
+                    isinstance(data, jax.Array)
+                    and data.sharding.device_set == type.sharding.device_set
+                ):
                     type = type.shaped(type.shape, tuple(getattr(data.sharding, "spec", ())))
                 lifted[id(data)] = Value(type, fixed=True)
-                constants.append(type.element.encode(data) if isinstance(data, jax.Array) else np.array(data))
+                constants.append(
+                    type.element.encode(data) if isinstance(data, jax.Array) else np.array(data)
+                )
             renamed[op.outputs[0]] = lifted[id(data)]
     outputs = [renamed.get(value, value) for value in graph.outputs]
     return Graph([*graph.inputs, *lifted.values()], ops, outputs), constants

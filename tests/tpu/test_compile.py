@@ -104,7 +104,10 @@ def test_block_decoding(tpu, format):
 
 def test_outputs_take_idle_and_donated_blocks(tpu):
     x = jax.ShapeDtypeStruct(TABLE.shape, np.float32)
-    for function, arrays in [(ab.jit(lambda a: a * 2 + 1), 2), (ab.inplace(lambda a: (a + 1, None)), 1)]:
+    for function, arrays in [
+        (ab.jit(lambda a: a * 2 + 1), 2),
+        (ab.inplace(lambda a: (a + 1, None)), 1),
+    ]:
         plan = ab.plan(function, x, budget="1GiB", device=tpu)
         assert aliased(plan.steps[0].cost.compiled) == 64 * MiB
         assert plan.peak_device_bytes == arrays * 64 * MiB
@@ -119,15 +122,25 @@ def test_steps_and_pieces_fit_and_alias(tpu):
     ):
         assert plan.peak_device_bytes <= plan.budget and "pieces" in str(plan)
         steps = [step for step in plan.steps if not isinstance(step, ab.FreeOp)]
-        steps += [inner for step in steps for program in step.programs for inner in program.computes()]
+        steps += [
+            inner for step in steps for program in step.programs for inner in program.computes()
+        ]
         for step in (step for step in steps if hasattr(step, "cost")):
             given = [step.graph.inputs[at].type for at in step.cost.donated]
-            assert aliased(step.cost.compiled) >= sum(t.device_bytes for t in (*given, *step.cost.compiled.needs.spares))
+            assert aliased(step.cost.compiled) >= sum(
+                t.device_bytes for t in (*given, *step.cost.compiled.needs.spares)
+            )
 
 
 def test_a_model_of_32_gibibytes_fits_one_chip(tpu):
     weights = shapes(gpt2.shapes(layers=85, width=4096), jnp.bfloat16)
     size = sum(2 * np.prod(w.shape) for w in weights.values())
-    plan = ab.plan(gpt2.forward, weights, jax.ShapeDtypeStruct((8, 1024), np.int32), budget="13.9GiB", device=tpu)
+    plan = ab.plan(
+        gpt2.forward,
+        weights,
+        jax.ShapeDtypeStruct((8, 1024), np.int32),
+        budget="13.9GiB",
+        device=tpu,
+    )
     assert size > 32 * GiB and plan.peak_device_bytes < 14 * GiB
     assert 0.95 * size < plan.bytes_to_device < 1.05 * size
