@@ -24,7 +24,7 @@ def reuse(report, small):
             plain, pooled = jax.jit(lambda a, view=view: view(a) * 2), ab.jit(lambda a: a * 2)
             times = race(
                 {"ab": lambda: pooled(view(buffer)), "jax": lambda: plain(array)}, rounds=15
-            )  # noqa: B023
+            )
             report.ratio(
                 f"{name} view of 64 MiB, against the same ops in `jax.jit`",
                 *times.values(),

@@ -12,10 +12,10 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_buffer import DTYPES, every_bit_pattern
 
 import accelbuf as ab
 from support import assert_same_bits, random, run_python
-from test_buffer import DTYPES, every_bit_pattern
 
 TENSORS = {
     "a.weight": random(5, 3),

@@ -5,10 +5,10 @@ import re
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from test_frameworks import framework
 
 import accelbuf as ab
 from support import ROOT, run_python
-from test_frameworks import framework
 
 pytestmark = pytest.mark.slow
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from strategies import view_step
 
 import accelbuf as ab
 from accelbuf.memory import ledger
-from strategies import view_step
 from support import KiB, LiveBytes, assert_same_bits, spill_file_bytes
 
 SHAPES = st.sampled_from([(32, 32), (1024,), (16, 8, 16), (6,), (0, 3), (), (96, 64)])

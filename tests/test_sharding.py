@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P  # noqa: N817
+from jax.sharding import PartitionSpec as P
 
 import accelbuf as ab
 from support import KiB, LiveBytes, assert_close, assert_same_bits, live_peak, random, run_python

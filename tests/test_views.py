@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
+from strategies import view_step
 
 import accelbuf as ab
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
 from accelbuf.memory import media
-from strategies import view_step
 from support import LiveBytes, MiB, assert_close, assert_same_bits, compilations, random
 
 SHAPES = st.sampled_from([(24,), (4, 6), (2, 3, 4), (6, 1, 10), (200,)])

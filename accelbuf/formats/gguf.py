@@ -52,7 +52,7 @@ def unpacked(entry: Entry) -> Entry:
 
 def read_entries(file: OpenFile) -> dict[str, Entry]:
     try:
-        import gguf  # noqa: PLC0415 (an extra)
+        import gguf
     except ImportError as error:
         raise StorageError(
             f"{file.path} is a GGUF file, which needs `pip install gguf`."

@@ -99,7 +99,7 @@ def launch_small(
         return launch(memory, executable, inputs, plain)
     call = None
     with memory.lock:
-        if len(running) >= _BATCH or memory.dropped and needs.extra > memory.budget // 1024:
+        if len(running) >= _BATCH or (memory.dropped and needs.extra > memory.budget // 1024):
             memory.settle()
         accounts = memory.groups.get(needs.devices) or memory.accounts_of(needs.devices)
         account = accounts[0]

@@ -33,7 +33,7 @@ class Timeline:
 
     def plot(self) -> Any:
         """A matplotlib figure: memory in each tier against the budget, and transfers below it."""
-        from matplotlib.figure import Figure  # noqa: PLC0415 (an extra)
+        from matplotlib.figure import Figure
 
         figure = Figure(figsize=(8, 4), layout="constrained", facecolor="white")
         memory, moves = figure.subplots(2, sharex=True, height_ratios=(3, 1))
