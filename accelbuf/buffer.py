@@ -178,7 +178,7 @@ class TPUTensorBuffer(Handle):
                 item is ... or (isinstance(item, slice) and item == slice(None)) for item in rest
             ]
             index = index[0] if all(whole) and len(index) <= self.ndim + 1 else None
-        is_array = intake.is_foreign_array(index) and getattr(index, "ndim", 1)
+        is_array = intake.is_foreign_array(index) and getattr(index, "ndim", None) != 0
         if not (is_array or isinstance(index, list | range)):
             return None
         if self.opaque_fact and self.ndim < 2:
@@ -239,9 +239,9 @@ class TPUTensorBuffer(Handle):
         values = intake.assigned(value, type.element, "The value written")
         given = values.shape[: values.ndim - len(type.raw_shape) + len(type.shape)]
         shape = type.element.raw_shape(intake.fitted(given, target))
-        if isinstance(values, jax.Array) and rows is None and shape == values.shape:
-            if not type.is_sharded and values.devices() == set(type.devices):
-                return values
+        as_it_is = rows is None and shape == values.shape and not type.is_sharded
+        if as_it_is and isinstance(values, jax.Array) and values.devices() == set(type.devices):
+            return values
         values = np.asarray(values).reshape(shape)
         if rows is None:
             return values
@@ -251,7 +251,7 @@ class TPUTensorBuffer(Handle):
     # Residency.
 
     def move_to(self, target: Any) -> Self:
-        """Moves the storage to a residency, a device or a sharding. Blocks, and may evict others."""
+        """Moves the storage to a residency, a device or a sharding. Blocks, and may evict."""
         storage = self._use()
         with deferred:
             if isinstance(target, str):
@@ -270,7 +270,7 @@ class TPUTensorBuffer(Handle):
         return _Pin(self)
 
     def as_ptr(self) -> int:
-        """The device address of the storage. It is only stable, so only given, inside `pinned()`."""
+        """The device address of the storage. Given only inside `pinned()`, where it is stable."""
         storage = self._use()
         if not storage.pins or storage.type.is_sharded:
             raise StateError(
@@ -298,15 +298,16 @@ class TPUTensorBuffer(Handle):
 
 
 class _Pin:
+    _threads: tuple[int, ...] = ()  # set here, since Ctrl-C can end `__init__` before `__del__`
+
     def __init__(self, buffer: TPUTensorBuffer) -> None:
         self._buffer = buffer
-        self._threads: list[int] = []
 
     def __enter__(self) -> jax.Array:
         storage = self._buffer._use()
         try:
             with deferred:
-                self._threads.append(placing.pin(storage))
+                self._threads += (placing.pin(storage),)
                 array = placing.lend(storage)
             element = storage.type.element
             values: jax.Array = element.decode(array) if element.is_key else array
@@ -318,7 +319,8 @@ class _Pin:
     def __exit__(self, *exception: object) -> None:
         with deferred:
             if self._threads:
-                placing.unpin(self._buffer._storage, self._threads.pop())
+                thread, self._threads = self._threads[-1], self._threads[:-1]
+                placing.unpin(self._buffer._storage, thread)
 
     def __del__(self) -> None:
         # Ctrl-C can land just outside `__enter__` or `__exit__`, where no handler can undo the pin.

@@ -1,6 +1,7 @@
 """All that differs between backends or JAX versions, each chosen by capability."""
 
 import ctypes
+import errno
 import functools
 import math
 import sys
@@ -83,6 +84,8 @@ def _tiled_bytes(shape: Shape, dtype: np.dtype[Any], device: Device) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` is an allocation failure of JAX's. Its status code varies by version."""
+    if isinstance(error, OSError):  # on CPU, the pages of a block could not be mapped
+        return error.errno == errno.ENOMEM
     text = str(error).lower()
     return isinstance(error, RuntimeError | ValueError) and (
         "resource_exhausted" in text or "out of memory" in text

@@ -4,6 +4,7 @@ import enum
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import numpy.typing as npt
@@ -57,22 +58,23 @@ class TPUDataType(enum.Enum):
         """The NumPy dtype."""
         if self is TPUDataType.PRNG_KEY:
             raise DTypeError("PRNG keys have no NumPy dtype. Use pool.put(jax.random.key(seed)).")
-        return np.dtype(getattr(ml_dtypes, self.value, self.value))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.value, self.value))
+        return dtype
 
 
 _NAMES = frozenset(member.value for member in TPUDataType)
 
 
 def is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def is_float(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, np.floating))
+    return jnp.issubdtype(dtype, np.floating)
 
 
 def is_integer(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, np.integer))
+    return jnp.issubdtype(dtype, np.integer)
 
 
 def bit_width(dtype: np.dtype[Any]) -> int:

@@ -1,4 +1,4 @@
-"""A handle is a storage and a layout. This is what it says of itself, and the views that it gives."""
+"""A handle is a storage and a layout. Here are its properties, and the views that it gives."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Handle(NumberLike):
 
     def __del__(self) -> None:
         # A finaliser may run anywhere, even under the pool's lock, so it only leaves a note.
-        if self._ended is None:
+        if getattr(self, "_ended", "was never made") is None:
             self._storage.memory.dropped.append(self._storage)
 
     @property
@@ -103,7 +103,8 @@ class Handle(NumberLike):
 
     @property
     def device_id(self) -> int:
-        return int(min(device.id for device in self._storage.type.sharding.device_set))
+        devices: set[Any] = self._storage.type.sharding.device_set
+        return int(min(device.id for device in devices))
 
     @property
     def residency(self) -> Residency:

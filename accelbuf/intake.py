@@ -44,10 +44,7 @@ def host_array(value: Any) -> HostArray:
         value = value.detach().cpu().resolve_conj().resolve_neg()
     try:
         return np.from_dlpack(value)
-    except (
-        BufferError,
-        RuntimeError,
-    ):  # NumPy takes neither device memory nor bfloat16 and its kin
+    except (BufferError, RuntimeError):  # NumPy takes no device memory, nor bfloat16 and its kin
         compact = value.contiguous() if hasattr(value, "contiguous") else value
         return np.asarray(jax.dlpack.from_dlpack(compact))
 

@@ -71,7 +71,8 @@ class NumberLike:
         return format(self._number("Formatting"), spec) if spec or self.size == 1 else str(self)
 
     __bool__, __int__, __float__, __complex__ = map(_unary, (bool, int, float, complex))
-    __index__, __neg__, __abs__, __round__ = map(_unary, (operator.index, operator.neg, abs, round))
+    __index__, __neg__ = _unary(operator.index), _unary(operator.neg)
+    __abs__, __round__ = _unary(abs), _unary(round)
     __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
     __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, swapped=True)

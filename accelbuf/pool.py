@@ -70,10 +70,8 @@ class MemoryPool(Tabular):
         host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
         host = HostTier(host_bytes, pinned_limit=limits.host_memory() // 2)
         self._memory = Memory(nbytes, host, SpillFile(spill_dir))
-        self._key = (
-            nbytes,
-            tensor_type((), Element(np.dtype(bool)), spread(self._placement)),
-        )  # all that compiled functions depend on
+        # All that compiled functions depend on. A type hashes faster than its sharding.
+        self._key = nbytes, tensor_type((), Element(np.dtype(bool)), spread(self._placement))
         self._uploader = ThreadPoolExecutor(1, "accelbuf-prefetch")  # has no thread until used
         self._token = uuid.uuid4().hex
         _pools[self._token] = self
@@ -125,7 +123,7 @@ class MemoryPool(Tabular):
             for at, storage in made.items():
                 leaves[at] = TPUTensorBuffer(self, storage)
             placing.finish_donation(storages, list(donors.values()))
-            return structure.unflatten(leaves)
+            return jax.tree.unflatten(structure, leaves)
 
     def _store(
         self, leaf: Any, name: str | None, place: Any, tier: Residency, *, borrow: bool
@@ -166,7 +164,7 @@ class MemoryPool(Tabular):
         device: Any = None,
         residency: str = "device",
     ) -> TPUTensorBuffer:
-        """A buffer of `value`, made where it is to live. Off the device it may exceed the budget."""
+        """A buffer of `value`, made where it is to live. Off the device it may be of any size."""
         tier, shape = tier_named(residency), checked_shape(shape)
         self._check_usable("full")
         element = Element(canonical(np.asarray(value).dtype if dtype is None else dtype))
@@ -301,16 +299,8 @@ class MemoryPool(Tabular):
         element = buffer._storage.type.element
         raw = reading.to_host(buffer._use(), buffer._raw)
         impl = element.key_impl if element.is_key else None
-        return _unpickle, (
-            self._token,
-            self.budget,
-            raw,
-            buffer.shape,
-            element.weak,
-            element.format,
-            impl,
-            buffer.name,
-        )
+        described = buffer.shape, element.weak, element.format, impl, buffer.name
+        return _unpickle, (self._token, self.budget, raw, *described)
 
 
 def _unpickle(

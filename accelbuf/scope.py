@@ -44,11 +44,11 @@ class Scope:
                 placing.free(storage, fate)
 
     def keep(self, tree: Tree) -> Tree:
-        """Lets the buffers in `tree` outlive this scope, and returns it. They join any outer one."""
+        """Lets the buffers in `tree` outlive this scope, in any outer one. Returns `tree`."""
         scopes = open_scopes.get()
         outer = _innermost(scopes[: scopes.index(self)] if self in scopes else (), self._memory)
         for buffer in jax.tree.leaves(tree):
-            storage = getattr(buffer, "_storage", None)
+            storage: Any = getattr(buffer, "_storage", None)
             if storage in self._storages:
                 self._storages.remove(storage)
                 if outer:

@@ -15,7 +15,7 @@ def dotted(path: Any, prefix: str | None = None) -> str:
 
 
 def per_leaf(choice: Any, tree: Any, what: str) -> list[Any]:
-    """One choice for each leaf of `tree`, from a single one or a tree of them that is its prefix."""
+    """One choice for each leaf of `tree`, from a single one or a prefix tree of them."""
     choices: list[Any] = []
 
     def spread(chosen: Any, subtree: Any) -> None:

@@ -20,16 +20,14 @@ def reuse(report, small):
         times = race({"jax": lambda: plain(array), "ab": lambda: pooled(buffer)}, rounds=21)
         report.ratio("`a*2+1` on 64 MiB: speed-up over `jax.jit`", *times.values(), least=3)
 
-        for name, view in (("Transposed", lambda a: a.T), ("Sliced", lambda a: a[1:-1, 5:2053])):
-            plain, pooled = jax.jit(lambda a, view=view: view(a) * 2), ab.jit(lambda a: a * 2)
-            times = race(
-                {"ab": lambda: pooled(view(buffer)), "jax": lambda: plain(array)}, rounds=15
-            )
-            report.ratio(
-                f"{name} view of 64 MiB, against the same ops in `jax.jit`",
-                *times.values(),
-                most=1.1,
-            )
+        def compare(name, view):
+            plain, pooled = jax.jit(lambda a: view(a) * 2), ab.jit(lambda a: a * 2)
+            runs = {"ab": lambda: pooled(view(buffer)), "jax": lambda: plain(array)}
+            what = f"{name} view of 64 MiB, against the same ops in `jax.jit`"
+            report.ratio(what, *race(runs, rounds=15).values(), most=1.1)
+
+        compare("Transposed", lambda a: a.T)
+        compare("Sliced", lambda a: a[1:-1, 5:2053])
 
         def write():
             buffer[77] = row

@@ -1,5 +1,6 @@
 """What only a fresh process shows: the first call, and the growth of its memory."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -84,9 +85,11 @@ def planning(report, small):
     def plan(layers):
         shapes = gpt2.shapes(layers, 128, 512, 16)
         weights = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
-        return lambda: (
-            ab.plan(lambda w, ids: gpt2.forward(w, ids), weights, IDS, budget="2MiB") and None
-        )
+
+        def run():  # a new function each time, so that no trace is reused
+            ab.plan(functools.partial(gpt2.forward), weights, IDS, budget="2MiB")
+
+        return run
 
     base = 3 if small else 12
     times = race({"long": plan(10 * base), "short": plan(base)}, rounds=2 if small else 5, warm=1)

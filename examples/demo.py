@@ -51,25 +51,18 @@ def main(arguments=None):
             parser.error(f"give a prompt and some tokens, at most {positions} together")
         if options.q8:
             exact = ab.jit(gpt2.forward)(weights, np.array([prompt])).to_host()
-            for name in tqdm(
-                [n for n, w in weights.items() if w.ndim == 2], "Quantising", leave=False
-            ):
+            matrices = [name for name, w in weights.items() if w.ndim == 2]
+            for name in tqdm(matrices, "Quantising", leave=False):
                 weights[name] = ab.quantize(weights[name], "Q8_0", pool)
             error = abs(ab.jit(gpt2.forward)(weights, np.array([prompt])).to_host() - exact).max()
             print(f"Q8_0 changes the logits by at most {error:.3f}; they span {np.ptp(exact):.1f}.")
-        size = sum(w.size_bytes for w in weights.values())
-        print(
-            f"{size / MiB:.0f} MiB of weights in a pool of {pool.budget / MiB:.0f} MiB on {jax.devices()[0]}"
-        )
+        size, budget = sum(w.size_bytes for w in weights.values()) / MiB, pool.budget / MiB
+        print(f"{size:.0f} MiB of weights in a pool of {budget:.0f} MiB on {jax.devices()[0]}")
 
         decode = by_layer if options.by_layer else ab.inplace(gpt2.decode)
         tokens, times = [], []
-        for token in tqdm(
-            generate(decode, pool, weights, prompt, options.tokens),
-            "Generating",
-            options.tokens,
-            leave=False,
-        ):
+        stream = generate(decode, pool, weights, prompt, options.tokens)
+        for token in tqdm(stream, "Generating", options.tokens, leave=False):
             tokens.append(token)
             times.append(time.perf_counter())
         print(f"\n{model.decode(prompt + tokens)}\n")

@@ -32,7 +32,7 @@ def embed(weights, ids, start=0):
 
 
 def block(cache, weights, x, start=0):
-    """One layer on the tokens from `start` on. Returns the updated cache, if any, and the result."""
+    """One layer on the tokens from `start` on. Returns the new cache, if any, and the result."""
     batch, length, width = x.shape
     mixed = _dense(weights, "attn.c_attn", _norm(weights, "ln_1", x))
     q, k, v = (part.reshape(batch, length, -1, HEAD_WIDTH) for part in jnp.split(mixed, 3, -1))
@@ -68,8 +68,8 @@ def decode(caches, weights, ids, start):
     """`forward` for the tokens from `start` on. Returns the new caches and the logits."""
     x, updated = embed(weights, ids, start), []
     for cache, layer in zip(caches, layer_weights(weights), strict=True):
-        cache, x = block(cache, layer, x, start)
-        updated.append(cache)
+        new, x = block(cache, layer, x, start)
+        updated.append(new)
     return updated, head(weights, x[:, -1])
 
 

@@ -47,7 +47,7 @@ class Workload:
         def step(count):
             ab.inplace(bump)(buffers[:count])
             for mirror in mirrors[:count]:
-                mirror += 1
+                mirror[...] += 1
 
         def save_and_load():
             ab.save(self.path, buffers[:2])
@@ -206,7 +206,7 @@ def test_a_step_that_fails_on_the_device_leaves_a_cut_state_as_it_was(make_pool)
 def test_a_short_read_of_the_spill_file_raises(pool):
     buffer = pool.put(random(4096), residency="disk")
     os.ftruncate(pool._memory.spill.descriptor, 100)
-    with pytest.raises(ab.StorageError, match="spill file.*truncated"):
+    with pytest.raises(ab.StorageError, match=r"spill file.*truncated"):
         ab.jit(jnp.sum)(buffer)
 
 

@@ -71,7 +71,8 @@ def test_rescue_in_ipython_when_imported_after_the_trouble():
             "jnp.ones(500_000)",
             "mine",
             "'a plain result'",
-            "def train():\\n    big = jnp.ones(250_000)\\n    raise RuntimeError('RESOURCE_EXHAUSTED')",
+            "def train():\\n    big = jnp.ones(250_000)\\n"
+            "    raise RuntimeError('RESOURCE_EXHAUSTED')",
             "train()",
             "import accelbuf as ab; print('NAMES', [row.name for row in ab.report().rows[:3]])",
             "print('FREED', ab.reclaim(), float(mine.sum()), Out[4])",

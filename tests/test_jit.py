@@ -161,7 +161,7 @@ def test_a_changed_argument_must_be_returned(pool):
 
 @pytest.mark.parametrize(
     "use", [jnp.add, lambda x, w: x + jnp.asarray(w), lambda x, w: x @ w, lambda x, w: w,
-            lambda x, w: x + np.asarray(w), lambda x, w: ab.jit(jnp.add)(x, w), lambda x, w: w * x],
+            lambda x, w: x + np.asarray(w), ab.jit(jnp.add), lambda x, w: w * x],
 )  # fmt: skip
 def test_closing_over_a_buffer_is_refused(pool, use):
     w = pool.zeros(4, name="w")

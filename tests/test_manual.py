@@ -93,8 +93,8 @@ def test_the_benchmarks_run(tmp_path, monkeypatch):
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     script = """
         import subprocess, sys, zipfile, os, glob
-        subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", sys.argv[2]],
-                       cwd=sys.argv[1], check=True, capture_output=True)
+        build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", sys.argv[2]]
+        subprocess.run(build, cwd=sys.argv[1], check=True, capture_output=True)
         os.chdir(sys.argv[2])
         zipfile.ZipFile(glob.glob("*.whl")[0]).extractall("site")
         sys.path[:1] = [os.path.abspath("site")]

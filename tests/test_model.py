@@ -160,7 +160,7 @@ class Pool(RuleBasedStateMachine):
             wanted = chosen[0][1].sum(dtype=np.int32)
             assert ab.inplace(update)([buffer for buffer, _, _ in chosen], 2) == wanted
             for _, mirror, base in chosen:
-                base += 2 * bool(mirror.size)
+                base[...] += 2 * bool(mirror.size)
 
     @has_entries
     @rule(

@@ -57,8 +57,11 @@ def test_shares_come_from_the_devices_own_figures():
 
 @pytest.mark.parametrize(
     ("line", "folder", "limit", "field"),
-    [("0::/a/b", "a", "memory.max", "anon"), ("3:memory:/a", "memory", "memory.limit_in_bytes", "total_rss")],
-)  # fmt: skip
+    [
+        ("0::/a/b", "a", "memory.max", "anon"),
+        ("3:memory:/a", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
 def test_the_host_budget_respects_a_container(monkeypatch, tmp_path, line, folder, limit, field):
     (tmp_path / folder).mkdir()
     (tmp_path / folder / limit).write_text(f"{120 * MiB}\n")
@@ -146,7 +149,7 @@ def test_a_dropped_block_is_reused_at_its_address(make_pool, old, new):
     x = pool.put(mebibyte(count=8))
     makers = {
         "upload": lambda: pool.put(mebibyte(count=8)),
-        "output": lambda: ab.jit(lambda a: -(-a))(x),
+        "output": lambda: ab.jit(lambda a: a * 1)(x),
         "zeros": lambda: pool.zeros(x.shape),
     }
     where = address(makers[old]())

@@ -1,42 +1,16 @@
-"""Functions that do not fit: cut between operations, and split inside them."""
+"""Functions that do not fit, cut between their operations."""
 
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import lax
 
 import accelbuf as ab
-from support import KiB, MiB, assert_close, assert_same_bits, compilations, live_peak, random
-
-
-def mlp(weights, x):
-    for w in weights:
-        x = jnp.tanh(x @ w)
-    return x
-
-
-def layers(count, width=64):
-    return [random(width, width, seed=seed) / width**0.5 for seed in range(count)]
-
-
-def check(pool, function, *args, tolerance=1e-4):
-    """Runs from the host, against `jax.jit`, and returns the plan."""
-    buffers = pool.put(args, residency="host")
-    plan = ab.plan(function, *buffers, budget=pool.budget)
-    got = ab.jit(function, pool=pool)(*buffers)
-    assert_close(got, jax.jit(function)(*args), tolerance)
-    assert_same_bits(buffers, args)
-    del got, buffers
-    assert pool.stats().live_buffers == 0
-    return plan
-
-
-def pieces(plan):
-    return [step.pieces for step in plan.steps if hasattr(step, "pieces")]
+from cutting import check, layers, mlp, pieces
+from support import KiB, assert_close, assert_same_bits, compilations, live_peak, random
 
 
 def test_a_function_that_fits_is_one_step(pool):
@@ -214,112 +188,6 @@ def test_what_cannot_fit_is_refused_before_anything_runs(make_pool):
     check(make_pool(least), function, values)
     with pytest.raises(ab.OutOfBudgetError):
         ab.plan(function, values, budget=least - 1)
-
-
-X, W, IDS = (
-    random(2003, 48),
-    random(48, 24, seed=1),
-    np.random.default_rng(0).integers(0, 24, 2003, np.int32),
-)
-SOME = np.int32([[5, 2002, -1], [0, 5, 9999]])
-
-LARGE = {
-    "elementwise": (lambda x: jnp.where(x > 0, jnp.exp(x), x * x).astype(jnp.float16), X),
-    "iota": (lambda x: x + jnp.arange(2003.0)[:, None] * jnp.arange(48), X),
-    "transpose": (lambda x: x.T + 1, X),
-    "reshape": (lambda x: (x[:2000].reshape(500, 4, 6, 8).max(1) + 1).reshape(-1), X),
-    "slices": (lambda x: jnp.concatenate([x[:, 5:], jnp.pad(x, ((0, 0), (1, 2))), x[:, ::-1]], 1), X),
-    "shifted": (lambda x: x[1:] - x[:-1] + x[7], X),
-    "dynamic": (lambda x, i: lax.dynamic_slice_in_dim(x, i, 50).sum(0), X, np.int32(1990)),
-    "stack": (lambda x: jnp.stack(jnp.split(x, 2, 1), 1).cumsum(2) + jnp.tile(x[:, :12], 2)[:, None], X),
-    "across": (lambda x: (x.sum(0), x.mean(), x.min(0), x.max(), (x > 3).any(0), (x < 9).all(), x.var(0)), X),
-    "along": (lambda x: (x.sum(1), x.argmin(1), jax.nn.softmax(x), jnp.sort(x, 1), lax.top_k(x, 3)), X),
-    "argmax": (lambda x: (x.round().argmax(0), x.argmin(), x.at[1500:, 3].set(np.nan).argmax(0)), X),
-    "bfloat16": (lambda x: (x.sum(0), x.T @ x), (X + 3).astype(jnp.bfloat16)),
-    "free_axis": (lambda x, w: x @ w, X, W),
-    "contracted": (lambda x: x.T @ x, X),
-    "batched": (lambda x: jnp.einsum("bij,bkj->bik", x, x), X.reshape(2003, 4, 12)),
-    "both_large": (lambda a, b: a @ b.T, X[:700], X[700:1500]),
-    "conv": (lambda x, k: lax.conv(x, k, (1,), "SAME"), X.reshape(2003, 4, 12), random(3, 4, 3)),
-    "rows": (lambda x, i: (x[i], x.at[i].get(mode="fill"), jnp.take(x, i, 0, mode="clip")), X, SOME),
-    "many_rows": (lambda w, i: w.T[i] * 2, W, IDS),
-    "segment_sum": (lambda x, i: jax.ops.segment_sum(x, i, 24), X, IDS),
-    "embedding_grad": (jax.grad(lambda x, i: (x[i] ** 2).sum()), X, SOME),
-    "clipped_scatter": (lambda x, i: x.at[i].add(1.0, mode="clip"), X, SOME),
-    "cross_entropy": (jax.value_and_grad(lambda x, i: optax.softmax_cross_entropy_with_integer_labels(x, i).mean()), X, IDS),
-    "distances": (lambda x: ((x[:, None] - x[None, :300] - 0.1) ** 2).sum(-1).min(1), X[:, :4]),
-    "gradient": (jax.grad(lambda w, x: (jnp.tanh(x @ w) ** 2).mean() + (x @ w).max(), (0, 1)), W, X),
-    "map": (lambda x: lax.map(jnp.sort, x), X),
-    "reversed_scan": (lambda x: lax.scan(lambda c, r: (c * 0.5 + r, c), x[0], x, reverse=True), X),
-    "scan_grad": (jax.grad(lambda w, x: lax.scan(lambda c, w: (jnp.tanh(c @ w), None), x, w)[0].sum()), np.stack(layers(13)), random(4, 64)),
-    "scan_of_cut_body": (lambda w, x: lax.scan(lambda c, w: (y := mlp(w, c), y[0]), x, w), [np.stack(layers(3))] * 6, random(4, 64)),
-    "scan_of_split_body": (lambda x: lax.map(lambda m: m * m.sum(), x), np.stack([X[:900], X[900:1800]])),
-    "fori_loop": (lambda w, x: lax.fori_loop(0, 3, lambda i, c: mlp(w, c) + i, x), layers(8), random(4, 64)),
-    "while_loop": (lambda w, x, n: lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, mlp(w, c[1]), c[1]), (0, x, x)), layers(8), random(4, 64), np.int32(3)),
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("name", LARGE)
-def test_arrays_larger_than_the_budget(make_pool, monkeypatch, name):
-    function, *args = LARGE[name]
-    tolerance = {"bfloat16": 2**-7, "elementwise": 2**-9}.get(name, 1e-4)
-    check(make_pool("64KiB"), function, *args, tolerance=tolerance)
-
-
-@pytest.mark.residency
-def test_k_means_reads_its_data_once_and_compiles_two_sizes_of_piece(make_pool, monkeypatch):
-    def step(x, centres):
-        distances = (x**2).sum(1, keepdims=True) - 2 * x @ centres.T + (centres**2).sum(1)
-        nearest = distances.argmin(1)
-        counts = jax.ops.segment_sum(jnp.ones(len(x)), nearest, len(centres))
-        return jax.ops.segment_sum(x, nearest, len(centres)) / counts[:, None], distances.min(
-            1
-        ).sum()
-
-    values = random(100_003, 32)
-    wanted = jax.jit(step)(values, values[:8])
-    with live_peak(monkeypatch) as live, compilations() as count:
-        pool = make_pool("1MiB", host_budget=0)
-        x = pool.put(values, residency="disk")
-        assert_close(ab.jit(step)(x, values[:8]), wanted, 1e-3)
-        assert count() <= 5 and max(live) <= MiB
-    assert (
-        pool.stats().bytes_to_device < 1.01 * values.nbytes
-        and pool.stats().bytes_from_device < 4 * KiB
-    )
-    plan = ab.plan(step, x, values[:8], budget="1MiB")
-    assert re.search(r"in \d+ pieces", str(plan)) and plan.min_budget < 256 * KiB
-    assert not pieces(ab.plan(step, x, values[:8], budget="64MiB"))
-
-
-@pytest.mark.residency
-def test_a_tied_embedding_moves_its_rows_and_is_never_transposed(make_pool):
-    pool = make_pool("64KiB")
-    check(pool, lambda table, ids: (table[ids] @ table.T).argmax(-1), X, SOME[0])
-    assert pool.stats().bytes_to_device < 1.02 * X.nbytes and pool.stats().bytes_from_device < KiB
-
-
-def test_a_scanned_transformer_trains_in_a_quarter_of_its_size(make_pool):
-    def block(x, p):
-        h = jax.nn.standardize(x)
-        x = x + jax.nn.softmax(h @ p["q"] @ (h @ p["k"]).T / 8) @ h @ p["v"]
-        return x + jax.nn.gelu(jax.nn.standardize(x) @ p["up"]) @ p["down"], None
-
-    adam = optax.adamw(1e-2, eps=1e-3)
-
-    def step(state, x):
-        loss, grads = jax.value_and_grad(lambda p: (lax.scan(block, x, p)[0] ** 2).mean())(state[0])
-        updates, moments = adam.update(grads, state[1], state[0])
-        return (optax.apply_updates(state[0], updates), moments), loss
-
-    params = {
-        name: random(12, 32, 32, seed=i) / 9 for i, name in enumerate(["q", "k", "v", "up", "down"])
-    }
-    pool, x = make_pool(60 * KiB), random(8, 32)
-    check(pool, lambda p, x: lax.scan(block, x, p)[0], params, x)
-    state = pool.put((params, adam.init(params)), residency="host")
-    loss = ab.inplace(step)(state, x)
-    assert_close((state, loss), jax.jit(step)((params, adam.init(params)), x), 1e-3)
 
 
 def random_program(seed, rows):

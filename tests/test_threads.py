@@ -180,7 +180,8 @@ def test_the_process_holds_little_more_than_the_budget_while_it_trains():
             return (memory.rss - memory.shared) / 2**20
         pool, x = ab.MemoryPool("96MiB", host_budget=0), np.ones((8, 1024), np.float32)
         weights = [pool.put(np.eye(1024, dtype="f"), residency="disk") for _ in range(32)]
-        ab.plan(ab.inplace(step), (weights, jax.eval_shape(adam.init, [x.T @ x] * 32)), x, budget=pool.budget)
+        moments = jax.eval_shape(adam.init, [x.T @ x] * 32)
+        ab.plan(ab.inplace(step), (weights, moments), x, budget=pool.budget)
         samples, done = [anonymous()], threading.Event()
         def sample():
             while not done.wait(0.005):

@@ -69,7 +69,7 @@ def load(
             value = np.empty(1, entries[name].source.dtype)
             entries[name].source.read_run(0, value)
             leaves[at] = value.item()  # such as a step count
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _has_shape(leaf: Any) -> bool:

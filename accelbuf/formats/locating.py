@@ -57,17 +57,15 @@ def _check_numbering(paths: list[Path]) -> None:
     totals = [path.stem.rpartition("-of-")[2] for path in paths if "-of-" in path.stem]
     for total in {total for total in totals if total.isdecimal()}:
         if totals.count(total) < int(total):
-            raise MissingFileError(
-                f"{paths[0].parent} is missing a shard: it has {totals.count(total)} of {int(total)}."
-            )
+            found = f"{totals.count(total)} of {int(total)}"
+            raise MissingFileError(f"{paths[0].parent} is missing a shard: it has {found}.")
 
 
 def _index(path: Path) -> dict[str, Entry]:
     file = OpenFile(path)
     if file.size > safetensors.LARGEST_HEADER:
-        raise StorageError(
-            f"{path} is too large for a shard index: the limit is {safetensors.LARGEST_HEADER:,} bytes."
-        )
+        limit = f"{safetensors.LARGEST_HEADER:,} bytes"
+        raise StorageError(f"{path} is too large for a shard index: the limit is {limit}.")
     data = file.read_bytes(0, file.size)
     try:
         shards = dict(json.loads(data)["weight_map"])

@@ -65,7 +65,8 @@ def save(path: str | PathLike[str], tree: Any) -> None:
         raise
     except OSError as error:
         raise StorageError(
-            f"Saving {target} failed: {error.strerror or error}. Any file that was there is unchanged."
+            f"Saving {target} failed: {error.strerror or error}. "
+            "Any file that was there is unchanged."
         ) from error
 
 

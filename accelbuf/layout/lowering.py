@@ -7,6 +7,7 @@ one compilation serves a view at every position.
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -98,7 +99,7 @@ def lower(layout: Layout, storage_shape: Shape) -> tuple[Lowering, HostArray]:
         inner = [axis for axis in core if axis.stride % pitch]
         if pitch < pitches[-1] and first % pitch + span_of(inner) <= pitch:
             pitches.append(pitch)
-    bounds = list(zip(pitches, pitches[1:], strict=False))
+    bounds = list(itertools.pairwise(pitches))
     groups = tuple(
         tuple(Axis(size, stride // low) for size, stride in core if low <= stride < high)
         for high, low in bounds

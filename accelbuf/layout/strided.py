@@ -24,7 +24,7 @@ class Axis(NamedTuple):
 def integers(values: Any, what: str) -> Shape:
     """One integer or several, as a tuple."""
     try:
-        several = isinstance(values, Iterable) and getattr(values, "ndim", 1)
+        several = isinstance(values, Iterable) and getattr(values, "ndim", None) != 0
         return tuple(map(operator.index, values if several else [values]))
     except TypeError:
         raise LayoutError(f"{what} must be integers, not {values!r}.") from None

@@ -59,7 +59,7 @@ class Source(Medium):
     @staticmethod
     def of(values: HostArray | jax.Array) -> "Source":
         if isinstance(values, np.ndarray):
-            return Source(lambda box, out: np.copyto(out, values[(*box, ...)]))
+            return Source(lambda box, out: np.copyto(out, inside(values, box)))
         return Source(lambda box, out: np.copyto(out, part_of(values, box)), values)
 
     def read(self, layout: Layout, out: HostArray) -> None:
@@ -152,15 +152,22 @@ def _ranges(shape: Shape, box: Box) -> list[range]:
     return [range(size)[part] for size, part in zip(shape, padded, strict=True)]
 
 
+def inside(array: HostArray, box: Box) -> HostArray:
+    """A view of the box, which stays an array even if it has no axes."""
+    index: Any = (*box, ...)
+    view: HostArray = array[index]
+    return view
+
+
 def part_of(array: jax.Array, box: Box) -> HostArray:
     """A box of `array`, from one shard if one holds it all: the rest may be another process's."""
     wanted = _ranges(array.shape, box)
     for shard in array.addressable_shards:
         pairs = list(zip(wanted, _ranges(array.shape, shard.index), strict=True))
         if all(held.start <= want.start and want.stop <= held.stop for want, held in pairs):
-            inside = [slice(w.start - held.start, w.stop - held.start) for w, held in pairs]
-            return np.asarray(shard.data)[(*inside, ...)]
-    return np.asarray(array)[(*box, ...)]
+            part = tuple(slice(w.start - held.start, w.stop - held.start) for w, held in pairs)
+            return inside(np.asarray(shard.data), part)
+    return inside(np.asarray(array), box)
 
 
 def _in_core_order(layout: Layout, array: HostArray) -> HostArray:

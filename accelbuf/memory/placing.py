@@ -17,6 +17,8 @@ from accelbuf.memory.state import DROPPED, Memory
 from accelbuf.memory.storage import Residency, Storage
 from accelbuf.memory.types import TensorType, tensor_type
 
+_VALUES = ("type", "array", "host", "disk", "call", "producer", "shared", "mapped")  # of a storage
+
 # A function that returns a new storage expects its caller to defer Ctrl-C until it owns it.
 
 
@@ -113,16 +115,7 @@ def exchanging(
         yield
         for target, source in pairs:
             with memory.refiling(target), memory.refiling(source):
-                for field in (
-                    "type",
-                    "array",
-                    "host",
-                    "disk",
-                    "call",
-                    "producer",
-                    "shared",
-                    "mapped",
-                ):
+                for field in _VALUES:
                     mine, theirs = getattr(target, field), getattr(source, field)
                     setattr(target, field, theirs)
                     setattr(source, field, mine)

@@ -16,7 +16,7 @@ from accelbuf.layout.strided import Layout
 from accelbuf.memory import kernels, moves, placing, transfer
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.launch import launch
-from accelbuf.memory.media import InMemory, Medium, Source
+from accelbuf.memory.media import InMemory, Medium, Source, inside
 from accelbuf.memory.state import DROPPED
 from accelbuf.memory.storage import Residency, Storage
 from accelbuf.memory.types import Box, TensorType, tensor_type
@@ -60,7 +60,7 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
             InMemory(compat.memory_of(array).reshape(-1)).read(layout, out)
         elif direct := layout == type.raw_layout:
             for box, shard in transfer.download(type, array):
-                out[(*box, ...)] = shard
+                np.copyto(inside(out, box), shard)
     if direct:
         with memory:
             memory.accounts_of(type.devices)[0].from_device += out.nbytes
@@ -118,7 +118,7 @@ def copy_rows(
             return launch(memory, kernel, [storage], [starts, rows.astype(np.uint32)])[0]
 
     def read(medium: Medium, box: Box, out: HostArray) -> None:
-        chosen = rows[(*box[: rows.ndim], ...)].reshape(-1)
+        chosen = inside(rows, box[: rows.ndim]).reshape(-1)
         columns = layout.indexed((slice(None), *box[rows.ndim :]))
         medium.read_rows(columns, chosen, out.reshape(chosen.size, *columns.shape[1:]))
 

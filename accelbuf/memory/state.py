@@ -292,10 +292,18 @@ class Memory:
             s = dropped.popleft()
             type, call = s.type, s.call
             is_held = s.busy or s.readers or s.pins or s.leased or s.shared or s.borrowed
-            if is_held or s.references > 1 or s.fate or s.host or s.disk or s.array is None or (
-                not (call and call.done)
-                or type.device_bytes >= ledger.SMALLEST_REUSED
-                or len(call.accounts) > 1
+            if (
+                is_held
+                or s.references > 1
+                or s.fate
+                or s.host
+                or s.disk
+                or s.array is None
+                or (
+                    not (call and call.done)
+                    or type.device_bytes >= ledger.SMALLEST_REUSED
+                    or len(call.accounts) > 1
+                )
             ):
                 self.unreference(s)
             else:  # what `unreference` comes to for a small result, which most are

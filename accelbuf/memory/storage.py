@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -30,20 +30,10 @@ class Storage:
     """One array, and the tiers that hold a valid copy of it. Changed under the pool's lock."""
 
     __slots__ = (
-        *("__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "fate", "host"),
-        *(
-            "last_use",
-            "leased",
-            "mapped",
-            "memory",
-            "name",
-            "pins",
-            "producer",
-            "read_only",
-            "readers",
-        ),
-        *("references", "reusable", "shared", "spared", "stale", "type", "version"),
-    )
+        "__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "fate", "host",
+        "last_use", "leased", "mapped", "memory", "name", "pins", "producer", "read_only",
+        "readers", "references", "reusable", "shared", "spared", "stale", "type", "version",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -126,7 +116,7 @@ class Call:
         """Whether a storage that it brings is to blame for an eviction. A bias never is."""
         return 0 < self.evicted_for < 64 * type.device_bytes
 
-    def witness(self) -> jax.Array | Call | None:
+    def witness(self) -> Any:
         """An array whose readiness shows that the call is over, or a call that has none yet."""
         call: Call | None = self
         while call is not None:

@@ -157,9 +157,9 @@ def spread(sharding: Sharding, spec: Any = ()) -> Sharding:
 
 def placement(target: Any) -> Sharding:
     """A caller's device or sharding, as a sharding of device memory."""
-    if isinstance(target, Sharding) and len(target.device_set) == 1:
-        if not isinstance(target, NamedSharding):
-            (target,) = target.device_set
+    has_no_mesh = isinstance(target, Sharding) and not isinstance(target, NamedSharding)
+    if has_no_mesh and len(target.device_set) == 1:
+        (target,) = target.device_set
     if isinstance(target, jax.Device):
         target = compat.single_device(target)
     elif isinstance(target, NamedSharding):

@@ -20,7 +20,7 @@ Values = HostArray | jax.Array | Storage
 
 
 def write(storage: Storage, layout: Layout, values: Values, rows: HostArray | None = None) -> None:
-    """Writes the raw `layout`, or its `rows`, which are in bounds. Of repeated rows the last wins."""
+    """Writes the raw `layout`, or its `rows`, which are in bounds. Of equal rows the last wins."""
     memory = storage.memory
     with deferred:
         if reading.can_compute_on(storage):
@@ -96,7 +96,7 @@ def paste(target: Storage, layout: Layout, source: Storage, part: Layout) -> Non
     with memory.holding(source), memory.holding(target, exclusive=True):
         assert target.lower is not None
         if direct := source.array is not None and part == type.raw_layout:
-            for box, shard in transfer.download(type, source.array):  # type: ignore[arg-type]
+            for box, shard in transfer.download(type, source.array):
                 target.lower.write(layout.indexed(box), shard)
             with memory:
                 memory.accounts_of(type.devices)[0].from_device += type.nbytes

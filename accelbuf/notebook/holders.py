@@ -67,7 +67,7 @@ def roots() -> list[list[Root]]:
 
 
 def find(groups: Iterable[Iterable[Root]]) -> Iterator[Root]:
-    """Each array and buffer that can be reached, by a shortest path from the first group to do so."""
+    """Each reachable array and buffer, by a shortest path from the first group that reaches it."""
     seen: dict[int, Any] = {}  # holds the objects too, so that no id is reused meanwhile
     for group in groups:
         queue, limit = deque(group), len(seen) + _MOST_OBJECTS
@@ -99,7 +99,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif base := next(
         (b for b in (list, tuple, deque, set, frozenset) if issubclass(kind, b)), None
     ):
-        yield from ((f"[{at}]", item) for at, item in enumerate(base.__iter__(value)))  # type: ignore[attr-defined]
+        yield from ((f"[{at}]", item) for at, item in enumerate(base.__iter__(value)))
     elif issubclass(kind, BaseException):
         yield from (("", error) for error in (value.__cause__, value.__context__))
         step = value.__traceback__

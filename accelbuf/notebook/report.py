@@ -96,7 +96,8 @@ def report() -> Report:
             idle = {block: None for account in memory.accounts.values() for block in account.idle}
             arrays += [(block.array, None, ("(idle blocks)", "(idle block)")) for block in idle]
     arrays += [(array, None, None) for array in _live_arrays()]
-    rows, counted = [], set()
+    rows = []
+    counted: set[Any] = set()
     for array, form, label in arrays:
         blocks = {key: size for key, size in _blocks(array).items() if key not in counted}
         if blocks:

@@ -202,19 +202,9 @@ def _flatten(
             results = _flatten(inner, operands, ops, base, source if "/jax/" in origin else site)
         else:
             results = [_value(variable.aval, base) for variable in equation.outvars]
-            effectful = bool(equation.effects)
-            ops.append(
-                Op(
-                    name,
-                    operands,
-                    results,
-                    equation.primitive,
-                    params,
-                    equation.ctx,
-                    source,
-                    effectful,
-                )
-            )
+            op = Op(name, operands, results, equation.primitive, params, equation.ctx, source)
+            op.effectful = bool(equation.effects)
+            ops.append(op)
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(look_up, jaxpr.outvars))
 
@@ -279,4 +269,4 @@ def _param_key(param: Any) -> Hashable:
         hash(param)
     except TypeError:
         return _Same(param)
-    return type(param), param
+    return param.__class__, param

@@ -20,7 +20,8 @@ def groups(
     slack, start = budget // _STREAMED_SHARE, 0
     while start < len(bundles):
         tally, end = Tally(lifetimes), start
-        most_need, most_streamed, fullness = limit, slack, []
+        most_need, most_streamed = limit, slack
+        fullness: list[float] = []
         while end < len(bundles) and (end == start or _compiled(bundles[start], bundles[end])):
             for op in bundles[end]:
                 tally.add(op)

@@ -27,7 +27,7 @@ def selection(op: Op) -> list[Op] | None:
 
 
 def row_lookup(op: Op, maker: Op | None) -> list[Op] | None:
-    """The operation as a `Take`, if it gathers whole rows. `maker` is what is glued to its table."""
+    """The operation as a `Take`, if it gathers whole rows. `maker` is glued to its table."""
     if op.name != "gather":
         return None
     (table, indices), (output,) = op.inputs, op.outputs

@@ -39,7 +39,8 @@ def ordered(graph: Graph) -> Graph:
             needs = {producer[v]: None for op in group for v in op.inputs if v in producer}
             waiting = [op for op in needs if not op.glued and op not in done]
             if waiting:  # the longest history first, so that short ones are not held meanwhile
-                stack += sorted(reversed(waiting), key=depth.__getitem__)
+                waiting.sort(key=lambda op: -depth[op])
+                stack += reversed(waiting)
             else:
                 stack.pop()
                 done.update(dict.fromkeys(group))

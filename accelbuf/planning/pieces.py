@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
-from accelbuf import compat
 from accelbuf.dtypes import is_float
 from accelbuf.layout.element import Element
 from accelbuf.memory.types import TensorType, spread, tensor_type
@@ -146,7 +145,8 @@ def split_chain(chain: Chain, seed: Op, kept: list[Value]) -> Split:
         tensor_type((), Element(np.dtype(np.int32)), spread(seed.outputs[0].type.sharding))
     )
     before = spliced(lambda: [np.int32(0)], [], [position], seed)
-    carries, results, after = [position], [replace(position)], []
+    carries, results = [position], [replace(position)]
+    after: list[Op] = []
     slots: dict[Op, slice] = {}
     for op, way in chain.members.items():
         if isinstance(way.output, str) and op.outputs[0] in kept:
@@ -229,8 +229,7 @@ def _neutral(how: str, type: TensorType) -> list[Any]:
             value = infinite
     else:
         value = np.array({"mul": 1, "min": 1, "and": -1}.get(how, 0)).astype(dtype)
-    explicit = compat.has_explicit_axes(type.sharding)
-    return [jnp.broadcast_to(value, type.shape, out_sharding=type.sharding if explicit else None)]
+    return [jnp.broadcast_to(value, type.shape, out_sharding=type.struct().sharding)]
 
 
 def _combined(how: str, old: list[Any], new: list[Any]) -> list[Any]:

@@ -33,7 +33,7 @@ class Unfit(Exception):  # noqa: N818 (caught inside the package, never seen by 
 
 
 def least_to_split(need: int) -> int:
-    """The smallest budget in which an operation is split. Below it, dispatch would take for ever."""
+    """The smallest budget in which an operation is split. Below it, dispatch takes for ever."""
     return min(need, max(_LEAST_SPLIT, min(need // _MOST_PIECES, _AMPLE)))
 
 
@@ -201,11 +201,10 @@ class _Planner:
     def _loop(self, split: Split, *, in_piece: bool) -> list[Op]:
         size = self._piece_size(split, in_piece)
         count, rest = divmod(split.extent, size)
-        body, last = (self._body(split, n, in_piece) if n else None for n in (size, rest))
         step = functools.partial(
             Loop,
-            body=body,
-            last=last,
+            body=self._body(split, size, in_piece),
+            last=self._body(split, rest, in_piece) if rest else None,
             count=count,
             carried=len(split.carries),
             input_axes=tuple(axis for _, axis in split.inputs),

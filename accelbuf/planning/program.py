@@ -161,7 +161,7 @@ class Program:
     ) -> None:
         self.inputs, self.outputs, self.types = tuple(inputs), tuple(outputs), tuple(types)
         # When each value is next needed, as a position among the working steps. A program is
-        # likely to run again, so after its last use an input is needed at its first use, one run on.
+        # likely to run again, so after its last use an input is needed at its next run's first.
         count = len(work)
         first = {id: at for at, step in reversed(list(enumerate(work))) for id in step.inputs}
         upcoming = {id: count + first.get(id, count) for id in inputs if id not in consumed}

@@ -53,7 +53,7 @@ class Machine(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Cell:
-    """A value during the walk. For a view, `data` is a dense copy that exists only on the device."""
+    """A value during the walk. For a view, `data` is a dense copy, only ever on the device."""
 
     type: TensorType
     data: Any
@@ -336,7 +336,7 @@ class Walk:
         return donors
 
     def _store_pieces(self, *, overlapping: bool) -> None:
-        """Writes finished pieces of results into place: with `overlapping`, not the running ones."""
+        """Writes pieces of results into place: with `overlapping`, not those still being made."""
         waiting, self._outbox = self._outbox, []
         for target, layout, cell in waiting:
             if overlapping and self._flights and cell in self._flights[-1].cells:

@@ -42,7 +42,7 @@ def windows_of(layout: Layout) -> tuple[Window, ...]:
 
 
 def without_window(graph: Graph, position: int, window: Window) -> Graph | None:
-    """The graph with that input as `window.source`, if all it does with it is reduce each window."""
+    """The graph with that input as `window.source`, if it only reduces each window."""
     view = graph.inputs[position]
     layout = window.source(Layout.dense(view.shape))
     source = Value(view.type.shaped(layout.shape))

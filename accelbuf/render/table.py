@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 _MOST_ROWS = 40
 _WIDEST = 72
+_NO_MATH = "tex2jax_ignore mathjax_ignore"  # or a name with dollar signs is read as a formula
 
 # Colours are inherited or translucent, so that the table suits light and dark themes alike.
 _RULE = "border-bottom:1px solid rgba(128,128,128,.35)"
+_TABLE = "border-collapse:collapse;margin:4px 0;color:inherit"
 _CELL = "padding:2px 10px;background:transparent;color:inherit"
 _BAR = "display:inline-block;height:.7em;background:rgba(66,133,244,.75)"
 
@@ -37,11 +39,11 @@ class Table:
     def html(self) -> str:
         def cells(tag: str, row: Sequence[str], style: str) -> str:
             return "".join(
-                f'<{tag} style="{_CELL};{style};text-align:{"right" if name[:1] == ">" else "left"}">'
-                f"{_escape(cell, _WIDEST)}</{tag}>"
-                for cell, name in zip(row, self.columns, strict=True)
+                f'<{tag} style="{_CELL};{style};text-align:{side}">{_escape(cell, _WIDEST)}</{tag}>'
+                for cell, side in zip(row, sides, strict=True)
             )
 
+        sides = ["right" if name[:1] == ">" else "left" for name in self.columns]
         parts = [f"<div><b>{_escape(self.title, None)}</b></div>"]
         if self.rows:
             head = cells("th", [column.lstrip(">") for column in self.columns], _RULE)
@@ -52,12 +54,9 @@ class Table:
             lines = "".join(
                 f'<tr style="background:transparent">{row}</tr>' for row in [head, *body]
             )
-            parts.append(
-                f'<table style="border-collapse:collapse;margin:4px 0;color:inherit">{lines}</table>'
-            )
+            parts.append(f'<table style="{_TABLE}">{lines}</table>')
         parts += [f'<div style="opacity:.8">{_escape(note, None)}</div>' for note in self._notes()]
-        # The classes keep MathJax from reading a name with dollar signs as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore" style="font-size:13px">{"".join(parts)}</div>'
+        return f'<div class="{_NO_MATH}" style="font-size:13px">{"".join(parts)}</div>'
 
     def _shown(self) -> Sequence[Sequence[str]]:
         return self.rows[:_MOST_ROWS]

@@ -126,10 +126,10 @@ def signature(leaf: Any, structure: Any, position: int) -> Hashable:
     if isinstance(leaf, jax.core.Tracer):
         return jax.core.Tracer
     if isinstance(leaf, jax.Array):
-        return leaf.aval, leaf.committed and leaf.sharding  # type: ignore[attr-defined]
+        return leaf.aval, leaf.committed and leaf.sharding
     if is_number(leaf) and not in_equinox_module(structure)[position]:
-        return type(leaf)
-    return Static, type(leaf), leaf
+        return (leaf.__class__,)
+    return Static, leaf.__class__, leaf
 
 
 class Role(enum.Enum):
@@ -185,8 +185,8 @@ def describe(
             leaves.append(Leaf(Role.PLAIN, label, key, tensor_type((), element, base)))
         elif intake.is_foreign_array(value) or not isinstance(value, Hashable):
             raise UsageError(
-                f"Argument {label} is a {value.__class__.__name__}, which is neither a NumPy or JAX "
-                "array nor hashable. Put an array in the pool first, with pool.put."
+                f"Argument {label} is a {value.__class__.__name__}, which is neither a NumPy or "
+                "JAX array nor hashable. Put an array in the pool first, with pool.put."
             )
         else:
             leaves.append(Leaf(Role.STATIC, label, key))
@@ -197,7 +197,7 @@ def plain_argument(leaf: Any) -> Any:
     """A plain leaf as compiled code takes it. That reads it later, so NumPy data is copied now."""
     if isinstance(leaf, np.ndarray | np.generic):
         raw = intake.raw_array(leaf, "An argument")[0]
-        return np.array(raw) if np.may_share_memory(raw, leaf) else raw  # type: ignore[arg-type]
+        return np.array(raw) if np.may_share_memory(raw, leaf) else raw
     if isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype):
         return jax.random.key_data(leaf)
     return leaf

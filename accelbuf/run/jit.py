@@ -111,8 +111,8 @@ class Jitted:
         buffers = [leaf for leaf in leaves if isinstance(leaf, TPUTensorBuffer)]
         if not intake.tracing.get() and not any(isinstance(x, jax.core.Tracer) for x in leaves):
             raise UsageError(
-                f"{self._name} was given no buffer, so it has no pool to run in. Put an argument in "
-                f"one with pool.put, or write ab.jit({self._name}, pool=pool)."
+                f"{self._name} was given no buffer, so it has no pool to run in. Put an argument "
+                f"in one with pool.put, or write ab.jit({self._name}, pool=pool)."
             )
         if buffers:
             raise buffers[0]._closed_over() if intake.tracing.get() else UsageError(TRANSFORMED)

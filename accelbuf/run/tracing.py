@@ -58,9 +58,7 @@ class _Observed:
     slots: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     state: list[int] = field(default_factory=list)  # leaves of the state that it may have changed
-    mutated: list[tuple[str, int | None]] = field(
-        default_factory=list
-    )  # path, and leaf there before
+    mutated: list[tuple[str, int | None]] = field(default_factory=list)  # path, and its old leaf
 
 
 def trace_call(
@@ -83,7 +81,7 @@ def trace_call(
         inputs = list(values)
         for at, type, array in zip(dynamic, given, arrays, strict=True):
             inputs[at] = type.element.decode(array) if type.element.format else array
-        arguments = structure.unflatten(inputs)
+        arguments = jax.tree.unflatten(structure, inputs)
         before = {path: at for at, (path, _) in enumerate(jax.tree.flatten_with_path(arguments)[0])}
         state = jax.tree.structure(arguments[0][0]) if inplace else None
         args, kwargs = without_statics(*arguments)
@@ -95,10 +93,10 @@ def trace_call(
         returned = {id(leaf) for leaf in jax.tree.leaves(whole)}
         mutated = []
         for path, leaf in jax.tree.flatten_with_path(arguments)[0]:
-            at = before.get(path)
+            old = before.get(path)
             is_value = is_plain_array(leaf) or is_number(leaf)
-            if is_value and id(leaf) not in returned and (at is None or leaf is not inputs[at]):
-                seen.mutated.append((dotted(path[1:]) if at is None else leaves[at].path, at))
+            if is_value and id(leaf) not in returned and (old is None or leaf is not inputs[old]):
+                seen.mutated.append((dotted(path[1:]) if old is None else leaves[old].path, old))
                 mutated.append(leaf)
         return new_state + outputs + mutated
 
@@ -112,12 +110,9 @@ def trace_call(
         raise UsageError(TRANSFORMED)
 
     graph = graph_of(jaxpr, base)
-    if not any(leaf.role in (Role.BUFFER, Role.VIEW) for leaf in leaves) and (
-        mesh := _mesh_in(graph)
-    ):
-        base = NamedSharding(
-            mesh, PartitionSpec()
-        )  # such as an initialiser that shards its results
+    has_buffers = any(leaf.role in (Role.BUFFER, Role.VIEW) for leaf in leaves)
+    if not has_buffers and (mesh := _mesh_in(graph)):  # such as an initialiser that shards
+        base = NamedSharding(mesh, PartitionSpec())
         graph = graph_of(jaxpr, base)
         types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
     for value, type in zip(graph.inputs, types, strict=True):
@@ -127,9 +122,9 @@ def trace_call(
     for (path, at), value in zip(seen.mutated, graph.outputs[len(outputs) :], strict=True):
         if value not in outputs and value is not inputs.get(-1 if at is None else at):
             raise UsageError(
-                f"{name} changes its argument at {path} but does not return it, so the update would "
-                "be lost. Return the changed object, as the state of ab.inplace or as a result; or "
-                "change a copy."
+                f"{name} changes its argument at {path} but does not return it, so the update "
+                "would be lost. Return the changed object, as the state of ab.inplace or as a "
+                "result; or change a copy."
             )
     changes = [(at, v) for at, v in zip(seen.state, outputs, strict=False) if v is not inputs[at]]
     changes = [(at, v) for at, v in changes if _check_update(name, leaves[at], v.type)]
