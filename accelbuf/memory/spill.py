@@ -42,7 +42,7 @@ class SpillFile:
         self.used = 0
         self.released: deque[Extent] = deque()
         self._file: IO[bytes] | None = None
-        self._end = self._extents = 0
+        self._end = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)
         self._lock = threading.RLock()
 
@@ -55,7 +55,7 @@ class SpillFile:
     def allocate(self, nbytes: int, dtype: np.dtype[Any]) -> "Extent":
         """Claims real disk space, so that a later write in place cannot find the disk full."""
         step = max(64 if nbytes < _PAGE else _PAGE, 1 << max(nbytes.bit_length() - 3, 0))
-        capacity = max(-(-nbytes // step), 1) * step
+        capacity = -(-nbytes // step) * step
         self.sweep()
         with self._lock:
             if self._file is None:
@@ -66,7 +66,6 @@ class SpillFile:
                 position = self._end + (-self._end % _PAGE if capacity >= _PAGE else 0)
                 self._end = position + capacity
             self.used += nbytes
-            self._extents += 1
         extent = Extent(self, position, capacity, nbytes, dtype)
         try:
             if nbytes and sys.platform == "linux":
@@ -84,8 +83,7 @@ class SpillFile:
             while self.released:
                 extent = self.released.popleft()
                 self.used -= extent.nbytes
-                self._extents -= 1
-                if not self._extents:
+                if not self.used:  # an empty array's extent has no capacity, so it may remain
                     self._free.clear()
                     self._end = 0
                     os.ftruncate(self.descriptor, 0)
