@@ -46,6 +46,13 @@ def test_looking_keeps_nothing_alive():
     assert reference() is None and "4321" in str(report)
 
 
+def test_looking_leaves_a_dict_of_locals_whole():
+    array = jnp.ones(3)
+    variables = locals()
+    ab.report()
+    assert variables["array"] is array
+
+
 def test_reclaim_drops_the_last_traceback_only():
     def fail(mine):
         activations = jnp.ones(250_000)

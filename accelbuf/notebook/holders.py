@@ -135,7 +135,9 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
 def _locals(frame: types.FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     copy = dict(snapshot)
-    # Before Python 3.13 a function's frame keeps this snapshot, and so all that is in it.
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict:
+    # Before Python 3.13 a function's frame keeps this snapshot, and so all that is in it. It is
+    # left alone if a debugger or a call of `locals()` has it too, since they would lose variables.
+    is_ours = frame.f_trace is None and sys.getrefcount(snapshot) <= 3  # frame, name and argument
+    if is_ours and frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict:
         snapshot.clear()
     return copy
