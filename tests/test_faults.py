@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import accelbuf as ab
-from accelbuf.memory import ledger, moves
+from accelbuf.memory import launch, ledger, moves
 from support import KiB, LiveBytes, assert_same_bits, random, run_python
 
 EXHAUSTED = "RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes."
@@ -259,9 +259,9 @@ def test_a_device_that_really_runs_out(tmp_path):
 
 
 def test_a_loop_of_transfers_gets_one_warning_with_a_budget_that_ends_it(make_pool, monkeypatch):
-    read = moves.reader
-    monkeypatch.setattr("accelbuf.memory.advice._WINDOW", 0.5)
-    monkeypatch.setattr(moves, "reader", lambda storage: time.sleep(0.01) or read(storage))
+    upload, clock, delays = launch._upload, time.perf_counter, []
+    monkeypatch.setattr(launch, "_upload", lambda *args: delays.append(0.25) or upload(*args))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(delays))
     pool = make_pool(9 * KiB)
     buffers = [pool.zeros(1024, residency="host") for _ in range(4)]
     with pytest.warns(RuntimeWarning, match="budget='25") as caught:

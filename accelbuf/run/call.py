@@ -24,8 +24,9 @@ from accelbuf.memory.state import Memory
 from accelbuf.memory.storage import Residency, Storage
 from accelbuf.memory.types import TensorType, local_devices
 from accelbuf.planning.dry_run import DryRun, Imagined
+from accelbuf.planning.machine import Cell
 from accelbuf.planning.program import Program
-from accelbuf.planning.walk import Cell, Walk
+from accelbuf.planning.walk import Walk
 from accelbuf.pool import MemoryPool
 from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role, plain_argument
