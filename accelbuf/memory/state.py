@@ -290,28 +290,19 @@ class Memory:
             self._retire(running.popleft())
         while dropped:
             s = dropped.popleft()
-            type, call = s.type, s.call
-            is_held = s.busy or s.readers or s.pins or s.leased or s.shared or s.borrowed
-            if (
-                is_held
-                or s.references > 1
-                or s.fate
-                or s.host
-                or s.disk
-                or s.array is None
-                or (
-                    not (call and call.done)
-                    or type.device_bytes >= ledger.SMALLEST_REUSED
-                    or len(call.accounts) > 1
-                )
-            ):
-                self.unreference(s)
-            else:  # what `unreference` comes to for a small result, which most are
+            call, size = s.call, s.type.device_bytes
+            is_free = not (s.busy or s.readers or s.pins or s.leased or s.shared or s.borrowed)
+            is_sole = s.references == 1 and s.array is not None and not (s.fate or s.host or s.disk)
+            is_small = size < ledger.SMALLEST_REUSED
+            if is_free and is_sole and is_small and call and call.done and len(call.accounts) == 1:
+                # What `unreference` comes to for a small, finished result, which most are.
                 s.fate, s.array = DROPPED, None
                 self.live.remove(s)
                 account = call.accounts[0]
                 account.policy.remove(s)
-                account.used -= type.device_bytes
+                account.used -= size
+            else:
+                self.unreference(s)
         while self.abandoned_pins:
             self.unpin(*self.abandoned_pins.popleft())
 
