@@ -39,8 +39,9 @@ def inference(report, small):
         "accelbuf": None,
         "`device_put` loop": peers.hand_loop(weights),
         "`device_put` loop, embedding kept": peers.hand_loop(weights, keep_tables=True),
-        "`pinned_host`": peers.pinned_host(weights),
     }
+    if peers.has_pinned_host():
+        contenders["`pinned_host`"] = peers.pinned_host(weights)
     if peers.has_torch():
         contenders |= {
             "accelerate": peers.pytorch(weights, budget),

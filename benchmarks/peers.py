@@ -46,6 +46,11 @@ def hand_loop(weights, *, keep_tables=False):
     return run
 
 
+def has_pinned_host():
+    """On CPU, older JAX cannot compile a move between memory kinds, and may crash trying."""
+    return jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 10)
+
+
 def pinned_host(weights):
     """JAX's own offloading: layers live in `pinned_host`, and move inside the compiled call."""
     tables = jax.device_put(_tables(weights), jax.devices()[0])
