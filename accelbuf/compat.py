@@ -113,6 +113,15 @@ def takes_directly(dtype: np.dtype[Any]) -> bool:
     return bit_width(dtype) >= 8
 
 
+def can_rearrange(device: Device, dtype: np.dtype[Any]) -> bool:
+    """Whether compiled code may slice, broadcast and update arrays of `dtype`.
+
+    On CPU, JAX 0.7 writes past the end of a 2-bit result. Probing for that would corrupt the heap,
+    so this alone goes by version.
+    """
+    return jax.__version_info__ >= (0, 8) or bit_width(dtype) != 2 or not is_host_memory(device)
+
+
 def no_ambient_mesh(sharding: Sharding) -> AbstractContextManager[Any]:
     """Compiles for the devices of `sharding`, even under the caller's `jax.set_mesh`."""
     if hasattr(sharding, "mesh") or jax.sharding.get_abstract_mesh().empty:

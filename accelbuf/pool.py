@@ -172,7 +172,8 @@ class MemoryPool(Tabular):
         fill = fill.reshape(intake.fitted(fill.shape, shape))
         type = self._type(shape, element, device, tier, name)
         with deferred:
-            if tier is Residency.DEVICE and type.size and not type.is_sharded:
+            on_device = tier is Residency.DEVICE and type.size and not type.is_sharded
+            if on_device and compat.can_rearrange(type.devices[0], type.raw_dtype):
                 kernel = kernels.fill(type, kernels.beside(type, fill.shape, fill.dtype))
                 if kernel.peak_bytes <= self.budget:
                     (storage,) = launch(self._memory, kernel, [], [fill])

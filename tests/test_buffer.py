@@ -39,6 +39,7 @@ def test_every_dtype_keeps_its_bits_through_every_tier_and_write(pool, x64, name
         assert buffer.get_bytes_slice(5, 301) == values.tobytes()[5:306]
     assert_same_bits(buffer.device_buffer(), values)
     assert_same_bits(buffer[1::2, 5:].clone(), values[1::2, 5:])
+    assert_same_bits(pool.full(values.shape, 1, values.dtype), np.ones_like(values))
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1,)])

@@ -28,9 +28,13 @@ def can_compute_on(storage: Storage) -> bool:
     Across processes it may not, since residency differs between them. With explicit mesh axes it
     may not, since JAX then refuses most slicing.
     """
-    sharding = storage.type.sharding
-    usable = sharding.is_fully_addressable and not compat.has_explicit_axes(sharding)
-    return usable and storage.array is not None
+    type = storage.type
+    return (
+        storage.array is not None
+        and type.sharding.is_fully_addressable
+        and not compat.has_explicit_axes(type.sharding)
+        and compat.can_rearrange(type.devices[0], type.raw_dtype)
+    )
 
 
 def check_complete(storage: Storage) -> None:
