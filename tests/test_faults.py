@@ -125,6 +125,14 @@ def test_each_failure_in_turn_loses_nothing(workload, monkeypatch, point, lastin
     assert target > 0 or point == "host block"
 
 
+@pytest.fixture
+def ctrl_c():
+    """Python's own handler. A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @contextlib.contextmanager
 def interrupt_at(line):
     """Sends a real SIGINT just before the `line`th line of accelbuf's code to run."""
@@ -150,7 +158,7 @@ def interrupt_at(line):
 
 @pytest.mark.residency
 @pytest.mark.parametrize("count", [2, 6], ids=["whole", "cut"])
-def test_ctrl_c_anywhere_leaves_a_state_wholly_old_or_wholly_new(make_pool, count):
+def test_ctrl_c_anywhere_leaves_a_state_wholly_old_or_wholly_new(make_pool, ctrl_c, count):
     pool = make_pool(16 * KiB, host_budget=8 * KiB)
     state, handler = [pool.zeros(1024) for _ in range(count)], signal.getsignal(signal.SIGINT)
 
@@ -177,7 +185,7 @@ def test_ctrl_c_anywhere_leaves_a_state_wholly_old_or_wholly_new(make_pool, coun
     assert stopped > 300
 
 
-def test_ctrl_c_ends_a_long_call_soon(make_pool):
+def test_ctrl_c_ends_a_long_call_soon(make_pool, ctrl_c):
     pool = make_pool(16 * KiB)
     state = [pool.zeros(1024) for _ in range(6)]
     turns = ab.inplace(lambda s, n: (jax.lax.fori_loop(0, n, lambda _, s: bump(s)[0], s), None))
