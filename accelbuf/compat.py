@@ -105,6 +105,21 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def expand(equation: Any) -> Any:
+    """The jaxpr that a high-level equation stands for, or None for any other equation.
+
+    Newer JAX records some functions, such as `jnp.ldexp`, as one equation, and opens it only when
+    it compiles.
+    """
+    if equation.primitive.name != "call_hi_primitive" or equation.effects:
+        return None
+    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+        return None
+    call: Any = jax.jit(lambda *inputs: bind(equation.primitive, inputs, equation.params))
+    return call.trace(*avals[: len(equation.invars)]).lojax.jaxpr
+
+
 def takes_directly(dtype: np.dtype[Any]) -> bool:
     """Whether compiled code can be called on such arrays without going through `jax.jit`.
 

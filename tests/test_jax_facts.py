@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from accelbuf import compat
-from accelbuf.planning import axes
+from accelbuf.planning import axes, graph
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a fact about the CPU backend")
 
@@ -84,23 +84,15 @@ def test_a_scan_takes_constants_then_carries_then_stacked_inputs():
 
 
 def test_every_elementwise_function_of_jax_numpy_can_run_in_pieces():
-    def names(jaxpr):
-        for equation in compat.open_jaxpr(jaxpr)[0].eqns:
-            inner = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
-            yield from names(inner) if inner else [equation.primitive.name]
-
+    base = compat.single_device(jax.devices()[0])
     ufuncs = [n for n in dir(np) if isinstance(getattr(np, n), np.ufunc) and hasattr(jnp, n)]
     found = set()
     for name in (n for n in ufuncs if not getattr(np, n).signature and n not in ("gcd", "lcm")):
         for dtype in (np.float32, np.int32):
             try:
-                found.update(
-                    names(
-                        jax.make_jaxpr(getattr(jnp, name))(
-                            *[np.ones(3, dtype)] * getattr(np, name).nin
-                        )
-                    )
-                )
+                operands = [np.ones(3, dtype)] * getattr(np, name).nin
+                jaxpr = jax.make_jaxpr(getattr(jnp, name))(*operands)
             except (TypeError, ValueError):
                 continue  # not defined for this dtype
+            found.update(op.name for op in graph.graph_of(jaxpr, base).ops)
     assert len(found) > 40 and found <= set(axes.RULES)

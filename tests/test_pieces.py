@@ -84,6 +84,7 @@ LARGE = {
         [np.stack(layers(3))] * 6,
         random(4, 64),
     ),
+    "high_level_primitives": (lambda x: jnp.ldexp(*jnp.frexp(x * 3)), X),
     "scan_of_split_body": (
         lambda x: lax.map(lambda m: m * m.sum(), x),
         np.stack([X[:900], X[900:1800]]),

@@ -200,6 +200,8 @@ def _flatten(
             # JAX traces its own functions once, so their lines are those of the first caller.
             origin = compat.open_jaxpr(inner)[0].debug_info.func_src_info or ""
             results = _flatten(inner, operands, ops, base, source if "/jax/" in origin else site)
+        elif (inner := compat.expand(equation)) is not None:
+            results = _flatten(inner, operands, ops, base, source)
         else:
             results = [_value(variable.aval, base) for variable in equation.outvars]
             op = Op(name, operands, results, equation.primitive, params, equation.ctx, source)
