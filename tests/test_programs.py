@@ -75,6 +75,21 @@ def test_repeated_calls_keep_the_best_set_resident(make_pool):
     assert pool.stats().bytes_to_device <= 1.25 * (96 - 40) * 16 * KiB
 
 
+@pytest.mark.residency
+def test_steps_leave_room_for_a_table_that_fills_most_of_the_budget(make_pool):
+    def model(weights, table, x):
+        return mlp(weights, x)[-1] @ table
+
+    pool = make_pool(640 * KiB)
+    args = layers(24), random(64, 1920), random(128, 64)  # 384, 480 and 32 KiB
+    buffers = pool.put(args, residency="host")
+    for _ in range(3):
+        pool.reset_stats()
+        result = ab.jit(model)(*buffers)
+    np.testing.assert_allclose(result.to_host(), jax.jit(model)(*args), 1e-4, 1e-4)
+    assert pool.stats().bytes_to_device < args[1].nbytes
+
+
 def test_calls_of_every_kind_are_seen_through(make_pool):
     @jax.custom_vjp
     def block(weights, x):

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
-from accelbuf.planning.estimate import Lifetimes, Tally
+from accelbuf.planning.estimate import Lifetimes, Tally, footprint, operands
 from accelbuf.planning.graph import Op, Value
 
 # A step uploads at most this share of the budget. The next step's share is then uploaded while
@@ -11,13 +13,38 @@ from accelbuf.planning.graph import Op, Value
 _STREAMED_SHARE = 8
 
 
+class StepSize(NamedTuple):
+    """What a step should stay within, unless a single operation is larger."""
+
+    need: int
+    streamed: int
+
+
+def step_size(bundles: Sequence[Sequence[Op]], kept: Collection[Value], budget: int) -> StepSize:
+    """Half the budget; or less, if that lets a dominant input of those `kept` stay resident.
+
+    Otherwise a table that fills most of the budget would be evicted by the steps that do not read
+    it, and uploaded again on every call.
+    """
+    usual = StepSize(budget // 2, budget // _STREAMED_SHARE)
+    compiled = {tuple(bundle): operands(bundle) for bundle in bundles if _compiled(bundle)}
+    inputs = (value for values in compiled.values() for value in values if value in kept)
+    largest = max(inputs, key=attrgetter("nbytes"), default=None)
+    if largest is None or not budget // 2 < largest.nbytes <= budget * 7 // 8:
+        return usual
+    room = budget - largest.nbytes
+    if any(footprint(b) > room for b, values in compiled.items() if largest not in values):
+        return usual
+    return StepSize(room // 2, min(usual.streamed, room * 2 // 5))
+
+
 def groups(
-    bundles: Sequence[Sequence[Op]], keep: Collection[Value], limit: int, budget: int
+    bundles: Sequence[Sequence[Op]], keep: Collection[Value], size: StepSize, budget: int
 ) -> Iterator[list[Op]]:
-    """Divides the bundles into steps of about `limit` bytes at most. Python's ops stand alone."""
+    """Divides the bundles into steps of about `size` at most. Python's ops stand alone."""
     lifetimes = Lifetimes([op for bundle in bundles for op in bundle], keep)
     crossing = _crossing(bundles, lifetimes)
-    slack, start = budget // _STREAMED_SHARE, 0
+    (limit, slack), start = size, 0
     while start < len(bundles):
         tally, end = Tally(lifetimes), start
         most_need, most_streamed = limit, slack

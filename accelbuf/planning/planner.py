@@ -9,7 +9,7 @@ from accelbuf.memory.types import TensorType
 from accelbuf.planning.chains import Agenda, best_chain
 from accelbuf.planning.estimate import Lifetimes, footprint, operands
 from accelbuf.planning.graph import Graph, Op, Value, base_of, graph_of
-from accelbuf.planning.grouping import groups
+from accelbuf.planning.grouping import StepSize, groups, step_size
 from accelbuf.planning.lookups import row_lookup, selection
 from accelbuf.planning.ordering import bundle, ordered
 from accelbuf.planning.pieces import Split, split_chain, split_scan, stored
@@ -71,7 +71,7 @@ class _Planner:
                 if any(value.opaque for value in op.inputs + op.outputs):
                     need = sum(value.nbytes for value in graph.inputs + graph.outputs)
                     raise Unfit(op, need, "it uses a token or a reference, which cannot be stored")
-            steps = self._steps(self._rewritten(graph.ops, keep), keep, self._budget // 2)
+            steps = self._steps(self._rewritten(graph.ops, keep), keep)
         outputs = self._name(graph.outputs)
         types = [value.type for value in self._ids]
         return Program(inputs, steps, outputs, types, frozenset(self._name(list(consumed))))
@@ -98,12 +98,15 @@ class _Planner:
 
     # Cutting between operations.
 
-    def _steps(self, ops: list[Op], keep: Collection[Value], limit: int) -> list[Step]:
+    def _steps(
+        self, ops: list[Op], keep: Collection[Value], size: StepSize | None = None
+    ) -> list[Step]:
         producer = {value: op for op in ops for value in op.outputs}
         bundles = [bundle(op, producer) for op in ops if not op.glued]
+        size = size or step_size(bundles, self._protected, self._budget)
         uses = Lifetimes(ops, keep).uses
         steps: list[Step] = []
-        for group in groups(bundles, keep, limit, self._budget):
+        for group in groups(bundles, keep, size, self._budget):
             for op in group:
                 uses.subtract(set(op.inputs))
             later = {v for op in group for v in op.inputs + op.outputs if uses[v]}
@@ -117,10 +120,10 @@ class _Planner:
             elif (count := sum(not op.glued for op in group)) > 1:  # the estimate was low
                 middle = [i for i, op in enumerate(group) if not op.glued][count // 2 - 1] + 1
                 needed = later.union(operands(group[middle:]))
-                steps += self._steps(group[:middle], needed, limit)
-                steps += self._steps(group[middle:], later, limit)
+                steps += self._steps(group[:middle], needed, size)
+                steps += self._steps(group[middle:], later, size)
             else:
-                steps += self._steps(self._rewritten(group, later, step.peak_bytes), later, limit)
+                steps += self._steps(self._rewritten(group, later, step.peak_bytes), later, size)
         return steps
 
     # Rewriting the operations that do not fit by themselves.
