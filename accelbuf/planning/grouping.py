@@ -33,9 +33,11 @@ def step_size(bundles: Sequence[Sequence[Op]], kept: Collection[Value], budget: 
     if largest is None or not budget // 2 < largest.nbytes <= budget * 7 // 8:
         return usual
     room = budget - largest.nbytes
-    if any(footprint(b) > room for b, values in compiled.items() if largest not in values):
+    others = (footprint(bundle) for bundle, values in compiled.items() if largest not in values)
+    spare = room - max(others, default=0)  # for the uploads of this step and the next
+    if spare < 0:
         return usual
-    return StepSize(room // 2, min(usual.streamed, room * 2 // 5))
+    return StepSize(room * 7 // 8, min(usual.streamed, max(spare // 2, room // 3)))
 
 
 def groups(
