@@ -107,7 +107,8 @@ def budgets(report, small):
     )
     for name, style in zip(lines, ("--", ":"), strict=True):
         axes.axhline(times[name].median * 1e3, color="grey", linestyle=style, label=name)
-    axes.set(xlabel="budget, MiB", ylabel="ms per call", xlim=(0, None), ylim=(0, None))
+    top = 1.3e3 * max(each.high for each in times.values())  # with room for the legend
+    axes.set(xlabel="budget, MiB", ylabel="ms per call", xlim=(0, None), ylim=(0, top))
     axes.set_title(f"GPT-2 (475 MiB), 1×128 tokens, on {jax.devices()[0].device_kind}")
     axes.legend(frameon=False)
     report.plot = figure
