@@ -57,6 +57,17 @@ def test_the_demo_gives_one_text_however_it_is_run(capsys):
     assert re.search(r"Q8_0 changes the logits by at most 0\.0", capsys.readouterr().out)
 
 
+def test_the_examples_work_with_the_installed_tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    from examples.checkpoint import Checkpoint
+
+    tokenizer = Tokenizer(models.WordLevel({"more": 0, "memory": 1}, "more"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    model = Checkpoint(None, tokenizer)
+    assert (model.encode("more memory"), model.decode([1, 0])) == ([0, 1], "memory more")
+
+
 def test_the_demo_says_when_there_is_no_network(tmp_path):
     script = """
         from examples import checkpoint, demo, gpt2

@@ -70,10 +70,10 @@ def _index(path: Path) -> dict[str, Entry]:
     try:
         shards = dict(json.loads(data)["weight_map"])
         names = {shard: PureWindowsPath(shard) for shard in shards.values()}  # takes either slash
-    except (ValueError, TypeError, KeyError, RecursionError):
-        cause = (
-            safetensors.impostor(data[:512]) or "it is not JSON with a 'weight_map' of file names"
-        )
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = "it is not JSON with a 'weight_map' of file names"
+        cause += f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
+        cause = safetensors.impostor(data[:512]) or cause
         raise StorageError(f"{path} is not a shard index: {cause}.") from None
     contents = {}
     for shard, name in names.items():
