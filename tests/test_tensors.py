@@ -99,6 +99,18 @@ def test_dlpack_with_pytorch(pool, dtype):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+def test_decoding_is_right_when_fused_into_its_reader(pool, format):
+    def readers(q):
+        return [q.sum(), ((q - 1) ** 2).mean(0), q.max(1), q @ q[0], q.T @ q]
+
+    values = random(512, 512)
+    packed, decoded = ab.quantize(values, format, pool), reference(values, format)[1]
+    for at, wanted in enumerate(readers(decoded)):
+        got = ab.jit(lambda q, at=at: readers(q)[at])(packed)
+        np.testing.assert_allclose(got.to_host(), wanted, 1e-3, 1e-2)
+
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_packed_bytes_are_ggmls(pool, format):
     values = random(600, 2048) * np.logspace(-6, 1, 600, dtype=np.float32)[:, None]
     values[0], values[1], values[2, :64] = 0, -3, np.arange(-32, 32) + 0.5  # zeros, and ties

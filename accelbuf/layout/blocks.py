@@ -57,12 +57,14 @@ def unpack(packed: Any, format: str) -> Any:
     count = packed.shape[-1] // width
     blocks = packed.reshape(*packed.shape[:-1], count, width)
     bits = blocks[..., :1].astype(np.uint16) | blocks[..., 1:2].astype(np.uint16) << 8
+    # Codes stay unsigned until they are floats. On CPU, JAX 0.10 and later lose the sign of a cast
+    # from uint8 to int8 that is fused into a sum.
     if format == "Q4_0":
         pairs = blocks[..., 2:]
-        codes = xp.concatenate([pairs & 15, pairs >> 4], -1).astype(np.int8) - 8
+        codes, zero = xp.concatenate([pairs & 15, pairs >> 4], -1), 8
     else:
-        codes = blocks[..., width - BLOCK :].astype(np.int8)
-    values = codes.astype(np.float32) * bits.view(np.float16).astype(np.float32)
+        codes, zero = blocks[..., width - BLOCK :] ^ 128, 128
+    values = (codes.astype(np.float32) - zero) * bits.view(np.float16).astype(np.float32)
     return values.reshape(*packed.shape[:-1], count * BLOCK)
 
 
