@@ -52,7 +52,7 @@ def main(arguments=None):
         if options.q8:
             exact = ab.jit(gpt2.forward)(weights, np.array([prompt])).to_host()
             matrices = [name for name, w in weights.items() if w.ndim == 2]
-            for name in tqdm(matrices, "Quantising", leave=False):
+            for name in tqdm(matrices, "Quantising", leave=False, disable=None):
                 weights[name] = ab.quantize(weights[name], "Q8_0", pool)
             error = abs(ab.jit(gpt2.forward)(weights, np.array([prompt])).to_host() - exact).max()
             print(f"Q8_0 changes the logits by at most {error:.3f}; they span {np.ptp(exact):.1f}.")
@@ -62,7 +62,7 @@ def main(arguments=None):
         decode = by_layer if options.by_layer else ab.inplace(gpt2.decode)
         tokens, times = [], []
         stream = generate(decode, pool, weights, prompt, options.tokens)
-        for token in tqdm(stream, "Generating", options.tokens, leave=False):
+        for token in tqdm(stream, "Generating", options.tokens, leave=False, disable=None):
             tokens.append(token)
             times.append(time.perf_counter())
         print(f"\n{model.decode(prompt + tokens)}\n")
