@@ -102,7 +102,9 @@ class Pool(RuleBasedStateMachine):
     def view(self, data):
         buffer, mirror, base = self.pick(data)
         if base.size:
-            self.entries.append((*view_step(data.draw, buffer, mirror, base), base))
+            view, viewed = view_step(data.draw, buffer, mirror, base)
+            if view is not buffer:  # which is what a refused step returns
+                self.entries.append((view, viewed, base))
 
     @has_entries
     @rule(data=st.data(), by_rows=st.booleans())
