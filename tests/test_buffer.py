@@ -52,6 +52,13 @@ def test_empty_and_scalar_arrays(pool, tier, shape):
     assert_same_bits(buffer, np.full(shape, 2, np.float32))
 
 
+def test_a_donated_empty_array_is_given_up_like_any_other(pool):
+    given = jnp.zeros((0, 3))
+    buffer = pool.put(given, donate=True)
+    assert given.is_deleted()
+    assert_same_bits(ab.jit(jnp.negative)(buffer), np.zeros((0, 3), np.float32))
+
+
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_prng_keys(pool, tier, impl):
     keys = jax.random.split(jax.random.key(3, impl=impl), 6)

@@ -52,6 +52,7 @@ def create(
 def can_borrow(array: object, type: TensorType) -> bool:
     return (
         isinstance(array, jax.Array)
+        and array.size > 0  # an empty one has no block to take over, so would stay the caller's
         and array.sharding.is_equivalent_to(type.sharding, array.ndim)
         and array.sharding.memory_kind == type.sharding.memory_kind
     )
@@ -74,7 +75,7 @@ def borrow(memory: Memory, type: TensorType, array: jax.Array, name: str | None)
 def finish_donation(storages: Sequence[Storage], donors: Sequence[jax.Array]) -> None:
     """Takes over what is still borrowed, and deletes the donated arrays."""
     for storage in storages:
-        if storage.borrowed and storage.type.size:
+        if storage.borrowed:
             take_over(storage)
     kept = {id(storage.array) for storage in storages}
     for array in donors:
