@@ -151,7 +151,7 @@ def test_no_device_goes_over_its_budget(make_pool, on, monkeypatch):
 
 
 WORKER = """
-import sys, jax, numpy as np, pytest
+import os, sys, jax, numpy as np, pytest
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(
     "127.0.0.1:7777", 2, int(sys.argv[1]), coordinator_bind_address="127.0.0.1:7777",
@@ -167,7 +167,7 @@ with ab.MemoryPool("48KiB", host_budget="100KiB") as pool:
     values = np.arange(4000 * 16.0, dtype="f").reshape(4000, 16) % 7
     large = pool.put(values, device=NamedSharding(mesh, P(None, "x")), residency="disk")
     assert ab.jit(lambda a: (a + 1).sum())(large) == (values + 1).sum()
-print("agrees", sys.argv[1], flush=True)
+os.write(1, f"agrees {sys.argv[1]}".encode())  # one write, or the workers' words interleave
 """
 
 
