@@ -1,7 +1,8 @@
 """Control of accelerator memory for JAX: run a function over more data than the device holds."""
 
-from accelbuf.buffer import OwnedDeviceTensor, TPUTensorBuffer, is_array
-from accelbuf.cached import CachedTensor
+from accelbuf.buffers.buffer import OwnedDeviceTensor, TPUTensorBuffer, is_array
+from accelbuf.buffers.cached import CachedTensor
+from accelbuf.buffers.quantizing import quantize
 from accelbuf.dtypes import TPUDataType
 from accelbuf.errors import (
     AccelbufError,
@@ -14,12 +15,11 @@ from accelbuf.errors import (
 from accelbuf.formats.load import load
 from accelbuf.formats.save import save
 from accelbuf.layout.blocks import BlockQuantFact
-from accelbuf.memory.storage import Residency
+from accelbuf.memory.books.storage import Residency
 from accelbuf.notebook.extension import load_ipython_extension
 from accelbuf.notebook.report import reclaim, report
 from accelbuf.planning.program import FreeOp, TensorId
 from accelbuf.pool import MemoryPool
-from accelbuf.quantizing import quantize
 from accelbuf.run.freeing import free
 from accelbuf.run.jit import inplace, jit
 from accelbuf.run.plan import Plan, plan

@@ -14,28 +14,31 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from accelbuf import compat, intake
-from accelbuf.buffer import TPUTensorBuffer, tier_named
+from accelbuf import compat
+from accelbuf.buffers import intake
+from accelbuf.buffers.buffer import TPUTensorBuffer, tier_named
+from accelbuf.buffers.scope import Scope
 from accelbuf.compat import Device
 from accelbuf.dtypes import HostArray, canonical
 from accelbuf.errors import OutOfBudgetError, UsageError
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout, checked_shape
-from accelbuf.memory import kernels, limits, placing, reading
-from accelbuf.memory.host import HostTier
+from accelbuf.memory import limits
+from accelbuf.memory.books.state import Memory, everywhere
+from accelbuf.memory.books.storage import Residency, Storage
+from accelbuf.memory.device import kernels
+from accelbuf.memory.device.launch import bring_in, launch
 from accelbuf.memory.interrupts import deferred
-from accelbuf.memory.launch import bring_in, launch
-from accelbuf.memory.media import Source
-from accelbuf.memory.spill import SpillFile
-from accelbuf.memory.state import Memory, everywhere
-from accelbuf.memory.storage import Residency, Storage
-from accelbuf.memory.types import TensorType, local_devices, placement, spread, tensor_type
+from accelbuf.memory.operations import placing, reading
+from accelbuf.memory.tiers.host import HostTier
+from accelbuf.memory.tiers.media import Source
+from accelbuf.memory.tiers.spill import SpillFile
 from accelbuf.render.progress import counted
 from accelbuf.render.stats import Stats, pool_table
 from accelbuf.render.table import Table, Tabular
 from accelbuf.render.timeline import Event, Timeline
-from accelbuf.scope import Scope
 from accelbuf.sizes import format_size, parse_size, suggest_size
+from accelbuf.tensor_type import TensorType, local_devices, placement, spread, tensor_type
 from accelbuf.trees import call_site, dotted, per_leaf
 
 _pools: weakref.WeakValueDictionary[str, MemoryPool] = weakref.WeakValueDictionary()

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat import Device
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import inplace, jit

@@ -11,7 +11,7 @@ import optax
 from matplotlib.figure import Figure
 
 import accelbuf as ab
-from accelbuf.memory import moves
+from accelbuf.memory.device import moves
 from benchmarks import peers
 from benchmarks.harness import MiB, race
 from examples import checkpoint, demo, gpt2, kmeans

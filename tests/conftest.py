@@ -8,8 +8,9 @@ from hypothesis import HealthCheck, settings
 
 import accelbuf as ab
 from accelbuf import compat
-from accelbuf.memory import interrupts, moves
-from accelbuf.memory.state import everywhere
+from accelbuf.memory import interrupts
+from accelbuf.memory.books.state import everywhere
+from accelbuf.memory.device import moves
 from support import ROOT
 
 jax.config.update("jax_num_cpu_devices", 4)

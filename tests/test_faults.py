@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import accelbuf as ab
-from accelbuf.memory import launch, ledger, moves
+from accelbuf.memory.books import ledger
+from accelbuf.memory.device import launch, moves
 from support import KiB, LiveBytes, assert_same_bits, random, run_python
 
 EXHAUSTED = "RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes."

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from accelbuf import compat
-from accelbuf.planning import axes, graph
+from accelbuf.planning import graph
+from accelbuf.planning.splitting import axes
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a fact about the CPU backend")
 

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from strategies import view_step
 
 import accelbuf as ab
-from accelbuf.memory import ledger
+from accelbuf.memory.books import ledger
 from support import KiB, LiveBytes, assert_same_bits, spill_file_bytes
 
 SHAPES = st.sampled_from([(32, 32), (1024,), (16, 8, 16), (6,), (0, 3), (), (96, 64)])

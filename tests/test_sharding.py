@@ -59,10 +59,10 @@ def test_load_reads_each_shards_part_only(pool, on, tmp_path, monkeypatch):
     w, sizes, read = (
         ab.load(tmp_path / "f", pool, device=on(("x", "y")))["w"],
         [],
-        ab.memory.files.read_at,
+        ab.memory.tiers.files.read_at,
     )
     monkeypatch.setattr(
-        ab.memory.files, "read_at", lambda *a: sizes.append(a[2].nbytes) or read(*a)
+        ab.memory.tiers.files, "read_at", lambda *a: sizes.append(a[2].nbytes) or read(*a)
     )
     w.move_to("device")
     assert sizes == [4 * KiB] * 4

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import accelbuf as ab
-from accelbuf.memory import ledger, room
+from accelbuf.memory.books import ledger
+from accelbuf.memory.device import admission
 from support import KiB, in_threads, run_python
 
 
@@ -77,7 +78,7 @@ def test_a_thread_waits_for_anothers_pin_but_not_for_ever(make_pool, monkeypatch
             return
         pinned.wait()
         with monkeypatch.context() as patch, pytest.raises(ab.OutOfBudgetError, match="pinned"):
-            patch.setattr(room, "PIN_PATIENCE", 0.1)
+            patch.setattr(admission, "PIN_PATIENCE", 0.1)
             pool.zeros(8)
         done.set()
         assert pool.zeros(1024).size == 1024

@@ -12,7 +12,7 @@ from strategies import view_step
 import accelbuf as ab
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
-from accelbuf.memory import media
+from accelbuf.memory.tiers import media
 from support import LiveBytes, MiB, assert_close, assert_same_bits, compilations, random
 
 SHAPES = st.sampled_from([(24,), (4, 6), (2, 3, 4), (6, 1, 10), (200,)])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from accelbuf.dtypes import Shape
 from accelbuf.layout.element import Element
-from accelbuf.memory.media import Sequential
+from accelbuf.memory.tiers.media import Sequential
 
 
 class Entry(NamedTuple):

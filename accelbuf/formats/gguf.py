@@ -12,8 +12,8 @@ from accelbuf.errors import StorageError
 from accelbuf.formats.entry import Entry
 from accelbuf.layout.blocks import BLOCK_BYTES, unpack
 from accelbuf.layout.element import Element
-from accelbuf.memory.files import FileRegion, OpenFile
-from accelbuf.memory.media import CHUNK, Sequential
+from accelbuf.memory.tiers.files import FileRegion, OpenFile
+from accelbuf.memory.tiers.media import CHUNK, Sequential
 
 MAGIC = b"GGUF"
 _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)

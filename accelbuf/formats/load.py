@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from accelbuf.buffer import TPUTensorBuffer, is_array
+from accelbuf.buffers.buffer import TPUTensorBuffer, is_array
 from accelbuf.dtypes import canonical, is_float
 from accelbuf.errors import DTypeError, LayoutError, StorageError
 from accelbuf.formats.entry import Entry
 from accelbuf.formats.gguf import unpacked
 from accelbuf.formats.locating import find_entries
 from accelbuf.layout.element import Element
-from accelbuf.memory import placing
-from accelbuf.memory.files import Cast
+from accelbuf.memory.books.storage import Residency
 from accelbuf.memory.interrupts import deferred
-from accelbuf.memory.storage import Residency
+from accelbuf.memory.operations import placing
+from accelbuf.memory.tiers.files import Cast
 from accelbuf.pool import MemoryPool
 from accelbuf.run.arguments import is_number
 from accelbuf.trees import dotted, per_leaf

@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from accelbuf.errors import MissingFileError, StorageError
 from accelbuf.formats import gguf, safetensors
 from accelbuf.formats.entry import Entry
-from accelbuf.memory.files import OpenFile
+from accelbuf.memory.tiers.files import OpenFile
 
 
 def find_entries(path: Path) -> dict[str, Entry]:

@@ -13,8 +13,8 @@ from accelbuf.errors import StorageError
 from accelbuf.formats.entry import Entry
 from accelbuf.layout.blocks import BLOCK, BLOCK_BYTES
 from accelbuf.layout.element import Element
-from accelbuf.memory.files import Cast, FileRegion, OpenFile
-from accelbuf.memory.media import Sequential
+from accelbuf.memory.tiers.files import Cast, FileRegion, OpenFile
+from accelbuf.memory.tiers.media import Sequential
 
 LARGEST_HEADER = 100_000_000  # bytes, as in the reference implementation
 _MOST_AXES = 32

@@ -11,17 +11,17 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from accelbuf import intake
-from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.buffers import intake
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import HostArray, Shape, canonical
 from accelbuf.errors import AccelbufError, StorageError, UsageError
 from accelbuf.formats.safetensors import encode_header, stored_form
 from accelbuf.layout.element import Element
-from accelbuf.memory import reading
-from accelbuf.memory.media import chunks, part_of
-from accelbuf.memory.types import Box
+from accelbuf.memory.operations import reading
+from accelbuf.memory.tiers.media import chunks, part_of
 from accelbuf.render.progress import progress
 from accelbuf.run.arguments import is_number
+from accelbuf.tensor_type import Box
 from accelbuf.trees import dotted
 
 Tensor = tuple[Shape, Element, Callable[[Box], HostArray]]

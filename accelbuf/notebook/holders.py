@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.pool import MemoryPool
 
 TRACEBACK = "the last traceback"

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 from jax.extend.backend import backends
 
-from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import Shape
-from accelbuf.memory.host import PINNED_HOST
-from accelbuf.memory.state import everywhere
+from accelbuf.memory.books.state import everywhere
+from accelbuf.memory.tiers.host import PINNED_HOST
 from accelbuf.notebook import holders
 from accelbuf.render.table import Table, Tabular
 from accelbuf.sizes import format_size

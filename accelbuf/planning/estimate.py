@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 
-from accelbuf.planning.axes import ELEMENTWISE, REDUCTIONS
 from accelbuf.planning.graph import Op, Value
+from accelbuf.planning.splitting.axes import ELEMENTWISE, REDUCTIONS
 
 
 class Lifetimes:

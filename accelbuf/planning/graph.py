@@ -15,7 +15,7 @@ from jax.sharding import Sharding
 
 from accelbuf import compat
 from accelbuf.layout.element import Element
-from accelbuf.memory.types import TensorType, spread, tensor_type
+from accelbuf.tensor_type import TensorType, spread, tensor_type
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _BARRIERS = {"jit", "remat2", "checkpoint"}  # calls that matter to XLA, so are opened only to cut

@@ -11,8 +11,8 @@ Heavy operations and those with effects keep the order that the user wrote. Arou
 from collections import Counter
 from dataclasses import replace
 
-from accelbuf.planning.axes import ELEMENTWISE, REDUCTIONS
 from accelbuf.planning.graph import Graph, Op, Value, identity
+from accelbuf.planning.splitting.axes import ELEMENTWISE, REDUCTIONS
 
 CONTROL = frozenset({"scan", "while", "cond"})
 _FREE = frozenset({"broadcast_in_dim", "iota", "transpose", "reshape", "squeeze", "decode_blocks"})

@@ -5,17 +5,17 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from accelbuf.memory.types import TensorType
-from accelbuf.planning.chains import Agenda, best_chain
 from accelbuf.planning.estimate import Lifetimes, footprint, operands
 from accelbuf.planning.graph import Graph, Op, Value, base_of, graph_of
 from accelbuf.planning.grouping import StepSize, groups, step_size
-from accelbuf.planning.lookups import row_lookup, selection
 from accelbuf.planning.ordering import bundle, ordered
-from accelbuf.planning.pieces import Split, split_chain, split_scan, stored
 from accelbuf.planning.program import Branch, Compute, Cost, Loop, Program, Step, TensorId, While
 from accelbuf.planning.shardings import placed
+from accelbuf.planning.splitting.chains import Agenda, best_chain
+from accelbuf.planning.splitting.lookups import row_lookup, selection
+from accelbuf.planning.splitting.pieces import Split, split_chain, split_scan, stored
 from accelbuf.sizes import KiB, MiB
+from accelbuf.tensor_type import TensorType
 
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
 """The cost of a graph as one step, given which of its inputs may be donated."""

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from accelbuf.errors import UsageError
-from accelbuf.memory.types import TensorType
 from accelbuf.planning.graph import Graph
+from accelbuf.tensor_type import TensorType
 
 
 @dataclass(frozen=True, slots=True)

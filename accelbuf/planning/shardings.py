@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from accelbuf import compat
-from accelbuf.memory.types import TensorType
-from accelbuf.planning.axes import ways_of
 from accelbuf.planning.graph import Graph, Op, Value, identity
+from accelbuf.planning.splitting.axes import ways_of
+from accelbuf.tensor_type import TensorType
 
 
 def placed(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Graph:

@@ -9,7 +9,7 @@ from jax import lax
 from accelbuf.dtypes import is_float
 from accelbuf.layout.strided import Axis, Layout
 from accelbuf.planning.graph import Graph, Op, Value
-from accelbuf.planning.pieces import spliced
+from accelbuf.planning.splitting.pieces import spliced
 
 _REDUCERS = {"reduce_sum": lax.add, "reduce_max": lax.max, "reduce_min": lax.min}
 

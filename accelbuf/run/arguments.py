@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from accelbuf import intake
-from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.buffers import intake
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import canonical
 from accelbuf.errors import UsageError
 from accelbuf.layout.element import Element
-from accelbuf.memory.types import TensorType, local_devices, placement, spread, tensor_type
 from accelbuf.planning.windows import Window, windows_of
+from accelbuf.tensor_type import TensorType, local_devices, placement, spread, tensor_type
 from accelbuf.trees import dotted
 
 NUMBERS = (int, float, complex)

@@ -10,30 +10,30 @@ from typing import Any
 import jax
 import numpy as np
 
-from accelbuf import intake
-from accelbuf.buffer import TPUTensorBuffer, check_writable
+from accelbuf.buffers import intake
+from accelbuf.buffers.buffer import TPUTensorBuffer, check_writable
 from accelbuf.errors import StateError, UsageError
-from accelbuf.memory import placing, reading
-from accelbuf.memory.compiling import Executable
-from accelbuf.memory.host import JaxCopy
+from accelbuf.execution.dry_run import DryRun, Imagined
+from accelbuf.execution.executor import Executor
+from accelbuf.execution.machine import Cell
+from accelbuf.execution.walk import Walk
+from accelbuf.memory.books.state import Memory
+from accelbuf.memory.books.storage import Residency, Storage
+from accelbuf.memory.device.admission import PIN_PATIENCE, check_usable, refusal
+from accelbuf.memory.device.compiling import Executable
+from accelbuf.memory.device.launch import launch, launch_small
 from accelbuf.memory.interrupts import deferred
-from accelbuf.memory.launch import launch, launch_small
-from accelbuf.memory.media import InMemory
-from accelbuf.memory.room import PIN_PATIENCE, check_usable, refusal
-from accelbuf.memory.state import Memory
-from accelbuf.memory.storage import Residency, Storage
-from accelbuf.memory.types import TensorType, local_devices
-from accelbuf.planning.dry_run import DryRun, Imagined
-from accelbuf.planning.machine import Cell
+from accelbuf.memory.operations import placing, reading
+from accelbuf.memory.tiers.host import JaxCopy
+from accelbuf.memory.tiers.media import InMemory
 from accelbuf.planning.program import Program
-from accelbuf.planning.walk import Walk
 from accelbuf.pool import MemoryPool
 from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role, plain_argument
-from accelbuf.run.executor import Executor
 from accelbuf.run.programs import Form, Programs
 from accelbuf.run.tracing import Trace
 from accelbuf.run.views import raw_layout, route
+from accelbuf.tensor_type import TensorType, local_devices
 from accelbuf.trees import call_site
 
 _MOST_VARIANTS = 16

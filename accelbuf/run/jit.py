@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from accelbuf import compat, intake
-from accelbuf.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf import compat
+from accelbuf.buffers import intake
+from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
 from accelbuf.errors import UsageError
 from accelbuf.pool import MemoryPool
 from accelbuf.run.arguments import Chosen, Leaf, describe, signature, with_statics

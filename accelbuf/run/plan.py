@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from accelbuf import compat
-from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.execution.dry_run import DryRun, Figures, Imagined
+from accelbuf.execution.walk import Walk
 from accelbuf.memory import limits
-from accelbuf.memory.types import local_devices, placement, spread, tensor_type
-from accelbuf.planning.dry_run import DryRun, Figures, Imagined
 from accelbuf.planning.program import (
     Branch,
     Compute,
@@ -23,7 +23,6 @@ from accelbuf.planning.program import (
     TensorId,
     While,
 )
-from accelbuf.planning.walk import Walk
 from accelbuf.render.table import Table, Tabular
 from accelbuf.run.arguments import describe, with_statics
 from accelbuf.run.call import imagined, make_cells
@@ -32,6 +31,7 @@ from accelbuf.run.programs import Form, Programs
 from accelbuf.run.tracing import trace_call
 from accelbuf.run.views import raw_layout, route
 from accelbuf.sizes import format_size, parse_size
+from accelbuf.tensor_type import local_devices, placement, spread, tensor_type
 
 
 class Plan(Tabular):

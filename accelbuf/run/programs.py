@@ -13,9 +13,8 @@ from accelbuf import compat
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.layout.element import Element
 from accelbuf.layout.lowering import Lowering
-from accelbuf.memory import kernels
-from accelbuf.memory.compiling import Executable, compile_function, infer_shardings
-from accelbuf.memory.types import TensorType, spread, tensor_type
+from accelbuf.memory.device import kernels
+from accelbuf.memory.device.compiling import Executable, compile_function, infer_shardings
 from accelbuf.planning.estimate import footprint
 from accelbuf.planning.graph import Graph, base_of
 from accelbuf.planning.ordering import CONTROL, bundle, ordered
@@ -26,6 +25,7 @@ from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role
 from accelbuf.run.tracing import Trace
 from accelbuf.sizes import format_size, suggest_size
+from accelbuf.tensor_type import TensorType, spread, tensor_type
 
 _MOST_COMPILED = 256
 _ENDLESS = 2**60

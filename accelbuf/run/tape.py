@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from accelbuf import intake
-from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.buffers import intake
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import BufferFreedError, DTypeError, LayoutError, StateError, UsageError
-from accelbuf.memory.types import TensorType, spread
 from accelbuf.planning.graph import graph_of
 from accelbuf.planning.program import FreeOp, TensorId
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import jit
+from accelbuf.tensor_type import TensorType, spread
 from accelbuf.trees import call_site
 
 _owners = itertools.count(1)

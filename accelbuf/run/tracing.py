@@ -8,10 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from accelbuf import intake
-from accelbuf.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf.buffers import intake
+from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
 from accelbuf.errors import UsageError
-from accelbuf.memory.types import TensorType, tensor_type
 from accelbuf.planning.graph import IDENTITY, Graph, Value, graph_of
 from accelbuf.planning.windows import Window, without_window
 from accelbuf.run.arguments import (
@@ -22,6 +21,7 @@ from accelbuf.run.arguments import (
     is_plain_array,
     without_statics,
 )
+from accelbuf.tensor_type import TensorType, tensor_type
 from accelbuf.trees import dotted
 
 _LARGEST_EMBEDDED = 4096  # bytes; a larger closed-over array is an argument, and is counted

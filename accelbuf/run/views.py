@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from accelbuf import compat
-from accelbuf.buffer import TPUTensorBuffer
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import HostArray
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
-from accelbuf.memory import reading
-from accelbuf.memory.types import TensorType
+from accelbuf.memory.operations import reading
 from accelbuf.planning.windows import Window
 from accelbuf.run.programs import Form
+from accelbuf.tensor_type import TensorType
 
 
 class Route(NamedTuple):

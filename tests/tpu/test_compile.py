@@ -13,8 +13,8 @@ from accelbuf import compat
 from accelbuf.layout.element import Element
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
-from accelbuf.memory import kernels
-from accelbuf.memory.types import tensor_type
+from accelbuf.memory.device import kernels
+from accelbuf.tensor_type import tensor_type
 from examples import gpt2, kmeans
 
 MiB, GiB = 2**20, 2**30

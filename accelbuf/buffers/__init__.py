@@ -1,0 +1,1 @@
+"""What users hold: buffers, their views and scopes, and the conversion of callers' values."""

@@ -1,0 +1,350 @@
+"""`TPUTensorBuffer`: the operations on a handle that touch its data."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any, Protocol, Self, runtime_checkable
+
+import jax
+import numpy as np
+
+from accelbuf import compat
+from accelbuf.buffers import intake
+from accelbuf.buffers.handle import Handle
+from accelbuf.dtypes import HostArray, Shape, TPUDataType
+from accelbuf.errors import BadIndexError, DTypeError, LayoutError, StateError, UsageError
+from accelbuf.layout.blocks import BlockQuantFact
+from accelbuf.layout.strided import Layout, integers
+from accelbuf.memory.books.storage import Residency, Storage
+from accelbuf.memory.device.admission import check_usable
+from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.operations import placing, reading, writing
+from accelbuf.render.table import Table
+from accelbuf.sizes import format_size
+from accelbuf.tensor_type import TensorType, placement
+from accelbuf.trees import call_site
+
+TRANSFORMED = (
+    "JAX's transformations cannot see through buffers. Put them inside: write "
+    "ab.jit(jax.grad(f)) or ab.jit(jax.vmap(f)), not jax.grad(ab.jit(f))."
+)
+
+
+@runtime_checkable
+class OwnedDeviceTensor(Protocol):
+    """What buffers, views, quantised buffers and cached tensors have in common."""
+
+    @property
+    def datum_type(self) -> TPUDataType: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def strides(self) -> Shape: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def opaque_fact(self) -> BlockQuantFact | None: ...
+    def reshaped(self, shape: Any, *, copy: bool | None = None) -> OwnedDeviceTensor: ...
+    def restrided(self, strides: Any) -> OwnedDeviceTensor: ...
+    def get_bytes_slice(self, offset: int, length: int) -> bytes: ...
+    def device_buffer(self) -> jax.Array: ...
+    def to_host(self) -> HostArray: ...
+    def clone(self) -> OwnedDeviceTensor: ...
+
+
+class TPUTensorBuffer(Handle):
+    """An array in a pool, or a view of one. It is a pytree leaf, and `ab.jit` computes on it."""
+
+    __slots__ = ()
+
+    # Reading.
+
+    def to_host(self) -> HostArray:
+        """A new NumPy array of the values. Waits for them, and moves nothing between tiers."""
+        storage = self._use()
+        return storage.type.element.decode_on_host(reading.to_host(storage, self._raw))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise UsageError("A buffer's values are always copied out. Leave out copy=False.")
+        return np.asarray(self.to_host(), dtype)
+
+    def device_buffer(self) -> jax.Array:
+        """A copy that is the caller's own: inside the budget while it is made, then outside."""
+        storage = self._use()
+        if self._layout:
+            reading.check_complete(storage)
+        return reading.hand_out(storage, self._raw, self._type)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if options.get("copy") is False:
+            raise BufferError("A buffer is always exported as a copy. Leave out copy=False.")
+        return self.device_buffer().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        with jax.default_device(self._storage.type.devices[0]):
+            return jax.device_put(np.uint8(0)).__dlpack_device__()
+
+    @property
+    def __jax_array__(self) -> Any:
+        # JAX looks for this just before it refuses an argument: the one chance to say why.
+        if intake.tracing.get():
+            raise self._closed_over()
+        if compat.is_transforming():
+            raise UsageError(TRANSFORMED)
+        raise AttributeError("__jax_array__")
+
+    def get_bytes_slice(self, offset: int, length: int) -> bytes:
+        """Bytes of the storage, little-endian, whatever the view. Only that range moves."""
+        storage = self._use()
+        start, length = integers((offset, length), "A byte range")
+        if start < 0 or length < 0 or start + length > storage.type.nbytes:
+            raise LayoutError(
+                f"Bytes {start} to {start + length} are out of bounds for buffer {storage}, which "
+                f"has {storage.type.nbytes}."
+            )
+        width = storage.type.raw_dtype.itemsize
+        first, end = start // width, -(-(start + length) // width)
+        parts = Layout.dense(storage.type.raw_shape).runs(first, end)
+        data = b"".join(reading.to_host(storage, part).tobytes() for part in parts)
+        return data[start % width :][:length]
+
+    def block_until_ready(self) -> Self:
+        """Waits until the values exist. Raises if the call that makes them failed."""
+        placing.await_values(self._use())
+        return self
+
+    # Copies and views.
+
+    def clone(self) -> TPUTensorBuffer:
+        """An independent, dense buffer: on the device if this one is and it fits, else below."""
+        return self._copied(self._type)
+
+    def _copied(self, type: TensorType) -> TPUTensorBuffer:
+        storage = self._use()
+        if self._layout or type is not storage.type:
+            reading.check_complete(storage)
+        tier = None if storage.residency is Residency.HOST else storage.residency
+        if tier is Residency.DEVICE and type.device_bytes > storage.memory.budget // 2:
+            tier = None
+        with deferred:
+            made = reading.copy_view(storage, self._raw, type, tier)
+            made.name = storage.name
+            return TPUTensorBuffer(self._pool, made)
+
+    def __deepcopy__(self, memo: Any) -> TPUTensorBuffer:
+        return self.clone()
+
+    def __copy__(self) -> TPUTensorBuffer:
+        return self.clone()
+
+    def __reduce__(self) -> Any:
+        return self._pool._pickled(self)
+
+    def reshaped(self, shape: Any, *, copy: bool | None = None) -> TPUTensorBuffer:
+        """The elements in row-major order as `shape`: a view where NumPy gives one, else a copy."""
+        target = self._view.resolved(shape)
+        layout = None if copy else self._view.reshaped(target)
+        if layout is not None:
+            return self._viewed(layout)
+        if copy is False:
+            raise LayoutError(
+                f"Shape {self.shape} with strides {self.strides} cannot be viewed as {target}. "
+                "Leave out copy=False to get a copy."
+            )
+        self._storage.type.element.raw_layout(Layout.dense(target))  # refuses to split a block
+        return self._copied(self._type.shaped(target))
+
+    def __getitem__(self, index: Any) -> TPUTensorBuffer:
+        """A view by NumPy's basic indexing, or a new buffer of the rows in an integer array."""
+        if (rows := self._rows(index)) is None:
+            return self._viewed(self._view.indexed(index))
+        storage, whole = self._use(), self._type
+        type = whole.shaped(rows.shape + whole.shape[1:], (None,) * rows.ndim + whole.spec[1:])
+        tier = Residency.DEVICE if type.device_bytes <= storage.memory.budget // 2 else None
+        with deferred:
+            return TPUTensorBuffer(
+                self._pool, reading.copy_rows(storage, self._raw, rows, type, tier)
+            )
+
+    def __iter__(self) -> Iterator[TPUTensorBuffer]:
+        return (self[row] for row in range(len(self)))
+
+    def _rows(self, index: Any) -> HostArray | None:
+        if isinstance(index, tuple) and index:  # `buf[rows, :]` and `buf[rows, ...]` say no more
+            rest = index[1:]
+            whole = [
+                item is ... or (isinstance(item, slice) and item == slice(None)) for item in rest
+            ]
+            index = index[0] if all(whole) and len(index) <= self.ndim + 1 else None
+        is_array = intake.is_foreign_array(index) and getattr(index, "ndim", None) != 0
+        if not (is_array or isinstance(index, list | range)):
+            return None
+        if self.opaque_fact and self.ndim < 2:
+            raise BadIndexError(f"{self!r} has no rows, only blocks. Index it inside ab.jit.")
+        return intake.row_numbers(index, self.shape)
+
+    # Writing.
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Writes in place, in the tier that holds the data. Every view sees it."""
+        storage = self._use()
+        element = storage.type.element
+        rows = self._rows(index)
+        layout = self._view if rows is not None else self._view.indexed(index)
+        check_writable(storage)
+        if layout.overlaps():
+            raise LayoutError(
+                f"A view of shape {layout.shape} and strides {layout.strides} overlaps itself, so "
+                "a write to it is ambiguous. Write to the buffer that it views, or to a clone()."
+            )
+        target = layout.shape if rows is None else rows.shape + layout.shape[1:]
+        source = value if isinstance(value, TPUTensorBuffer) else None
+        with deferred, contextlib.ExitStack() as cleanup:
+            values: writing.Values
+            if source is not None and rows is None and self._can_take_directly(source):
+                # A copy first, so that the source may overlap the target, as in NumPy.
+                dense = source._view.reshaped(intake.fitted(source.shape, target))
+                assert dense is not None
+                type = source._storage.type.viewed(dense)
+                values = reading.copy_view(
+                    source._use(), element.raw_layout(dense), type, Residency.DEVICE
+                )
+                cleanup.callback(placing.release, values)
+            else:
+                values = self._host_values(source, value, target, rows)
+            if layout.size and (rows is None or rows.size):
+                flat = None if rows is None else rows.reshape(-1)
+                writing.write(storage, element.raw_layout(layout), values, flat)
+
+    def _can_take_directly(self, source: TPUTensorBuffer) -> bool:
+        mine, theirs = self._storage, source._storage
+        return (
+            reading.can_compute_on(mine)
+            and theirs.memory is mine.memory
+            and theirs.type.devices == mine.type.devices
+            and (source.dtype, source.opaque_fact) == (self.dtype, None)
+            and mine.type.device_bytes + source._type.device_bytes <= mine.memory.budget
+        )
+
+    def _host_values(
+        self, source: TPUTensorBuffer | None, value: Any, target: Shape, rows: HostArray | None
+    ) -> writing.Values:
+        type = self._storage.type
+        if source is not None:
+            value = (
+                source.device_buffer() if source._storage.type.element.is_key else source.to_host()
+            )
+        values = intake.assigned(value, type.element, "The value written")
+        given = values.shape[: values.ndim - len(type.raw_shape) + len(type.shape)]
+        shape = type.element.raw_shape(intake.fitted(given, target))
+        as_it_is = rows is None and shape == values.shape and not type.is_sharded
+        if as_it_is and isinstance(values, jax.Array) and values.devices() == set(type.devices):
+            return values
+        values = np.asarray(values).reshape(shape)
+        if rows is None:
+            return values
+        spread = np.broadcast_to(values, type.element.raw_shape(target))
+        return spread.reshape(rows.size, *spread.shape[rows.ndim :])
+
+    # Residency.
+
+    def move_to(self, target: Any) -> Self:
+        """Moves the storage to a residency, a device or a sharding. Blocks, and may evict."""
+        storage = self._use()
+        with deferred:
+            if isinstance(target, str):
+                placing.move(storage, tier_named(target))
+            else:
+                placing.relocate(storage, placement(target))
+        return self
+
+    def prefetch(self) -> Self:
+        """Starts an upload in the background. If it fails, the buffer stays where it is."""
+        self._pool._prefetch(self._use())
+        return self
+
+    def pinned(self) -> contextlib.AbstractContextManager[jax.Array]:
+        """Keeps the storage on the device, and lends its array until the scope ends or a write."""
+        return _Pin(self)
+
+    def as_ptr(self) -> int:
+        """The device address of the storage. Given only inside `pinned()`, where it is stable."""
+        storage = self._use()
+        if not storage.pins or storage.type.is_sharded:
+            raise StateError(
+                f"Buffer {storage} has one stable address only if it is on one device and pinned. "
+                "Call as_ptr() inside `with buffer.pinned():`."
+            )
+        return operator.index(placing.lend(storage).unsafe_buffer_pointer())
+
+    def free(self) -> None:
+        """Gives the memory back to JAX now, ending every view. Freeing a view ends only that."""
+        fate = f"was freed at {call_site()}"
+        if self._layout is None:
+            placing.free(self._storage, fate)
+        elif not self._storage.memory.forked:
+            self._end(fate)
+
+    def _repr_html_(self) -> str:
+        facts = [str(self._storage.type.element), str(self.shape), format_size(self.size_bytes)]
+        devices = ", ".join(map(str, self._storage.type.devices))
+        title = f"TPUTensorBuffer {self.name or self.buffer_id}" + (
+            " (view)" if self._layout else ""
+        )
+        columns = ["dtype", "shape", ">size", "residency", "device"]
+        return Table(title, columns, [[*facts, self.residency, devices]]).html()
+
+
+class _Pin:
+    _threads: tuple[int, ...] = ()  # set here, since Ctrl-C can end `__init__` before `__del__`
+
+    def __init__(self, buffer: TPUTensorBuffer) -> None:
+        self._buffer = buffer
+
+    def __enter__(self) -> jax.Array:
+        storage = self._buffer._use()
+        try:
+            with deferred:
+                self._threads += (placing.pin(storage),)
+                array = placing.lend(storage)
+            element = storage.type.element
+            values: jax.Array = element.decode(array) if element.is_key else array
+        except BaseException:
+            self.__exit__()
+            raise
+        return values
+
+    def __exit__(self, *exception: object) -> None:
+        with deferred:
+            if self._threads:
+                thread, self._threads = self._threads[-1], self._threads[:-1]
+                placing.unpin(self._buffer._storage, thread)
+
+    def __del__(self) -> None:
+        # Ctrl-C can land just outside `__enter__` or `__exit__`, where no handler can undo the pin.
+        for thread in self._threads:
+            self._buffer._storage.memory.abandoned_pins.append((self._buffer._storage, thread))
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is a buffer or an array. A filter for `eqx.partition` and its like."""
+    return isinstance(value, TPUTensorBuffer | jax.Array | np.ndarray | np.generic)
+
+
+def check_writable(storage: Storage) -> None:
+    check_usable(storage.memory, storage)
+    if storage.read_only:
+        raise StateError(f"Buffer {storage} {storage.read_only}.")
+    if storage.type.element.format:
+        raise DTypeError(
+            f"Buffer {storage} is packed, so it cannot be changed. Quantize new values."
+        )
+
+
+def tier_named(name: Any) -> Residency:
+    if name not in (Residency.DEVICE, Residency.HOST, Residency.DISK):
+        raise UsageError(f"Residency {name!r} is not one of 'device', 'host' and 'disk'.")
+    return Residency(name)

@@ -1,0 +1,208 @@
+"""A handle is a storage and a layout. Here are its properties, and the views that it gives."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+
+from jax.sharding import Sharding
+
+from accelbuf.buffers.intake import tracing
+from accelbuf.buffers.number_like import NumberLike
+from accelbuf.buffers.scope import note, open_scopes
+from accelbuf.dtypes import Shape, TPUDataType
+from accelbuf.errors import BufferFreedError, DTypeError, UsageError
+from accelbuf.layout.blocks import BlockQuantFact
+from accelbuf.layout.strided import Layout, integers
+from accelbuf.memory.books.storage import Residency, Storage
+from accelbuf.sizes import format_size
+from accelbuf.tensor_type import TensorType
+
+if TYPE_CHECKING:
+    from accelbuf.buffers.buffer import TPUTensorBuffer
+    from accelbuf.pool import MemoryPool
+
+_ids = itertools.count(1)
+
+
+class Handle(NumberLike):
+    __slots__ = ("__weakref__", "_ended", "_id", "_layout", "_pool", "_storage")
+
+    def __init__(self, pool: MemoryPool, storage: Storage, layout: Layout | None = None) -> None:
+        """Takes over one reference to `storage`. Buffers come from a pool, not from here."""
+        self._storage = storage
+        self._pool = pool
+        self._layout = layout  # None if it is the storage's own
+        self._ended: str | None = None  # why this view is gone
+        self._id = next(_ids)
+        if open_scopes.get():
+            note(self)
+
+    def __del__(self) -> None:
+        # A finaliser may run anywhere, even under the pool's lock, so it only leaves a note.
+        if getattr(self, "_ended", "was never made") is None:
+            self._storage.memory.dropped.append(self._storage)
+
+    @property
+    def buffer_id(self) -> int:
+        """Never reused. A view has an id of its own."""
+        return self._id
+
+    @property
+    def name(self) -> str | None:
+        return self._storage.name
+
+    @property
+    def shape(self) -> Shape:
+        return (self._layout or self._storage.type).shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def strides(self) -> Shape:
+        """In elements, not bytes."""
+        return self._view.strides
+
+    @property
+    def offset(self) -> int:
+        """In elements, from the start of the storage."""
+        return self._view.offset
+
+    @property
+    def dtype(self) -> Any:
+        """NumPy's dtype, or JAX's for PRNG keys. A quantised buffer decodes to float32."""
+        return self._storage.type.element.dtype
+
+    @property
+    def datum_type(self) -> TPUDataType:
+        is_key = self._storage.type.element.is_key
+        return TPUDataType.PRNG_KEY if is_key else TPUDataType(self.dtype.name)
+
+    @property
+    def size_bytes(self) -> int:
+        """Of its elements as stored, with no padding."""
+        element = self._storage.type.element
+        return math.prod(element.raw_shape(self.shape)) * element.raw_dtype.itemsize
+
+    @property
+    def opaque_fact(self) -> BlockQuantFact | None:
+        format = self._storage.type.element.format
+        return BlockQuantFact(format, self.shape) if format else None
+
+    @property
+    def sharding(self) -> Sharding:
+        """Where it lies when it is on the device."""
+        return self._type.sharding
+
+    @property
+    def device_id(self) -> int:
+        devices: set[Any] = self._storage.type.sharding.device_set
+        return int(min(device.id for device in devices))
+
+    @property
+    def residency(self) -> Residency:
+        storage = self._storage
+        if storage.memory.forked:
+            return storage.residency
+        with storage.memory:
+            return Residency.FREED if self._ended else storage.residency
+
+    @property
+    def on_device(self) -> bool:
+        return self.residency is Residency.DEVICE
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError(f"{self!r} has no axes, so no len().")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        name = f" {self.name!r}" if self.name else ""
+        shape = f"{self._storage.type.element}[{','.join(map(str, self.shape))}]"
+        view = " view" if self._layout else ""
+        size = format_size(self.size_bytes)
+        return f"<TPUTensorBuffer{name} {shape}{view}, {size}, {self.residency}>"
+
+    # Views. None of these moves data, runs anything or takes device memory.
+
+    def restrided(self, strides: Any) -> TPUTensorBuffer:
+        """A view with the same shape and offset, and new strides."""
+        return self.as_strided(self.shape, strides, self.offset)
+
+    def as_strided(self, shape: Any, strides: Any, offset: int = 0) -> TPUTensorBuffer:
+        """A view with any strides, from the start of the storage. It must stay in bounds."""
+        return self._viewed(Layout.checked(shape, strides, offset, self._storage.type.size))
+
+    def transpose(self, *axes: Any) -> TPUTensorBuffer:
+        """A view with its axes in the order given, or reversed."""
+        order = axes[0] if len(axes) == 1 else axes or None
+        return self._viewed(
+            self._view.transposed(None if order is None else integers(order, "Axes"))
+        )
+
+    @property
+    def T(self) -> TPUTensorBuffer:  # noqa: N802
+        return self.transpose()
+
+    def broadcast_to(self, shape: Any) -> TPUTensorBuffer:
+        """A view that repeats its elements, by NumPy's rules."""
+        return self._viewed(self._view.broadcast(shape))
+
+    def sliding_window(self, size: int, axis: int = -1, step: int = 1) -> TPUTensorBuffer:
+        """A view of windows along `axis`, `step` apart. A new last axis runs through each."""
+        return self._viewed(self._view.windowed(size, axis, step))
+
+    def _viewed(self, layout: Layout) -> TPUTensorBuffer:
+        storage = self._storage
+        storage.type.element.raw_layout(layout)  # refuses to split a block
+        with storage.memory:
+            self._check()
+            storage.references += 1
+            return self._pool._handle(storage, layout)
+
+    @property
+    def _view(self) -> Layout:
+        return self._layout or Layout.dense(self._storage.type.shape)
+
+    @property
+    def _raw(self) -> Layout:
+        type = self._storage.type
+        return type.element.raw_layout(self._layout) if self._layout else type.raw_layout
+
+    @property
+    def _type(self) -> TensorType:
+        """The type of a dense copy."""
+        type = self._storage.type
+        return type.viewed(self._layout) if self._layout else type
+
+    def _check(self) -> None:
+        if self._ended:
+            raise BufferFreedError(f"This view of buffer {self._storage} {self._ended}.")
+        self._storage.check()
+
+    def _use(self) -> Storage:
+        """The storage, for reading or changing its values."""
+        if tracing.get():
+            raise self._closed_over()
+        self._check()
+        return self._storage
+
+    def _closed_over(self) -> UsageError:
+        return UsageError(
+            f"The function under ab.jit closes over buffer {self._storage}, which would go stale "
+            "as a constant of the compiled program. Pass it as an argument."
+        )
+
+    def _end(self, fate: str) -> None:
+        """Ends this view only."""
+        with self._storage.memory:
+            if self._ended is None:
+                self._ended = fate
+                self._storage.memory.unreference(self._storage)

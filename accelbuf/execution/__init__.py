@@ -1,0 +1,1 @@
+"""Runs programs: the interpreter, residence, the real machine and the counting one."""

@@ -1,0 +1,62 @@
+"""What a walk works on: cells, and a machine that holds their arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from accelbuf.layout.strided import Layout
+from accelbuf.planning.program import Compute, Step
+from accelbuf.tensor_type import TensorType
+
+
+class Machine(Protocol):
+    """Works on its own kind of array, which the walk holds but never looks into."""
+
+    def is_resident(self, data: Any) -> bool: ...
+    def is_pinned(self, data: Any) -> bool: ...
+    def expect(self, nbytes: int) -> None:
+        """Says that the program is about to hold `nbytes` on each device."""
+
+    def upload(self, items: list[Any]) -> None: ...
+    def back_up(self, data: Any) -> None: ...
+    def evict(self, data: Any) -> None: ...
+    def release(self, data: Any) -> None: ...
+    def copy(self, data: Any, layout: Layout, type: TensorType, *, resident: bool) -> Any: ...
+    def blank(self, type: TensorType) -> Any: ...
+    def paste(self, target: Any, layout: Layout, data: Any, part: Layout) -> None: ...
+    def take(
+        self, data: Any, layout: Layout, rows: Any, type: TensorType, *, resident: bool
+    ) -> Any: ...
+    def number(self, data: Any, guess: int) -> int: ...
+    def run(self, step: Compute, inputs: list[Any]) -> list[Any]: ...
+    def wait(self, leaving: int) -> None:
+        """Waits until only the last `leaving` steps may be running."""
+
+    def begin(self, step: Step) -> None:
+        """Marks the start of a step of the outermost program."""
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    """A value during the walk. For a view, `data` is a dense copy, only ever on the device."""
+
+    type: TensorType
+    data: Any
+    owned: bool = True  # False for the caller's, whose values must survive
+    base: Cell | None = None
+    layout: Layout | None = None
+    references: int = 1
+    rank: tuple[int, int] = (0, 0)  # higher is needed later
+
+    @property
+    def place(self) -> tuple[Cell, Layout]:
+        return (
+            (self.base, self.layout) if self.base and self.layout else (self, self.type.raw_layout)
+        )
+
+    def view(self, layout: Layout, type: TensorType) -> Cell:
+        """`layout` is over the array of `place`."""
+        base = self.place[0]
+        base.references += 1
+        return Cell(type, None, base=base, layout=layout)

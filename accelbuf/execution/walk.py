@@ -1,0 +1,147 @@
+"""Follows a program's steps, loops and branches, and ranks each value by when it is next needed.
+
+The executor and `ab.plan` are two machines under this one walk, so a plan predicts a run.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from accelbuf.execution.machine import Cell, Machine
+from accelbuf.execution.residence import Residence
+from accelbuf.layout.strided import Layout
+from accelbuf.planning.program import Branch, Compute, FreeOp, Loop, Program, Select, Step, While
+from accelbuf.tensor_type import TensorType
+
+
+class Walk:
+    def __init__(self, machine: Machine, room: int, arrays: Iterable[Cell]) -> None:
+        """`room` is the budget, less what is pinned outside the caller's `arrays`."""
+        self._machine, self._device = machine, Residence(machine, room, arrays)
+
+    @property
+    def peak(self) -> int:
+        return self._device.peak
+
+    def run(self, program: Program, inputs: Sequence[Cell]) -> list[Any]:
+        """The outputs, each an array of its own. Takes one reference to each input."""
+        results, seen = [], set()
+        for cell, id in zip(self._frame(program, inputs, 0), program.outputs, strict=True):
+            if cell.owned and cell.base is None and cell not in seen:
+                seen.add(cell)
+                results.append(cell.data)
+            else:
+                results.append(self._device.copy(cell, program.types[id.index]))
+        return results
+
+    def _frame(self, program: Program, inputs: Sequence[Cell], depth: int) -> list[Cell]:
+        """Takes one reference to each input, and gives one to each output."""
+        cells = dict(zip(program.inputs, inputs, strict=True))
+        for cell, use in sorted(zip(inputs, program.first_use, strict=True), key=lambda p: -p[1]):
+            cell.rank = (-depth, use)  # what an outer frame holds is needed later than any of ours
+        self._device.release(cells.pop(id) for id in program.unused)
+        position = 0
+        for step in program.steps:
+            if isinstance(step, FreeOp):
+                self._device.release(cells.pop(id) for id in step.targets if id in cells)
+                continue
+            if not depth:
+                self._machine.begin(step)
+            self._device.at((-depth, position), (-depth, len(program.next_use)))
+            position += 1
+            operands = [cells[id] for id in step.inputs]
+            types = [program.types[id.index] for id in step.outputs]
+            if isinstance(step, Compute):
+                results = self._device.compute(step, operands, types)
+            else:  # it takes over what dies here, and so can free or donate that early
+                _share(operands)
+                self._device.release(cells.pop(id) for id in program.last_use[step] if id in cells)
+                results = self._python_step(step, operands, types, depth + 1)
+            cells.update(zip(step.outputs, results, strict=True))
+            for id, cell in zip(step.inputs + step.outputs, operands + results, strict=True):
+                cell.rank = (-depth, program.next_use[step][id])
+        outputs = _share([cells[id] for id in program.outputs])
+        self._device.release(cells.values())
+        return outputs
+
+    def _python_step(
+        self, step: Step, inputs: list[Cell], types: list[TensorType], depth: int
+    ) -> list[Cell]:
+        if isinstance(step, Loop):
+            return self._loop(step, inputs, types, depth)
+        if isinstance(step, While):
+            return self._while(step, inputs, depth)
+        if isinstance(step, Branch):
+            lengths = [len(list(program.computes())) for program in step.branches]
+            chosen = self._device.number(inputs[0], lengths.index(max(lengths)))
+            self._device.release(inputs[:1])
+            return self._frame(
+                step.branches[min(max(chosen, 0), len(lengths) - 1)], inputs[1:], depth
+            )
+        (type,), (base, layout) = types, inputs[0].place
+        if isinstance(step, Select):
+            sizes = zip(inputs[1:], inputs[0].type.shape, type.shape, strict=False)
+            starts = [
+                min(max(self._device.number(cell, 0), 0), full - size) for cell, full, size in sizes
+            ]
+            index = step.index or tuple(
+                slice(a, a + n) for a, n in zip(starts, type.shape, strict=False)
+            )
+            result = base.view(layout.indexed(index), type)
+        else:
+            result = self._device.take(inputs[0], inputs[1], type)
+        self._device.release(inputs)
+        return [result]
+
+    def _loop(
+        self, step: Loop, inputs: list[Cell], types: list[TensorType], depth: int
+    ) -> list[Cell]:
+        carried, body = step.carried, step.body
+        carries, others = inputs[:carried], inputs[carried:]
+        targets = [Cell(type, self._machine.blank(type)) for type in types[carried:]]
+        for at in range(step.pieces)[:: -1 if step.reverse else 1]:
+            program = step.last if at == step.count and step.last else body
+
+            def piece(cell: Cell, axis: int, full: Any, this: Any) -> Layout:
+                start = at * body.types[full.index].shape[axis]  # noqa: B023
+                return cell.place[1].narrowed(axis, start, program.types[this.index].shape[axis])  # noqa: B023
+
+            ids = zip(body.inputs[carried:], program.inputs[carried:], strict=True)
+            operands = [
+                _share([cell])[0]
+                if axis is None
+                else cell.view(piece(cell, axis, full, this), program.types[this.index])
+                for cell, axis, (full, this) in zip(others, step.input_axes, ids, strict=True)
+            ]
+            results = self._frame(program, carries + operands, depth)
+            carries = results[:carried]
+            self._device.store_pieces(overlapping=True)
+            ids = zip(body.outputs[carried:], program.outputs[carried:], strict=True)
+            for target, axis, pair, cell in zip(
+                targets, step.output_axes, ids, results[carried:], strict=True
+            ):
+                self._device.post(target, piece(target, axis, *pair), cell)
+        self._device.store_pieces(overlapping=False)
+        self._device.release(others)
+        return carries + targets
+
+    def _while(self, step: While, inputs: list[Cell], depth: int) -> list[Cell]:
+        shared = len(inputs) - len(step.outputs)
+        tested = len(step.test.inputs) - len(step.outputs)
+        carries, guess = inputs[shared:], 1
+        while True:
+            (flag,) = self._frame(step.test, _share(inputs[:tested] + carries), depth)
+            again = self._device.number(flag, guess)
+            self._device.release([flag])
+            if not again:
+                self._device.release(inputs[:shared])
+                return carries
+            carries, guess = (
+                self._frame(step.body, _share(inputs[tested:shared]) + carries, depth),
+                0,
+            )
+
+
+def _share(cells: list[Cell]) -> list[Cell]:
+    for cell in cells:
+        cell.references += 1
+    return cells

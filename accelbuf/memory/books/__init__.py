@@ -1,0 +1,1 @@
+"""Who holds which bytes: storages, the ledger and the eviction policy."""

@@ -1,0 +1,91 @@
+"""Which resident storage leaves a device next."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from accelbuf.memory.books.storage import Storage
+
+OVERSIZE = 4
+_MOST_SPARED = 4
+_PROVING_HITS = 3  # a prefetch and a use or two in quick succession are still one visit
+
+
+class Policy:
+    """LIRS (Jiang and Zhang, 2002), with times of last use in place of its stack.
+
+    A loop over more than fits always evicts, under LRU, just what it needs next. Here storages are
+    hot or cold, and the cold ones go first. A newcomer is hot if there was room for it, or if it
+    came back sooner than the oldest hot storage was reused; that one then turns cold. So a loop
+    keeps a fixed share resident, while a working set that changes still takes over.
+
+    Every operation takes constant time, but for stepping over storages that are in use.
+    """
+
+    def __init__(self) -> None:
+        self._hot: OrderedDict[Storage, None] = OrderedDict()  # least recently used first
+        self._cold: OrderedDict[Storage, None] = OrderedDict()
+        self._clock = 0
+
+    def add(self, storage: Storage, *, crowded: bool) -> None:
+        """`crowded` says that something was evicted to let `storage` in."""
+        storage.cold_hits = 0
+        (self._cold if crowded and not self._displace(storage) else self._hot)[storage] = None
+        storage.last_use = self._clock = self._clock + 1
+
+    def add_all(self, storages: list[Storage]) -> None:
+        """Newcomers for which there was room."""
+        hot = self._hot
+        now = self._clock = self._clock + 1
+        for storage in storages:
+            hot[storage], storage.last_use = None, now
+
+    def touch(self, storages: list[Storage]) -> None:
+        hot, cold = self._hot, self._cold
+        now = self._clock = self._clock + 1
+        for storage in storages:
+            if storage in hot:
+                hot.move_to_end(storage)
+            elif storage in cold:
+                cold.move_to_end(storage)
+                storage.cold_hits += 1
+                if storage.cold_hits >= _PROVING_HITS and self._displace(storage):
+                    hot[storage] = cold.pop(storage)
+            else:
+                continue
+            storage.last_use, storage.spared = now, 0
+
+    def _displace(self, storage: Storage) -> bool:
+        """Turns cold what was last used before `storage` was. Returns whether that made room."""
+        hot, owed = self._hot, storage.type.device_bytes
+        while owed > 0 and hot and next(iter(hot)).last_use < storage.last_use:
+            oldest, _ = hot.popitem(last=False)
+            self._cold[oldest], oldest.cold_hits = None, 0
+            self._cold.move_to_end(oldest, last=False)
+            owed -= oldest.type.device_bytes
+        return owed <= 0
+
+    def __iter__(self) -> Iterator[Storage]:
+        return chain(self._cold, self._hot)
+
+    def remove(self, storage: Storage) -> None:
+        if self._hot.pop(storage, self) is self:
+            self._cold.pop(storage, None)
+
+    def victim(self, is_free: Callable[[Storage], bool], wanted: int) -> Storage | None:
+        """The storage to evict for a request of `wanted` bytes.
+
+        One far larger than the request is spared in favour of smaller ones, until that has cost
+        several times its own size: a loop over layers should not reload its embedding each lap.
+        """
+        spared: list[Storage] = []
+        for storage in filter(is_free, self):
+            size = storage.type.device_bytes
+            if size <= OVERSIZE * wanted or storage.spared >= OVERSIZE * size:
+                for larger in spared:
+                    larger.spared += size
+                return storage
+            spared.append(storage)
+            if len(spared) == _MOST_SPARED:
+                break
+        return spared[0] if spared else None

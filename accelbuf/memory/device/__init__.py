@@ -1,0 +1,1 @@
+"""Work on the devices: admission, transfers, compiling, launch and recovery."""

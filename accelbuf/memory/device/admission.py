@@ -1,0 +1,256 @@
+"""Admission: finds room on the devices for a call, all of it or none.
+
+A thread never waits while it holds a storage that is on a device. It tries; if it must first wait
+or spill, it does so holding nothing else, and tries again. So threads cannot deadlock over room.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from accelbuf.compat import Device
+from accelbuf.errors import OutOfBudgetError, StateError, UsageError
+from accelbuf.memory.books.ledger import Account, Block, is_reusable
+from accelbuf.memory.books.policy import OVERSIZE
+from accelbuf.memory.books.state import Memory
+from accelbuf.memory.books.storage import Call, Storage
+from accelbuf.memory.device import moves
+from accelbuf.memory.interrupts import deferred
+from accelbuf.sizes import format_size, suggest_size
+from accelbuf.tensor_type import TensorType
+
+MOST_RUNNING = 16
+PIN_PATIENCE = 5.0  # seconds to wait for another thread's pin, which may never be released
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a call takes on each of its devices, beside its inputs."""
+
+    name: str
+    devices: tuple[Device, ...]
+    extra: int = 0  # outputs that are given no block, plain arguments and temporaries
+    spares: tuple[TensorType, ...] = ()  # blocks to donate for outputs
+    donated: tuple[int, ...] = ()  # positions among the inputs
+
+
+def admit(memory: Memory, needs: Needs, inputs: list[Storage], ceiling: int | None = None) -> Call:
+    """Charges for a call and queues it, holding the inputs that it must upload or donate.
+
+    Idle blocks are dropped to stay under `ceiling`, but nothing is evicted for it.
+    """
+    crowded, deadline = False, None
+    while True:
+        with memory:
+            memory.check_open()
+            missing = _ready_inputs(memory, needs, inputs)
+            accounts = memory.accounts_of(needs.devices)
+            total = needs.extra + sum(t.device_bytes for t in needs.spares)
+            total += sum(storage.type.device_bytes for storage in missing)
+            attempt = _Attempt(memory, accounts, inputs, total, _wanted(needs, missing))
+            if shortage := attempt.beyond_pins():
+                deadline = deadline or time.monotonic() + PIN_PATIENCE
+                attempt.wait_for_pins(needs.name, shortage, deadline)
+                continue
+            # A mapped block cannot be donated, so its storage is uploaded afresh.
+            obstacle: Call | Storage | Account | None
+            obstacle = next((inputs[i] for i in needs.donated if inputs[i].mapped), None)
+            obstacle = obstacle or attempt.clear_way(ceiling)
+            crowded |= attempt.evicted
+            if obstacle is None:
+                return attempt.commit(needs, missing, crowded)
+            attempt.return_blocks()
+            if isinstance(obstacle, Storage):
+                memory.hold(obstacle, exclusive=True)
+            elif isinstance(obstacle, Account):
+                attempt.wait_for_holders(needs.name, obstacle)
+        if isinstance(obstacle, Call):
+            memory.wait_for(obstacle)
+        elif isinstance(obstacle, Storage):
+            try:
+                moves.evict(obstacle)
+            finally:
+                with memory:
+                    memory.unhold(obstacle)
+        deferred.check()
+
+
+def _ready_inputs(memory: Memory, needs: Needs, inputs: list[Storage]) -> list[Storage]:
+    """Waits until the inputs can all be held, and returns those that are not resident."""
+    donated = [inputs[i] for i in needs.donated]
+    while True:
+        for storage in inputs:
+            check_usable(memory, storage)
+            if storage.type.devices != needs.devices:
+                raise StateError(f"Buffer {storage} moved to other devices during {needs.name}.")
+        missing = list(dict.fromkeys(s for s in inputs if s.array is None))
+        if not (
+            any(storage.busy for storage in inputs)
+            or any(storage.readers for storage in missing)
+            or any(memory.is_blocked(s, exclusive=True, changing=True) for s in donated)
+        ):
+            return missing
+        memory.wait()
+
+
+def check_usable(memory: Memory, storage: Storage) -> None:
+    if storage.memory is not memory:
+        raise UsageError(
+            f"Buffer {storage} belongs to another pool. A call takes the buffers of one pool: "
+            "copy this one over with pool.put(buffer)."
+        )
+    storage.check()
+    if storage.stale:
+        raise StateError(f"Buffer {storage} {storage.stale}.")
+
+
+def _wanted(needs: Needs, missing: list[Storage]) -> dict[TensorType, int]:
+    kinds = [storage.type.kind for storage in missing if is_reusable(storage.type)]
+    return Counter([*needs.spares, *kinds]) if kinds or needs.spares else {}
+
+
+class _Attempt:
+    """One try at admission, within one hold of the lock."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        accounts: Sequence[Account],
+        inputs: list[Storage],
+        total: int,
+        wanted: dict[TensorType, int],
+    ) -> None:
+        self.memory, self.accounts, self.total, self.wanted = memory, accounts, total, wanted
+        self.order, self.inputs = inputs, set(inputs)
+        self.blocks: dict[TensorType, list[Block]] = {}
+        self.short = total  # what is left to charge, once claimed blocks are counted
+        self.evicted = False
+
+    def beyond_pins(self) -> Account | None:
+        """A device on which the call cannot fit, whatever is evicted."""
+        budget = self.memory.budget
+        crowded = (a for a in self.accounts if a.used + self.total > budget)
+        return next((a for a in crowded if self._need() + self._pinned_bytes(a) > budget), None)
+
+    def clear_way(self, ceiling: int | None) -> Call | Storage | Account | None:
+        """Does all that needs no I/O. Returns what to wait for, or spill, or a device left full."""
+        memory, running = self.memory, self.memory.running
+        if len(running) >= MOST_RUNNING:
+            return running[0]
+        self._claim()
+        if coming := self._coming_block():
+            return coming
+        for account in self.accounts:
+            while account.idle and account.used + self.short > (ceiling or memory.budget):
+                memory.idle.drop(next(iter(account.idle)))
+            while account.used + self.short > memory.budget:
+                if account.idle:
+                    memory.idle.drop(next(iter(account.idle)))
+                    continue
+                if running and self._should_wait(account):
+                    return running[0]
+                victim = account.policy.victim(self._is_free, self.total)
+                victim = victim or next(filter(self._is_free, account.leased), None)
+                if running and not (victim and self._is_comparable(victim)):
+                    return running[0]
+                if victim is None:
+                    return account
+                self.evicted = True
+                if victim.lower is None:
+                    return victim
+                memory.detach(victim, reuse=True)
+                self._claim()
+        return None
+
+    def commit(self, needs: Needs, missing: list[Storage], crowded: bool) -> Call:
+        memory = self.memory
+        call = Call(self.accounts, self.total, needs.name)
+        call.missing, call.blocks, call.evicted_for = missing, self.blocks, self.total * crowded
+        for account in self.accounts:
+            account.charge(self.short)
+            account.policy.touch(self.order)
+        memory.touched = ()
+        if self.wanted:
+            hits = sum(map(len, self.blocks.values()))
+            memory.idle.record(hits, sum(self.wanted.values()) - hits, self.accounts[0])
+        donated = [self.order[i] for i in needs.donated]
+        for storage in dict.fromkeys(missing + donated):
+            memory.hold(storage, exclusive=True)
+        for storage in donated:
+            if storage.producer is not None:
+                storage.producer.heir = call
+        for storage in self.order:
+            storage.call = call
+        memory.running.append(call)
+        return call
+
+    def return_blocks(self) -> None:
+        for blocks in self.blocks.values():
+            for block in blocks:
+                self.memory.idle.add(block)
+
+    def wait_for_pins(self, name: str, account: Account, deadline: float) -> None:
+        hopeless = self._need() > self.memory.budget or not self.memory.others_pin()
+        if hopeless or time.monotonic() > deadline:
+            raise refusal(self.memory, name, self._need(), account, self._pinned(account))
+        self.memory.wait()
+
+    def wait_for_holders(self, name: str, account: Account) -> None:
+        if not self.memory.holders.keys() - {threading.get_ident()}:
+            raise refusal(self.memory, name, account.used + self.total, account, [])
+        self.memory.wait()
+
+    def _claim(self) -> None:
+        lacking = {k: n - len(self.blocks.get(k, ())) for k, n in self.wanted.items()}
+        for kind, blocks in self.memory.idle.take(lacking).items():
+            self.blocks.setdefault(kind, []).extend(blocks)
+            self.short -= len(blocks) * kind.device_bytes
+
+    def _coming_block(self) -> Call | None:
+        """A call that will leave a wanted block. The newest is not waited for: it keeps the
+        device busy meanwhile."""
+        lacking = {kind for kind, n in self.wanted.items() if len(self.blocks[kind]) < n}
+        for call in list(self.memory.running)[:-1] if lacking else ():
+            if any(storage.type.kind in lacking for storage in call.orphans):
+                return call
+        return None
+
+    def _should_wait(self, account: Account) -> bool:
+        """Waiting comes before evicting, but for the newest call: uploads should overlap it."""
+        calls = [call for call in self.memory.running if call.arrays or not call.dispatched]
+        freed = sum(c.charge + sum(s.type.device_bytes for s in c.orphans) for c in calls)
+        return len(calls) > 1 or account.used + self.short - freed <= self.memory.budget
+
+    def _is_comparable(self, victim: Storage) -> bool:
+        """Overlap is worth neither one huge eviction nor a great many tiny ones."""
+        return self.total // 16 <= victim.type.device_bytes <= OVERSIZE * self.total
+
+    def _is_free(self, storage: Storage) -> bool:
+        held = storage.busy or storage.readers or storage.is_running
+        return not (held or storage in self.inputs)
+
+    def _need(self) -> int:
+        return self.total + sum(s.type.device_bytes for s in self.inputs if s.array is not None)
+
+    def _pinned(self, account: Account) -> list[Storage]:
+        return [storage for storage in account.pinned if storage not in self.inputs]
+
+    def _pinned_bytes(self, account: Account) -> int:
+        return sum(storage.type.device_bytes for storage in self._pinned(account))
+
+
+def refusal(
+    memory: Memory, name: str, need: int, account: Account, pinned: list[Storage]
+) -> OutOfBudgetError:
+    held = sum(storage.type.device_bytes for storage in pinned)
+    pins, remedy = "nothing is pinned", "Use"
+    if pinned:
+        largest = sorted(pinned, key=lambda storage: -storage.type.device_bytes)
+        names = ", ".join(map(str, largest[:5])) + (", ..." if len(largest) > 5 else "")
+        pins, remedy = f"{format_size(held)} of it is pinned: {names}", "Unpin them, or use"
+    return OutOfBudgetError(
+        f"{name[0].upper()}{name[1:]} needs {format_size(need)} on {account.device}. The budget is "
+        f"{format_size(memory.budget)}, and {pins}. {remedy} budget={suggest_size(need + held)}."
+    )

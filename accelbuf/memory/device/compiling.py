@@ -1,0 +1,102 @@
+"""Compiles a function over raw arrays, and works out what a call of it will take."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from accelbuf import compat
+from accelbuf.memory.books.ledger import is_reusable
+from accelbuf.memory.device.admission import Needs
+from accelbuf.tensor_type import TensorType, spread
+
+RawFunction = Callable[..., Sequence[jax.Array]]
+
+
+@dataclass(eq=False, slots=True)
+class Executable:
+    """Takes its storages' arrays, then plain arguments, then one spare block for each large output.
+
+    The spares are always given, idle or new, so a function compiles once whatever is idle, and
+    gives the same bits each time.
+    """
+
+    compiled: Any
+    needs: Needs
+    outputs: tuple[TensorType, ...]
+    growth: int  # bytes taken beside the storages: outputs, plain arguments and temporaries
+    peak_bytes: int
+    proven: bool = False  # whether it has run to its end once
+    is_small: bool = False  # whether `launch_small` can run it
+    output_bytes: int = 0
+
+    def prove(self) -> None:
+        self.output_bytes, self.proven = _bytes(self.outputs), True
+        self.is_small = not (self.needs.spares or self.needs.donated or self.outputs[0].is_sharded)
+
+
+def compile_function(
+    name: str,
+    function: RawFunction,
+    inputs: Sequence[TensorType],
+    outputs: Sequence[TensorType],
+    *,
+    plain: Sequence[TensorType] = (),
+    donatable: Sequence[int] = (),
+    pooled: bool = True,
+) -> Executable:
+    """Of the `donatable` inputs, those are donated whose block an output can take."""
+    unplaced = Counter(type.kind for type in outputs)
+    donated = []
+    for position in donatable:
+        if unplaced[kind := inputs[position].kind] and kind.device_bytes:
+            unplaced[kind] -= 1
+            donated.append(position)
+    spares = [k for k in unplaced.elements() if pooled and is_reusable(k) and not k.is_sharded]
+    arguments = [*inputs, *plain, *spares]
+    count = len(inputs) + len(plain)
+
+    def program(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(function(*arrays[:count]))
+
+    program.__name__ = program.__qualname__ = _identifier(name)
+    jitted = jax.jit(
+        program,
+        donate_argnums=(*donated, *range(count, len(arguments))),
+        keep_unused=True,  # or a spare is dropped, with no warning
+        in_shardings=tuple(type.sharding for type in arguments),
+        out_shardings=tuple(type.sharding for type in outputs),
+    )
+    with compat.no_ambient_mesh(outputs[0].sharding):
+        compiled = jitted.lower(*(type.raw_struct() for type in arguments)).compile()
+    analysis: Any = compiled.memory_analysis()
+    given = _bytes([inputs[i] for i in donated]) + _bytes(spares)
+    aliased = min(given, analysis.alias_size_in_bytes)
+    extra = _bytes(outputs) - aliased + _bytes(plain) + analysis.temp_size_in_bytes
+    needs = Needs(name, outputs[0].devices, extra, tuple(spares), tuple(donated))
+    growth = extra + _bytes(spares)
+    call = compiled if all(compat.takes_directly(t.raw_dtype) for t in arguments) else jitted
+    return Executable(call, needs, tuple(outputs), growth, _bytes(inputs) + growth)
+
+
+def infer_shardings(
+    function: RawFunction, inputs: Sequence[TensorType], fixed: Sequence[TensorType | None]
+) -> list[Any]:
+    """The shardings that `jax.jit` would give the outputs, but for those that are `fixed`."""
+    jitted = jax.jit(
+        lambda *arrays: tuple(function(*arrays)),
+        keep_unused=True,
+        out_shardings=tuple(type and type.sharding for type in fixed),
+    )
+    compiled = jitted.lower(*(type.raw_struct() for type in inputs)).compile()
+    return [spread(found, getattr(found, "spec", ())) for found in compiled.output_shardings]
+
+
+def _bytes(types: Sequence[TensorType]) -> int:
+    return sum(type.device_bytes for type in types)
+
+
+def _identifier(name: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)

@@ -1,0 +1,89 @@
+"""The small programs behind buffer methods. Positions are arguments, so each compiles once."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accelbuf.dtypes import Shape
+from accelbuf.layout.element import Element
+from accelbuf.layout.lowering import Lowering, as_bits, from_bits
+from accelbuf.memory.device.compiling import Executable, compile_function
+from accelbuf.tensor_type import TensorType, spread, tensor_type
+
+_cached = functools.lru_cache(maxsize=128)
+
+
+def beside(type: TensorType, shape: Shape, dtype: Any) -> TensorType:
+    """The type of a plain argument that goes with `type`."""
+    return tensor_type(shape, Element(np.dtype(dtype)), spread(type.sharding))
+
+
+def starts_type(type: TensorType, view: Lowering) -> TensorType:
+    return beside(type, (len(view.groups),), np.uint32)
+
+
+@_cached
+def identity(type: TensorType) -> Executable:
+    """The same values in a block that nothing else refers to: the same block, if nothing did."""
+    return compile_function("a hand-over", lambda x: [x], [type], [type], donatable=[0])
+
+
+@_cached
+def fill(type: TensorType, value: TensorType, *, pooled: bool = True) -> Executable:
+    def broadcast(x: jax.Array) -> list[jax.Array]:
+        return [from_bits(jnp.broadcast_to(as_bits(x), type.raw_shape), x.dtype)]
+
+    return compile_function(f"filling {type}", broadcast, [], [type], plain=[value], pooled=pooled)
+
+
+@_cached
+def decode(packed: TensorType, decoded: TensorType) -> Executable:
+    name = f"decoding {packed}"
+    return compile_function(name, lambda x: [packed.element.decode(x)], [packed], [decoded])
+
+
+@_cached
+def copy_view(type: TensorType, view: Lowering, result: TensorType) -> Executable:
+    def copy(x: jax.Array, starts: jax.Array) -> list[jax.Array]:
+        return [from_bits(view.read(as_bits(x), starts).reshape(result.raw_shape), x.dtype)]
+
+    plain = [starts_type(type, view)]
+    return compile_function(f"copying {result}", copy, [type], [result], plain=plain)
+
+
+@_cached
+def copy_rows(type: TensorType, view: Lowering, rows: Shape, result: TensorType) -> Executable:
+    def copy(x: jax.Array, starts: jax.Array, at: jax.Array) -> list[jax.Array]:
+        taken = view.read(as_bits(x), starts).at[at].get(mode="promise_in_bounds")
+        return [from_bits(taken, x.dtype)]
+
+    plain = [starts_type(type, view), beside(type, rows, np.uint32)]
+    return compile_function(f"reading rows of {type}", copy, [type], [result], plain=plain)
+
+
+@_cached
+def write(
+    type: TensorType, view: Lowering, values: TensorType, rows: int | None, *, stored: bool
+) -> Executable:
+    """Takes the storage, the values (a storage if `stored`), the starts and any rows."""
+
+    def update(x: jax.Array, new: jax.Array, starts: jax.Array, *at: jax.Array) -> list[jax.Array]:
+        bits, new = as_bits(x), as_bits(new)
+        if at:
+            new = view.read(bits, starts).at[at].set(new, mode="drop")
+        return [from_bits(view.write(bits, starts, new), x.dtype)]
+
+    arguments = [type, values, starts_type(type, view)]
+    arguments += [] if rows is None else [beside(type, (rows,), np.uint32)]
+    count = 2 if stored else 1
+    return compile_function(
+        f"a write to {type}",
+        update,
+        arguments[:count],
+        [type],
+        plain=arguments[count:],
+        donatable=[0],
+    )

@@ -1,0 +1,66 @@
+"""What to do when a device runs out although the budget holds."""
+
+import contextlib
+
+import jax
+
+from accelbuf.errors import OutOfBudgetError, StorageError
+from accelbuf.memory.books.state import Memory, everywhere
+from accelbuf.memory.device import moves
+from accelbuf.memory.device.admission import Needs
+from accelbuf.sizes import format_size
+
+
+class Relief:
+    """Gives back more after each failure: idle blocks, then other pools' buffers, then our own."""
+
+    def __init__(self, memory: Memory, needs: Needs, nbytes: int) -> None:
+        self._memory, self._needs, self._nbytes = memory, needs, nbytes
+        self._failures = 0
+
+    def make_room(self, error: BaseException, *, repeatable: bool = True) -> None:
+        self._failures += 1
+        if self._failures > 3 or not repeatable:
+            raise self._exhausted(error) from error
+        for memory in list(everywhere):
+            memory.drain()
+            if self._failures >= (3 if memory is self._memory else 2):
+                with contextlib.suppress(StorageError):  # what was moved may be enough
+                    self._spill(memory)
+            with memory:
+                memory.idle.clear()
+                memory.host.trim()
+
+    def _spill(self, memory: Memory) -> None:
+        devices = set(self._needs.devices)
+        with memory:
+            resident = [s for s in memory.live if s.array is not None]
+        for storage in resident:
+            with memory:
+                held = storage.fate or storage.pins or memory.is_blocked(storage, exclusive=True)
+                if held or devices.isdisjoint(storage.type.devices):
+                    continue
+                memory.hold(storage, exclusive=True)
+            try:
+                moves.evict(storage, reuse=False)
+            finally:
+                with memory:
+                    memory.unhold(storage)
+
+    def _exhausted(self, error: BaseException) -> OutOfBudgetError:
+        device = self._needs.devices[0]
+        used = {m: m.accounts[device].used for m in list(everywhere) if device in m.accounts}
+        alive = sum(
+            array.addressable_data(0).nbytes
+            for array in jax.live_arrays(device.platform)
+            if device in array.devices() and array.sharding.memory_kind != "pinned_host"
+        )
+        ours, pools = used.get(self._memory, 0), sum(used.values())
+        return OutOfBudgetError(
+            f"{device} itself ran out of memory for {self._needs.name}, which needs "
+            f"{format_size(self._nbytes)} of a budget of {format_size(self._memory.budget)}. After "
+            f"spilling, this pool holds {format_size(ours)}, other pools "
+            f"{format_size(pools - ours)}, and JAX arrays outside any pool "
+            f"{format_size(max(alive - pools, 0))}. ab.report() names them. Delete some, or lower "
+            f"the budget so that work is cut smaller. JAX said: {str(error).splitlines()[0]}"
+        )

@@ -1,0 +1,1 @@
+"""What can be done to a storage: create, pin, free, read and write."""

@@ -1,0 +1,239 @@
+"""The life of a storage: making it, moving it where it is asked for, pinning and freeing it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+import jax
+from jax.sharding import Sharding
+
+from accelbuf.errors import StateError, UsageError
+from accelbuf.memory.books.state import DROPPED, Memory
+from accelbuf.memory.books.storage import Residency, Storage
+from accelbuf.memory.device import kernels, moves
+from accelbuf.memory.device.admission import Needs, admit, check_usable
+from accelbuf.memory.device.launch import bring_in, launch
+from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.tiers.media import Medium
+from accelbuf.tensor_type import TensorType, tensor_type
+
+_VALUES = ("type", "array", "host", "disk", "call", "producer", "shared", "mapped")  # of a storage
+
+# A function that returns a new storage expects its caller to defer Ctrl-C until it owns it.
+
+
+def register(memory: Memory, type: TensorType, name: str | None, lower: Medium | None) -> Storage:
+    """A storage whose values lie in something that the pool does not own."""
+    storage = Storage(memory, type, name)
+    storage.disk = lower
+    with memory:
+        return memory.adopt(storage)
+
+
+def create(
+    memory: Memory,
+    type: TensorType,
+    source: Medium | None,
+    tier: Residency | None,
+    name: str | None = None,
+    ceiling: int | None = None,
+) -> Storage:
+    """A copy of `source` in `tier`, or in the fastest lower one. With no source it is unwritten."""
+    storage = register(memory, type, name, source)
+    with abandoning([storage]):
+        if tier is Residency.DEVICE:
+            bring_in(memory, [storage], ceiling)
+        else:
+            with memory.holding(storage, exclusive=True):
+                moves.copy_down(storage, tier, blank=source is None)
+    return storage
+
+
+def can_borrow(array: object, type: TensorType) -> bool:
+    return (
+        isinstance(array, jax.Array)
+        and array.size > 0  # an empty one has no block to take over, so would stay the caller's
+        and array.sharding.is_equivalent_to(type.sharding, array.ndim)
+        and array.sharding.memory_kind == type.sharding.memory_kind
+    )
+
+
+def borrow(memory: Memory, type: TensorType, array: jax.Array, name: str | None) -> Storage:
+    """A resident storage over the caller's own array, which the pool never deletes or changes."""
+    array.block_until_ready()
+    storage = Storage(memory, type, name)
+    call = admit(memory, Needs(f"holding {storage}", type.devices, type.device_bytes), [])
+    with memory:
+        call.dispatched = True
+        memory.adopt(storage)
+        call.charge = 0
+        storage.array, storage.borrowed = array, True
+        memory.enlist(storage, crowded=call.crowds(type))
+    return storage
+
+
+def finish_donation(storages: Sequence[Storage], donors: Sequence[jax.Array]) -> None:
+    """Takes over what is still borrowed, and deletes the donated arrays."""
+    for storage in storages:
+        if storage.borrowed:
+            take_over(storage)
+    kept = {id(storage.array) for storage in storages}
+    for array in donors:
+        if id(array) not in kept and not array.is_deleted():
+            array.delete()
+
+
+def take_over(storage: Storage) -> None:
+    """Makes a borrowed or lent array wholly the pool's, with the storage's weak type."""
+    if storage.type.size:
+        launch(storage.memory, kernels.identity(storage.type), [storage], into=[storage])
+
+
+@contextlib.contextmanager
+def abandoning(storages: Sequence[Storage]) -> Iterator[None]:
+    """Frees the storages if the block fails. The list may grow meanwhile."""
+    try:
+        yield
+    except BaseException:
+        for storage in storages:
+            with storage.memory:
+                storage.memory.end(storage, DROPPED, reuse=False)
+        raise
+
+
+@contextlib.contextmanager
+def exchanging(
+    memory: Memory, targets: Sequence[Storage], sources: Sequence[Storage]
+) -> Iterator[None]:
+    """Gives each target the values of its source, all at once. The sources end with the old ones.
+
+    The block runs under the lock, just before the exchange.
+    """
+    for storage in (*targets, *sources):
+        memory.wait_for(storage.call)
+    pairs = list(zip(targets, sources, strict=True))
+    with memory.holding(*targets, *sources, exclusive=True, changing=True), memory:
+        yield
+        for target, source in pairs:
+            with memory.refiling(target), memory.refiling(source):
+                for field in _VALUES:
+                    mine, theirs = getattr(target, field), getattr(source, field)
+                    setattr(target, field, theirs)
+                    setattr(source, field, mine)
+            target.version += 1
+            memory.host.order.pop(target, None)
+            memory.host.order.pop(source, None)
+            if target.host is not None:
+                memory.host.order[target] = None
+            memory.end(source, DROPPED)
+    for target in targets:
+        if target.pins:
+            bring_in(memory, [target])
+
+
+def release(*storages: Storage) -> None:
+    """Gives up one reference to each."""
+    for storage in storages:
+        with storage.memory:
+            storage.memory.unreference(storage)
+
+
+def free(storage: Storage, fate: str) -> None:
+    """Ends a storage for every handle, and waits until its memory is back with JAX."""
+    memory = storage.memory
+    if storage.fate is not None or memory.forked:
+        return
+    with memory:
+        while memory.is_blocked(storage, exclusive=True, changing=True):
+            memory.wait()
+        memory.end(storage, fate, reuse=False)
+        call = storage.call if storage.array is not None else None
+    memory.wait_for(call)
+
+
+def await_values(storage: Storage) -> None:
+    """Waits for the call that makes the values. Raises if they are gone, or that call failed."""
+    while (producer := storage.producer) is not None:
+        storage.memory.wait_for(producer)
+    check_usable(storage.memory, storage)
+
+
+def move(storage: Storage, tier: Residency) -> None:
+    memory = storage.memory
+    if tier is Residency.DEVICE:
+        bring_in(memory, [storage])
+        return
+    await_values(storage)
+    with memory.holding(storage, exclusive=True):
+        _check_movable(storage, tier)
+        if (storage.host if tier is Residency.HOST else storage.disk) is None:
+            moves.copy_down(storage, tier)
+        moves.evict(storage, reuse=False)
+        with memory:
+            memory.drop_lower(storage, host=tier is Residency.DISK, disk=False)
+
+
+def relocate(storage: Storage, sharding: Sharding) -> None:
+    """Makes a storage resident under another placement, by way of a lower tier."""
+    memory, old = storage.memory, storage.type
+    new = tensor_type(old.shape, old.element, sharding)
+    if new is not old:
+        await_values(storage)
+        if not old.is_complete:
+            raise UsageError(
+                f"Buffer {storage} has shards in other processes, so move_to cannot place it anew. "
+                "Reshard it inside ab.jit, with jax.lax.with_sharding_constraint."
+            )
+        call = admit(memory, Needs(f"moving {storage}", new.devices, new.device_bytes), [])
+        with memory:  # that only showed that it can fit, before anything has moved
+            call.dispatched = True
+        with memory.holding(storage, exclusive=True, changing=True):
+            _check_movable(storage, Residency.HOST)
+            moves.evict(storage, reuse=False)
+            storage.type = new
+    try:
+        bring_in(memory, [storage])
+    except BaseException:
+        with memory:
+            if storage.array is None:
+                storage.type = old
+        raise
+
+
+def _check_movable(storage: Storage, tier: Residency) -> None:
+    if storage.pins:
+        raise StateError(f"Buffer {storage} is pinned. Move it after its pinned() scope ends.")
+    if tier is Residency.DISK and storage.host is not None and not storage.host.writable:
+        raise UsageError(f"Buffer {storage} is a CachedTensor's, whose values stay on the host.")
+
+
+def pin(storage: Storage) -> int:
+    """Makes a storage resident, and keeps it so until `unpin` is given the number returned."""
+    memory, thread = storage.memory, threading.get_ident()
+    with deferred:
+        while True:
+            bring_in(memory, [storage])
+            with memory:
+                storage.check()
+                if storage.array is not None and not storage.busy:
+                    with memory.refiling(storage):
+                        storage.pins += 1
+                    memory.pinners[thread] += 1
+                    return thread
+
+
+def unpin(storage: Storage, thread: int) -> None:
+    with storage.memory:
+        storage.memory.unpin(storage, thread)
+
+
+def lend(storage: Storage) -> jax.Array:
+    """The finished array of a pinned storage, for code outside the pool."""
+    await_values(storage)
+    if storage.array is not None and storage.array.weak_type != storage.type.element.weak:
+        take_over(storage)  # a trip through the host loses the weak type
+        await_values(storage)
+    with storage.memory.holding(storage):
+        storage.shared = True
+        assert storage.array is not None
+        return storage.array

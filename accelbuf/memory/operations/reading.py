@@ -1,0 +1,203 @@
+"""Reads views of a storage: to the host, or into a new storage. Only the view's elements move."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from accelbuf import compat
+from accelbuf.dtypes import HostArray
+from accelbuf.errors import OutOfBudgetError, UsageError
+from accelbuf.layout.element import Element
+from accelbuf.layout.lowering import lower
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.books.state import DROPPED
+from accelbuf.memory.books.storage import Residency, Storage
+from accelbuf.memory.device import kernels, moves, transfer
+from accelbuf.memory.device.launch import launch
+from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.operations import placing
+from accelbuf.memory.tiers.media import InMemory, Medium, Source, inside
+from accelbuf.tensor_type import Box, TensorType, tensor_type
+
+
+def can_compute_on(storage: Storage) -> bool:
+    """Whether a program of accelbuf's own may work on the device copy.
+
+    Across processes it may not, since residency differs between them. With explicit mesh axes it
+    may not, since JAX then refuses most slicing.
+    """
+    type = storage.type
+    return (
+        storage.array is not None
+        and type.sharding.is_fully_addressable
+        and not compat.has_explicit_axes(type.sharding)
+        and compat.can_rearrange(type.devices[0], type.raw_dtype)
+    )
+
+
+def check_complete(storage: Storage) -> None:
+    if not storage.type.is_complete:
+        raise UsageError(
+            f"Buffer {storage} has shards that other processes hold, so this one cannot read or "
+            "write it alone. Replicate it inside ab.jit, with jax.lax.with_sharding_constraint."
+        )
+
+
+def to_host(storage: Storage, layout: Layout) -> HostArray:
+    """A new array of the raw elements in the raw `layout`."""
+    memory, type = storage.memory, storage.type
+    check_complete(storage)
+    placing.await_values(storage)
+    out = np.empty(layout.shape, type.raw_dtype)
+    start = time.perf_counter()
+    with memory.holding(storage):
+        placing.await_values(storage)
+        array = storage.array
+        if array is None or storage.host is not None:
+            assert storage.lower is not None
+            storage.lower.read(layout, out)
+            return out
+        direct = transfer.is_addressable(type) and not type.is_sharded
+        if direct:
+            InMemory(compat.memory_of(array).reshape(-1)).read(layout, out)
+        elif direct := layout == type.raw_layout:
+            for box, shard in transfer.download(type, array):
+                np.copyto(inside(out, box), shard)
+    if direct:
+        with memory:
+            memory.accounts_of(type.devices)[0].from_device += out.nbytes
+            memory.log("download", str(storage), start, out.nbytes)
+        return out
+    needed, view = layout.compacted() if out.size else (layout, layout)
+    with deferred:
+        part = _copy_on_device(storage, needed, type.kind.shaped(needed.shape), None)
+        if part is None:
+            with lower_copy(storage) as medium:
+                medium.read(layout, out)
+            return out
+        try:
+            np.copyto(out, view.over(to_host(part, part.type.raw_layout).reshape(-1)))
+        finally:
+            placing.release(part)
+    return out
+
+
+def copy_view(
+    storage: Storage,
+    layout: Layout,
+    type: TensorType,
+    tier: Residency | None,
+    ceiling: int | None = None,
+) -> Storage:
+    """A new storage of `type`, in `tier`, that holds the raw `layout` densely.
+
+    If the shapes differ, the elements go in row-major order, and `type` must be replicated.
+    """
+    if tier is Residency.DEVICE and (made := _copy_on_device(storage, layout, type, ceiling)):
+        return made
+
+    def read(medium: Medium, box: Box, out: HostArray) -> None:
+        if layout.shape == type.raw_shape:
+            return medium.read(layout.indexed(box), out)
+        start, flat = type.raw_layout.indexed(box).offset, out.reshape(-1)
+        for run in layout.runs(start, start + flat.size):
+            medium.read(run, flat[: run.size].reshape(run.shape))
+            flat = flat[run.size :]
+
+    return _copy_below(storage, type, tier, ceiling, read)
+
+
+def copy_rows(
+    storage: Storage, layout: Layout, rows: HostArray, type: TensorType, tier: Residency | None
+) -> Storage:
+    """A new storage, in `tier`, of the `rows` of the raw `layout`. They are all in bounds."""
+    memory = storage.memory
+    check_complete(storage)
+    if tier is Residency.DEVICE and type.size and can_compute_on(storage):
+        view, starts = lower(layout, storage.type.raw_shape)
+        kernel = kernels.copy_rows(storage.type, view, rows.shape, type)
+        with contextlib.suppress(OutOfBudgetError):
+            return launch(memory, kernel, [storage], [starts, rows.astype(np.uint32)])[0]
+
+    def read(medium: Medium, box: Box, out: HostArray) -> None:
+        chosen = inside(rows, box[: rows.ndim]).reshape(-1)
+        columns = layout.indexed((slice(None), *box[rows.ndim :]))
+        medium.read_rows(columns, chosen, out.reshape(chosen.size, *columns.shape[1:]))
+
+    return _copy_below(storage, type, tier, None, read)
+
+
+def hand_out(storage: Storage, layout: Layout, type: TensorType) -> jax.Array:
+    """The raw `layout` as a JAX array that leaves the pool."""
+    memory = storage.memory
+    with deferred:
+        made = [copy_view(storage, layout, type, Residency.DEVICE)]
+        try:
+            if type.element.format:
+                decoded = tensor_type(type.shape, Element(type.element.dtype), type.sharding)
+                made += launch(memory, kernels.decode(type, decoded), made[:1])
+            elif type.element.weak:
+                placing.take_over(made[0])
+            result = made[-1]
+            thread = placing.pin(result)
+            try:
+                placing.await_values(result)
+                array = result.array
+                with memory:
+                    result.borrowed = True
+                    memory.end(result, DROPPED)
+            finally:
+                placing.unpin(result, thread)
+        finally:
+            placing.release(*made)
+    assert array is not None
+    values: jax.Array = type.element.decode(array) if type.element.is_key else array
+    return values
+
+
+@contextlib.contextmanager
+def lower_copy(storage: Storage, *, evict: bool = False) -> Iterator[Medium]:
+    """Holds the storage for reading from a lower tier, where it is saved first if need be."""
+    memory = storage.memory
+    while True:
+        placing.await_values(storage)
+        with memory.holding(storage):
+            in_the_way = evict and storage.array is not None and not storage.pins
+            if storage.lower is not None and not in_the_way:
+                yield storage.lower
+                return
+        with memory.holding(storage, exclusive=True):
+            if evict and not storage.pins:
+                moves.evict(storage)
+            else:
+                moves.back_up(storage)
+
+
+def _copy_on_device(
+    storage: Storage, layout: Layout, type: TensorType, ceiling: int | None
+) -> Storage | None:
+    """None if the storage is not resident, or the copy does not fit beside it."""
+    if not can_compute_on(storage) or type.devices != storage.type.devices:
+        return None
+    view, starts = lower(layout, storage.type.raw_shape)
+    kernel = kernels.copy_view(storage.type, view, type)
+    if kernel.peak_bytes <= storage.memory.budget:
+        with contextlib.suppress(OutOfBudgetError):
+            return launch(storage.memory, kernel, [storage], [starts], ceiling=ceiling)[0]
+    return None
+
+
+def _copy_below(
+    storage: Storage,
+    type: TensorType,
+    tier: Residency | None,
+    ceiling: int | None,
+    read: Callable[[Medium, Box, HostArray], None],
+) -> Storage:
+    # A held storage must not be on the device while its holder waits for room there.
+    with lower_copy(storage, evict=tier is Residency.DEVICE) as medium:
+        source = Source(lambda box, out: read(medium, box, out))
+        return placing.create(storage.memory, type, source, tier, ceiling=ceiling)

@@ -1,0 +1,1 @@
+"""Copies off the device: the host, the spill file and users' files."""

@@ -1,0 +1,97 @@
+"""Positioned reads and writes. Files are never mapped: a mapped file that shrinks kills."""
+
+import os
+import stat
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accelbuf.dtypes import HostArray, narrow
+from accelbuf.errors import MissingFileError, StorageError
+from accelbuf.memory.tiers.media import CHUNK, Sequential
+from accelbuf.sizes import GiB
+
+
+def read_at(descriptor: int, position: int, out: HostArray, what: str) -> None:
+    data = out.view(np.uint8).data
+    while data:
+        try:
+            count = os.preadv(descriptor, [data[:GiB]], position)
+        except OSError as error:
+            raise StorageError(f"Reading {what} failed: {error}.") from error
+        if not count:
+            raise StorageError(f"{what} ends at byte {position}: it was truncated.")
+        data, position = data[count:], position + count
+
+
+def write_at(descriptor: int, position: int, values: HostArray) -> None:
+    data = values.view(np.uint8).data
+    while data:
+        count = os.pwrite(descriptor, data[:GiB], position)
+        data, position = data[count:], position + count
+
+
+class OpenFile:
+    """A user's file, held open: it still reads after it is replaced or deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            cause = "is a link to a file that is gone" if path.is_symlink() else "does not exist"
+            raise MissingFileError(f"{path} {cause}. Check the path.") from None
+        except OSError as error:
+            raise StorageError(f"Cannot open {path}: {error.strerror}.") from error
+        weakref.finalize(self, os.close, self._descriptor)
+        status = os.fstat(self._descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise StorageError(f"{path} is not a regular file.")
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+
+    def read(self, position: int, out: HostArray) -> None:
+        try:
+            read_at(self._descriptor, position, out, str(self.path))
+        finally:
+            # After the read: a writer stamps the file before its bytes show.
+            status = os.fstat(self._descriptor)
+            if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+                change = "truncated" if status.st_size < self.size else "overwritten"
+                raise StorageError(
+                    f"{self.path} changed after it was loaded: it was {change}, so its old values "
+                    "are gone. Load it again. (Replacing a file, as ab.save does, is safe.)"
+                )
+
+    def read_bytes(self, position: int, count: int) -> bytes:
+        data = np.empty(count, np.uint8)
+        self.read(position, data)
+        return data.tobytes()
+
+
+class FileRegion(Sequential):
+    """An array in a user's file."""
+
+    def __init__(self, file: OpenFile, position: int, dtype: np.dtype[Any]) -> None:
+        super().__init__(dtype)
+        self._file, self._position = file, position
+
+    def read_run(self, start: int, out: HostArray) -> None:
+        self._file.read(self._position + start * self.dtype.itemsize, out)
+
+
+class Cast(Sequential):
+    """Another medium's elements as `dtype`, converted as they are read."""
+
+    def __init__(self, source: Sequential, dtype: np.dtype[Any], what: str) -> None:
+        super().__init__(dtype)
+        self._source, self._what = source, what
+
+    def read_run(self, start: int, out: HostArray) -> None:
+        step = CHUNK // self._source.dtype.itemsize
+        stored = np.empty(min(step, out.size), self._source.dtype)
+        for at in range(0, out.size, step):
+            part = stored[: out.size - at]
+            self._source.read_run(start + at, part)
+            out[at : at + step] = narrow(part, self.dtype, self._what)

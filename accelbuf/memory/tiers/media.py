@@ -1,0 +1,205 @@
+"""Copies of a storage off the device. Each is a flat run of raw elements, read through layouts."""
+
+import abc
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from accelbuf.dtypes import HostArray, Shape
+from accelbuf.layout.strided import Axis, Layout, merged, span_of
+from accelbuf.sizes import KiB, MiB
+from accelbuf.tensor_type import Box
+
+CHUNK = 4 * MiB  # the most that a strided or converting transfer holds at once
+_GAP = 8 * KiB  # reading through a gap this wide costs about as much as one more system call
+
+Fill = Callable[[Box, HostArray], None]
+"""Copies a box of some raw array into the contiguous array given."""
+
+
+class Medium(abc.ABC):
+    writable = False  # true of the pool's own copies; never of a caller's file or array
+    fleeting = False  # valid only until the storage has another copy
+    array: jax.Array | None = None  # the whole copy, if JAX can upload it directly
+
+    @abc.abstractmethod
+    def read(self, layout: Layout, out: HostArray) -> None:
+        """Copies the elements of `layout` into `out`, which has its shape."""
+
+    def read_box(self, whole: Layout, box: Box, out: HostArray) -> None:
+        self.read(whole.indexed(box), out)
+
+    def write(self, layout: Layout, values: HostArray) -> None:
+        raise NotImplementedError
+
+    def read_rows(self, layout: Layout, rows: HostArray, out: HostArray) -> None:
+        for at, row in enumerate(rows.tolist()):
+            self.read(layout.narrowed(0, row, 1), out[at : at + 1])
+
+    def write_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
+        for at, row in enumerate(rows.tolist()):
+            self.write(layout.narrowed(0, row, 1), values[at : at + 1])
+
+    def release(self, *, reuse: bool) -> None:  # noqa: B027 (a borrowed copy has nothing to return)
+        """Gives its space back. Called under the pool's lock, so it does no I/O."""
+
+
+class Source(Medium):
+    """The values that a new storage starts from."""
+
+    fleeting = True
+
+    def __init__(self, fill: Fill, array: jax.Array | None = None) -> None:
+        self._fill, self.array = fill, array
+
+    @staticmethod
+    def of(values: HostArray | jax.Array) -> "Source":
+        if isinstance(values, np.ndarray):
+            return Source(lambda box, out: np.copyto(out, inside(values, box)))
+        return Source(lambda box, out: np.copyto(out, part_of(values, box)), values)
+
+    def read(self, layout: Layout, out: HostArray) -> None:
+        raise NotImplementedError
+
+    def read_box(self, whole: Layout, box: Box, out: HostArray) -> None:
+        self._fill(box, out)
+
+
+class InMemory(Medium):
+    def __init__(self, flat: HostArray) -> None:
+        self.flat = flat
+
+    def read(self, layout: Layout, out: HostArray) -> None:
+        np.copyto(out, layout.over(self.flat))
+
+    def write(self, layout: Layout, values: HostArray) -> None:
+        np.copyto(layout.over(self.flat), values)
+
+    def read_rows(self, layout: Layout, rows: HostArray, out: HostArray) -> None:
+        out[...] = layout.over(self.flat)[rows]
+
+    def write_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
+        layout.over(self.flat)[rows] = values
+
+
+class Sequential(Medium):
+    """A medium that moves only contiguous runs, as a file does."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+
+    @abc.abstractmethod
+    def read_run(self, start: int, out: HostArray) -> None:
+        """Fills the flat, contiguous `out` from element `start` on."""
+
+    def write_run(self, start: int, values: HostArray) -> None:
+        raise NotImplementedError
+
+    def read(self, layout: Layout, out: HostArray) -> None:
+        if not layout.size:
+            return
+        needed, view = layout.compacted()
+        if needed.size < layout.size:
+            distinct = np.empty(needed.shape, self.dtype)
+            self.read(needed, distinct)
+            np.copyto(out, view.over(distinct.reshape(-1)))
+            return
+        for start, axes, part in _spans(layout.first, layout.core(), _in_core_order(layout, out)):
+            if axes is None:
+                self.read_run(start, part.reshape(-1))
+            else:
+                span = np.empty(span_of(axes), self.dtype)
+                self.read_run(start, span)
+                np.copyto(part, Layout.of(axes).over(span))
+
+    def write(self, layout: Layout, values: HostArray) -> None:
+        if not layout.size:
+            return
+        ordered = _in_core_order(layout, values)
+        for start, axes, part in _spans(layout.first, layout.core(), ordered):
+            if axes is None:
+                self.write_run(start, part.reshape(-1))
+            else:
+                span = np.empty(span_of(axes), self.dtype)
+                if span.size > part.size:
+                    self.read_run(start, span)
+                np.copyto(Layout.of(axes).over(span), part)
+                self.write_run(start, span)
+
+
+def chunks(shape: Shape, itemsize: int, box: Box = ()) -> Iterator[Box]:
+    """Boxes of at most `CHUNK` bytes that cover `box` of an array, in row-major order."""
+    ranges = _ranges(shape, box)
+    sizes = list(map(len, ranges))
+    whole = tuple(slice(r.start, r.stop) for r in ranges)
+    if math.prod(sizes) * itemsize <= CHUNK:
+        yield whole
+        return
+    axis = next(i for i in range(len(sizes)) if math.prod(sizes[i + 1 :]) * itemsize <= CHUNK)
+    step = CHUNK // (math.prod(sizes[axis + 1 :]) * itemsize)
+    for outer in itertools.product(*ranges[:axis]):
+        for start in ranges[axis][::step]:
+            part = slice(start, min(start + step, ranges[axis].stop))
+            yield (*(slice(i, i + 1) for i in outer), part, *whole[axis + 1 :])
+
+
+def _ranges(shape: Shape, box: Box) -> list[range]:
+    padded = box + (slice(None),) * (len(shape) - len(box))
+    return [range(size)[part] for size, part in zip(shape, padded, strict=True)]
+
+
+def inside(array: HostArray, box: Box) -> HostArray:
+    """A view of the box, which stays an array even if it has no axes."""
+    index: Any = (*box, ...)
+    view: HostArray = array[index]
+    return view
+
+
+def part_of(array: jax.Array, box: Box) -> HostArray:
+    """A box of `array`, from one shard if one holds it all: the rest may be another process's."""
+    wanted = _ranges(array.shape, box)
+    for shard in array.addressable_shards:
+        pairs = list(zip(wanted, _ranges(array.shape, shard.index), strict=True))
+        if all(held.start <= want.start and want.stop <= held.stop for want, held in pairs):
+            part = tuple(slice(w.start - held.start, w.stop - held.start) for w, held in pairs)
+            return inside(np.asarray(shard.data), part)
+    return inside(np.asarray(array), box)
+
+
+def _in_core_order(layout: Layout, array: HostArray) -> HostArray:
+    """A view of `array` whose axes are those of `layout.core()`."""
+    order = layout.order()
+    index = [
+        slice(None, None, -1 if stride < 0 else 1) if axis in order else 0
+        for axis, stride in enumerate(layout.strides)
+    ]
+    return array[(*index, ...)].transpose([sorted(order).index(axis) for axis in order])
+
+
+def _spans(
+    start: int, axes: list[Axis], array: HostArray
+) -> Iterator[tuple[int, list[Axis] | None, HostArray]]:
+    """Divides a transfer into runs that move directly (no axes) and short spans to pick from."""
+    runs = merged(axes)
+    contiguous = not runs or runs == [Axis(array.size, 1)]
+    if contiguous and array.flags.c_contiguous:
+        yield start, None, array
+        return
+    span = span_of(axes) * array.itemsize
+    count = array.size // (runs[-1].size if runs[-1].stride == 1 else 1)
+    if span <= CHUNK and span - array.nbytes <= (count - 1) * _GAP:
+        yield start, axes, array
+        return
+    (size, stride), inner = axes[0], axes[1:]
+    step = CHUNK // (stride * array.itemsize)
+    if step > 1 and span > CHUNK and step < size:
+        for at in range(0, size, step):
+            part = array[at : at + step]
+            yield from _spans(start + at * stride, [Axis(len(part), stride), *inner], part)
+    else:
+        for at in range(size):
+            yield from _spans(start + at * stride, inner, array[at, ...])

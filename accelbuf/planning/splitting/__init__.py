@@ -1,0 +1,1 @@
+"""Runs in pieces what does not fit whole."""
