@@ -14,11 +14,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from accelbuf import compat
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TPUTensorBuffer, tier_named
 from accelbuf.buffers.scope import Scope
-from accelbuf.compat import Device
+from accelbuf.compat import backend
+from accelbuf.compat.backend import Device
 from accelbuf.dtypes import HostArray, canonical
 from accelbuf.errors import OutOfBudgetError, UsageError
 from accelbuf.layout.element import Element
@@ -60,7 +60,7 @@ class MemoryPool(Tabular):
         spill_dir: str | PathLike[str] | None = None,
         device: Device | Sharding | None = None,
     ) -> None:
-        self._placement = placement(compat.default_device() if device is None else device)
+        self._placement = placement(backend.default_device() if device is None else device)
         first = local_devices(self._placement)[0]
         others = sum(m.accounts[first].used for m in list(everywhere) if first in m.accounts)
         if budget is None:
@@ -176,7 +176,7 @@ class MemoryPool(Tabular):
         type = self._type(shape, element, device, tier, name)
         with deferred:
             on_device = tier is Residency.DEVICE and type.size and not type.is_sharded
-            if on_device and compat.can_rearrange(type.devices[0], type.raw_dtype):
+            if on_device and backend.can_rearrange(type.devices[0], type.raw_dtype):
                 kernel = kernels.fill(type, kernels.beside(type, fill.shape, fill.dtype))
                 if kernel.peak_bytes <= self.budget:
                     (storage,) = launch(self._memory, kernel, [], [fill])

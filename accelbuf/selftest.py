@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accelbuf.buffers.buffer import TPUTensorBuffer
-from accelbuf.compat import Device
+from accelbuf.compat.backend import Device
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import inplace, jit
 from accelbuf.sizes import GiB, format_size

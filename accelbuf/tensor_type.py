@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from accelbuf import compat
-from accelbuf.compat import Device
+from accelbuf.compat import backend
+from accelbuf.compat.backend import Device
 from accelbuf.dtypes import Shape
 from accelbuf.errors import LayoutError, UsageError
 from accelbuf.layout.element import Element
@@ -44,7 +44,7 @@ class TensorType:
     @functools.cached_property
     def device_bytes(self) -> int:
         """What it occupies on each of its devices."""
-        return compat.physical_bytes(self.shard_shape, self.raw_dtype, self.devices[0])
+        return backend.physical_bytes(self.shard_shape, self.raw_dtype, self.devices[0])
 
     @functools.cached_property
     def upload_bytes(self) -> int:
@@ -92,7 +92,7 @@ class TensorType:
 
     def struct(self) -> jax.ShapeDtypeStruct:
         """What a function is traced with."""
-        sharding = self.sharding if compat.has_explicit_axes(self.sharding) else None
+        sharding = self.sharding if backend.has_explicit_axes(self.sharding) else None
         return jax.ShapeDtypeStruct(
             self.shape, self.element.dtype, sharding=sharding, weak_type=self.element.weak
         )
@@ -161,7 +161,7 @@ def placement(target: Any) -> Sharding:
     if has_no_mesh and len(target.device_set) == 1:
         (target,) = target.device_set
     if isinstance(target, jax.Device):
-        target = compat.single_device(target)
+        target = backend.single_device(target)
     elif isinstance(target, NamedSharding):
         target = spread(target, target.spec)
     else:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import accelbuf as ab
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.memory import interrupts
 from accelbuf.memory.books.state import everywhere
 from accelbuf.memory.device import moves
@@ -29,13 +29,13 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if backend := config.getoption("--backend"):
-        if backend == "cpu":
+    if wanted := config.getoption("--backend"):
+        if wanted == "cpu":
             jax.config.update("jax_platforms", "cpu")
-        if jax.default_backend() != backend:
-            raise pytest.UsageError(f"--backend={backend}, but JAX has {jax.devices()}")
+        if jax.default_backend() != wanted:
+            raise pytest.UsageError(f"--backend={wanted}, but JAX has {jax.devices()}")
     if config.getoption("--staged"):
-        compat.is_host_memory = lambda device: False
+        backend.is_host_memory = lambda device: False
     if config.getoption("--always-spill"):
         _spill_after_every_operation()
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.planning import graph
 from accelbuf.planning.splitting import axes
 
@@ -39,7 +39,7 @@ def test_a_misaligned_array_is_copied_by_the_time_it_is_ready():
 @on_cpu
 def test_device_memory_is_row_major_and_writable_by_address():
     array = jax.jit(jnp.transpose)(jnp.zeros((300, 200), jnp.bfloat16)).block_until_ready()
-    compat.memory_of(array)[2, 5] = 3
+    backend.memory_of(array)[2, 5] = 3
     assert jax.jit(lambda a: a[2, 5])(array) == 3
 
 
@@ -85,7 +85,7 @@ def test_a_scan_takes_constants_then_carries_then_stacked_inputs():
 
 
 def test_every_elementwise_function_of_jax_numpy_can_run_in_pieces():
-    base = compat.single_device(jax.devices()[0])
+    base = backend.single_device(jax.devices()[0])
     ufuncs = [n for n in dir(np) if isinstance(getattr(np, n), np.ufunc) and hasattr(jnp, n)]
     found = set()
     for name in (n for n in ufuncs if not getattr(np, n).signature and n not in ("gcd", "lcm")):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import accelbuf as ab
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.memory import limits
 from support import (
     LiveBytes,
@@ -143,7 +143,7 @@ def test_a_refusal_names_the_need_the_pins_and_a_budget_that_works(make_pool):
 @pytest.mark.parametrize("old", ["upload", "output"])
 @pytest.mark.parametrize("new", ["upload", "output", "zeros"])
 def test_a_dropped_block_is_reused_at_its_address(make_pool, old, new):
-    if new == "upload" and not compat.is_host_memory(jax.devices()[0]):
+    if new == "upload" and not backend.is_host_memory(jax.devices()[0]):
         pytest.skip("here an upload reuses memory only through the device's allocator")
     pool = make_pool("256MiB")
     x = pool.put(mebibyte(count=8))

@@ -245,7 +245,7 @@ def test_random_programs_from_the_least_budget_up(make_pool, seed, rows):
 
 
 def test_planning_needs_no_device_and_asks_again_when_an_estimate_was_low():
-    from accelbuf import compat
+    from accelbuf.compat import backend
     from accelbuf.planning.graph import graph_of
     from accelbuf.planning.planner import make_program
     from accelbuf.planning.program import Cost
@@ -254,7 +254,7 @@ def test_planning_needs_no_device_and_asks_again_when_an_estimate_was_low():
         return Cost(sum(100 * KiB for op in graph.ops if op.name == "dot_general"), ())
 
     graph = graph_of(
-        jax.make_jaxpr(mlp)(layers(40, 32), random(1, 32)), compat.single_device(jax.devices()[0])
+        jax.make_jaxpr(mlp)(layers(40, 32), random(1, 32)), backend.single_device(jax.devices()[0])
     )
     with compilations() as count:
         program = make_program(graph, [], 256 * KiB, pessimist)

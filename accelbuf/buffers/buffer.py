@@ -10,9 +10,9 @@ from typing import Any, Protocol, Self, runtime_checkable
 import jax
 import numpy as np
 
-from accelbuf import compat
 from accelbuf.buffers import intake
 from accelbuf.buffers.handle import Handle
+from accelbuf.compat import jaxprs
 from accelbuf.dtypes import HostArray, Shape, TPUDataType
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, StateError, UsageError
 from accelbuf.layout.blocks import BlockQuantFact
@@ -92,7 +92,7 @@ class TPUTensorBuffer(Handle):
         # JAX looks for this just before it refuses an argument: the one chance to say why.
         if intake.tracing.get():
             raise self._closed_over()
-        if compat.is_transforming():
+        if jaxprs.is_transforming():
             raise UsageError(TRANSFORMED)
         raise AttributeError("__jax_array__")
 

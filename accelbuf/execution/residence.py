@@ -59,6 +59,11 @@ class Residence:
         self._used += type.device_bytes * resident
         return self._machine.copy(base.data, layout, type, resident=resident)
 
+    def dense(self, cell: Cell, type: TensorType) -> Cell:
+        """The cell's values in row-major order, as a new array off the device."""
+        base, layout = cell.place
+        return Cell(type, self._machine.copy(base.data, layout, type, resident=False))
+
     def take(self, table: Cell, rows: Cell, type: TensorType) -> Cell:
         (base, layout), spare = table.place, {table, rows}
         self._load([rows] if rows.base else [], 0, spare)

@@ -6,10 +6,23 @@ The executor and `ab.plan` are two machines under this one walk, so a plan predi
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from accelbuf.errors import OutOfBudgetError
 from accelbuf.execution.machine import Cell, Machine
 from accelbuf.execution.residence import Residence
 from accelbuf.layout.strided import Layout
-from accelbuf.planning.program import Branch, Compute, FreeOp, Loop, Program, Select, Step, While
+from accelbuf.planning.program import (
+    Branch,
+    Compute,
+    FreeOp,
+    Loop,
+    Pieces,
+    Program,
+    Refuse,
+    Reshape,
+    Select,
+    Step,
+    While,
+)
 from accelbuf.tensor_type import TensorType
 
 
@@ -71,14 +84,22 @@ class Walk:
         if isinstance(step, While):
             return self._while(step, inputs, depth)
         if isinstance(step, Branch):
-            lengths = [len(list(program.computes())) for program in step.branches]
+            lengths = [
+                -1 if program.refuses else len(list(program.computes()))
+                for program in step.branches
+            ]
             chosen = self._device.number(inputs[0], lengths.index(max(lengths)))
             self._device.release(inputs[:1])
             return self._frame(
                 step.branches[min(max(chosen, 0), len(lengths) - 1)], inputs[1:], depth
             )
+        if isinstance(step, Refuse):
+            raise OutOfBudgetError(step.message)
         (type,), (base, layout) = types, inputs[0].place
-        if isinstance(step, Select):
+        if isinstance(step, Reshape):
+            viewed = layout.reshaped(type.raw_shape)
+            result = base.view(viewed, type) if viewed else self._device.dense(inputs[0], type)
+        elif isinstance(step, Select):
             sizes = zip(inputs[1:], inputs[0].type.shape, type.shape, strict=False)
             starts = [
                 min(max(self._device.number(cell, 0), 0), full - size) for cell, full, size in sizes
@@ -95,31 +116,30 @@ class Walk:
     def _loop(
         self, step: Loop, inputs: list[Cell], types: list[TensorType], depth: int
     ) -> list[Cell]:
-        carried, body = step.carried, step.body
+        carried = step.carried
         carries, others = inputs[:carried], inputs[carried:]
         targets = [Cell(type, self._machine.blank(type)) for type in types[carried:]]
-        for at in range(step.pieces)[:: -1 if step.reverse else 1]:
-            program = step.last if at == step.count and step.last else body
-
-            def piece(cell: Cell, axis: int, full: Any, this: Any) -> Layout:
-                start = at * body.types[full.index].shape[axis]  # noqa: B023
-                return cell.place[1].narrowed(axis, start, program.types[this.index].shape[axis])  # noqa: B023
-
-            ids = zip(body.inputs[carried:], program.inputs[carried:], strict=True)
-            operands = [
-                _share([cell])[0]
-                if axis is None
-                else cell.view(piece(cell, axis, full, this), program.types[this.index])
-                for cell, axis, (full, this) in zip(others, step.input_axes, ids, strict=True)
-            ]
+        held: dict[int, Cell] = {}  # pieces that the next turn reads again, by their position
+        order = range(step.pieces)[:: -1 if step.reverse else 1]
+        for at in order:
+            program = step.last if at == step.count and step.last else step.body
+            operands = []
+            for position, (cell, pieces) in enumerate(zip(others, step.reads, strict=True)):
+                if pieces is None:
+                    operands += _share([cell])
+                    continue
+                type = program.types[program.inputs[carried + position].index]
+                piece = held.pop(position, None) or cell.view(_piece(cell, pieces, at, type), type)
+                then = at + order.step
+                if max(at, then) < step.count and pieces.starts[at] == pieces.starts[then]:
+                    held[position] = _share([piece])[0]
+                operands.append(piece)
             results = self._frame(program, carries + operands, depth)
             carries = results[:carried]
             self._device.store_pieces(overlapping=True)
-            ids = zip(body.outputs[carried:], program.outputs[carried:], strict=True)
-            for target, axis, pair, cell in zip(
-                targets, step.output_axes, ids, results[carried:], strict=True
-            ):
-                self._device.post(target, piece(target, axis, *pair), cell)
+            for target, pieces, cell in zip(targets, step.writes, results[carried:], strict=True):
+                self._device.post(target, _piece(target, pieces, at, cell.type), cell)
+        self._device.release(held.values())
         self._device.store_pieces(overlapping=False)
         self._device.release(others)
         return carries + targets
@@ -139,6 +159,10 @@ class Walk:
                 self._frame(step.body, _share(inputs[tested:shared]) + carries, depth),
                 0,
             )
+
+
+def _piece(cell: Cell, pieces: Pieces, at: int, type: TensorType) -> Layout:
+    return cell.place[1].narrowed(pieces.axis, pieces.starts[at], type.shape[pieces.axis])
 
 
 def _share(cells: list[Cell]) -> list[Cell]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import psutil
 
-from accelbuf.compat import Device
+from accelbuf.compat.backend import Device
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")

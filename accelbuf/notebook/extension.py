@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.notebook.report import Report, report
 
@@ -28,7 +28,7 @@ def _magic(line: str) -> Report:
 
 def _explain(result: Any) -> None:
     error = result and result.error_in_exec
-    if isinstance(error, OutOfBudgetError) or (error and compat.is_out_of_memory(error)):
+    if isinstance(error, OutOfBudgetError) or (error and backend.is_out_of_memory(error)):
         table = report()._table(most=5)
         table = replace(table, notes=[*table.notes, _REMEDY])
         forms = {"text/plain": table.text(), "text/html": table.html()}

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 from jax.sharding import Sharding
 
-from accelbuf import compat
+from accelbuf.compat import backend, jaxprs
 from accelbuf.layout.element import Element
 from accelbuf.tensor_type import TensorType, spread, tensor_type
 
@@ -67,7 +67,7 @@ class Op:
                 )
             if self.context is not None:
                 stack.enter_context(self.context.manager)
-            return compat.bind(self.primitive, inputs, self.params if params is None else params)
+            return jaxprs.bind(self.primitive, inputs, self.params if params is None else params)
 
 
 def identity(value: Value, type: TensorType | None = None) -> Op:
@@ -152,7 +152,7 @@ def read(known: Mapping[Value, Any], values: Iterable[Value]) -> list[Any]:
 
 def graph_of(jaxpr: Any, base: Sharding) -> Graph:
     """The graph of a jaxpr, on the devices of `base`. Plain calls are opened."""
-    inputs = [_value(variable.aval, base) for variable in compat.open_jaxpr(jaxpr)[0].invars]
+    inputs = [_value(variable.aval, base) for variable in jaxprs.open_jaxpr(jaxpr)[0].invars]
     ops: list[Op] = []
     return Graph(inputs, ops, _flatten(jaxpr, inputs, ops, base, None))
 
@@ -169,14 +169,14 @@ def trace(function: Callable[..., Sequence[Any]], types: Sequence[TensorType], l
 def base_of(op: Op) -> Sharding:
     values = op.outputs or op.inputs
     return spread(
-        values[0].type.sharding if values else compat.single_device(compat.default_device())
+        values[0].type.sharding if values else backend.single_device(backend.default_device())
     )
 
 
 def _flatten(
     jaxpr: Any, inputs: list[Value], ops: list[Op], base: Sharding, site: Any
 ) -> list[Value]:
-    jaxpr, constants = compat.open_jaxpr(jaxpr)
+    jaxpr, constants = jaxprs.open_jaxpr(jaxpr)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def constant(data: Any, aval: Any) -> Value:
@@ -198,9 +198,9 @@ def _flatten(
         if name in _CALLS and not _constrains(params):
             inner = params.get("jaxpr") or params["call_jaxpr"]
             # JAX traces its own functions once, so their lines are those of the first caller.
-            origin = compat.open_jaxpr(inner)[0].debug_info.func_src_info or ""
+            origin = jaxprs.open_jaxpr(inner)[0].debug_info.func_src_info or ""
             results = _flatten(inner, operands, ops, base, source if "/jax/" in origin else site)
-        elif (inner := compat.expand(equation)) is not None:
+        elif (inner := jaxprs.expand(equation)) is not None:
             results = _flatten(inner, operands, ops, base, source)
         else:
             results = [_value(variable.aval, base) for variable in equation.outvars]
@@ -262,7 +262,7 @@ def _literal_key(value: Value) -> Hashable:
 def _param_key(param: Any) -> Hashable:
     if hasattr(param, "eqns"):
         # What a loop or a `shard_map` holds is typed by its inputs, on any one device.
-        return graph_of(param, compat.single_device(compat.default_device())).key
+        return graph_of(param, backend.single_device(backend.default_device())).key
     if type(param) in (tuple, list):
         return tuple(_param_key(item) for item in param)
     if isinstance(param, float):

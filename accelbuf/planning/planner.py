@@ -9,7 +9,17 @@ from accelbuf.planning.estimate import Lifetimes, footprint, operands
 from accelbuf.planning.graph import Graph, Op, Value, base_of, graph_of
 from accelbuf.planning.grouping import StepSize, groups, step_size
 from accelbuf.planning.ordering import bundle, ordered
-from accelbuf.planning.program import Branch, Compute, Cost, Loop, Program, Step, TensorId, While
+from accelbuf.planning.program import (
+    Branch,
+    Compute,
+    Cost,
+    Loop,
+    Pieces,
+    Program,
+    Step,
+    TensorId,
+    While,
+)
 from accelbuf.planning.shardings import placed
 from accelbuf.planning.splitting.chains import Agenda, best_chain
 from accelbuf.planning.splitting.lookups import row_lookup, selection
@@ -204,14 +214,19 @@ class _Planner:
     def _loop(self, split: Split, *, in_piece: bool) -> list[Op]:
         size = self._piece_size(split, in_piece)
         count, rest = divmod(split.extent, size)
+
+        def pieces(value: Value, axis: int) -> Pieces:
+            length = value.shape[axis]
+            return Pieces(axis, range(0, length, length // split.extent * size))
+
         step = functools.partial(
             Loop,
             body=self._body(split, size, in_piece),
             last=self._body(split, rest, in_piece) if rest else None,
             count=count,
             carried=len(split.carries),
-            input_axes=tuple(axis for _, axis in split.inputs),
-            output_axes=tuple(axis for _, axis in split.outputs),
+            reads=tuple(None if axis is None else pieces(v, axis) for v, axis in split.inputs),
+            writes=tuple(pieces(*item) for item in split.outputs),
             reverse=split.reverse,
         )
         inputs = split.carries + [value for value, _ in split.inputs]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -89,6 +89,16 @@ class Compute(Step):
         return sum(value.nbytes for value in self.graph.inputs) + self.cost.growth
 
 
+class Pieces(NamedTuple):
+    """Where each piece of an array starts. Its length is that of the body's input or output.
+
+    An input's pieces may overlap, or repeat. An output's cover it exactly.
+    """
+
+    axis: int
+    starts: Sequence[int]
+
+
 @dataclass(frozen=True, eq=False)
 class Loop(Step):
     """Runs a body on each piece of some inputs, and writes its results side by side.
@@ -100,8 +110,8 @@ class Loop(Step):
     last: Program | None = field(repr=False)  # for a shorter last piece
     count: int  # pieces of full size
     carried: int
-    input_axes: tuple[int | None, ...]  # of the other inputs; None for one that is used whole
-    output_axes: tuple[int, ...]
+    reads: tuple[Pieces | None, ...] = field(repr=False)  # the other inputs'; None if used whole
+    writes: tuple[Pieces, ...] = field(repr=False)
     reverse: bool
 
     @property
@@ -141,6 +151,18 @@ class Select(Step):
     """A view of the first input: by `index`, or else starting where the other inputs say."""
 
     index: tuple[slice, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(Step):
+    """Its input in the shape of its output: a view, if strides can express that."""
+
+
+@dataclass(frozen=True, eq=False)
+class Refuse(Step):
+    """All that is left of a branch that cannot be planned. Taking it raises."""
+
+    message: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,6 +206,10 @@ class Program:
     @property
     def work(self) -> list[Step]:
         return [step for step in self.steps if isinstance(step, Step)]
+
+    @property
+    def refuses(self) -> bool:
+        return any(isinstance(step, Refuse) for step in self.steps)
 
     def computes(self) -> Iterator[Compute]:
         for step in self.work:

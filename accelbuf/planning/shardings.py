@@ -7,7 +7,7 @@ that the table of primitives says correspond.
 from collections.abc import Sequence
 from typing import Any
 
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.planning.graph import Graph, Op, Value, identity
 from accelbuf.planning.splitting.axes import ways_of
 from accelbuf.tensor_type import TensorType
@@ -28,7 +28,7 @@ def placed(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorT
             graph.ops.append(identity(value, type))
             graph.outputs[position] = graph.ops[-1].outputs[0]
         settled.add(graph.outputs[position])
-    if compat.has_explicit_axes([*inputs, *outputs][0].sharding):
+    if backend.has_explicit_axes([*inputs, *outputs][0].sharding):
         return graph  # tracing has placed every value already
     for op in graph.ops:
         _forward(op, settled)

@@ -31,7 +31,6 @@ from accelbuf.pool import MemoryPool
 from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role, plain_argument
 from accelbuf.run.programs import Form, Programs
-from accelbuf.run.tracing import Trace
 from accelbuf.run.views import raw_layout, route
 from accelbuf.tensor_type import TensorType, local_devices
 from accelbuf.trees import call_site
@@ -40,9 +39,9 @@ _MOST_VARIANTS = 16
 
 
 class Specialised:
-    def __init__(self, trace: Trace, donated: Sequence[int], budget: int) -> None:
-        self._trace, self._budget = trace, budget
-        self._programs = programs = Programs(trace, donated)
+    def __init__(self, programs: Programs, budget: int) -> None:
+        trace, donated = programs.trace, programs.donated
+        self._trace, self._budget, self._programs = trace, budget, programs
         roles = [leaf.role for leaf in trace.leaves]
         self._donated = [at for at in donated if roles[at] in (Role.BUFFER, Role.VIEW)]
         self._given = trace.updated + [at for at in self._donated if roles[at] is Role.BUFFER]

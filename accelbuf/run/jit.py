@@ -9,14 +9,16 @@ from typing import Any
 
 import jax
 
-from accelbuf import compat
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf.compat import jaxprs
 from accelbuf.errors import UsageError
+from accelbuf.hardware import CPU
 from accelbuf.pool import MemoryPool
-from accelbuf.run.arguments import Chosen, Leaf, describe, signature, with_statics
+from accelbuf.run.arguments import Chosen, signature
+from accelbuf.run.binding import Binding
 from accelbuf.run.call import Specialised
-from accelbuf.run.tracing import trace_call
+from accelbuf.run.compiler import Compiler
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -44,10 +46,10 @@ class Jitted:
         if pool is not None and not isinstance(pool, MemoryPool):
             raise UsageError(f"pool must be an ab.MemoryPool, not {pool!r}.")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._static, self._donate = function, static or None, donate
-        self._pool, self._inplace = pool, inplace
         named = function.func if isinstance(function, functools.partial) else function
-        self._name: str = getattr(named, "__name__", type(named).__name__)
+        name = getattr(named, "__name__", type(named).__name__)
+        self.binding, self._pool = Binding(function, name, static, donate, inplace), pool
+        self._has_statics = bool(static)
         self._cache: dict[Hashable, Specialised] = {}
         with contextlib.suppress(TypeError):  # it is not hashable, or takes no weak reference
             self._cache = _caches.setdefault(function, {}).setdefault((donate, inplace), {})
@@ -56,7 +58,7 @@ class Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tree = with_statics(args, kwargs, self._static) if self._static else (args, kwargs)
+        tree = self.binding.tree(args, kwargs) if self._has_statics else (args, kwargs)
         leaves, structure = _flatten(tree)
         pool = self._pool
         signatures: list[Hashable] = []
@@ -72,7 +74,7 @@ class Jitted:
                     break
         if pool is None or intake.tracing.get():
             return self._inline(args, kwargs, leaves)
-        key = (structure, pool._key, compat.config_key(), *signatures)
+        key = (structure, pool._key, jaxprs.config_key(), *signatures)
         try:
             specialised = self._cache.get(key)
         except TypeError:
@@ -88,44 +90,30 @@ class Jitted:
 
     def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised:
         pool._memory.check_open()
-        if self._inplace and not tree[0]:
-            raise UsageError(
-                f"Under ab.inplace, {self._name} takes its state as the first argument."
-            )
-        leaves, base = describe(self._function, tree, pool._placement)
-        trace = trace_call(
-            self._function,
-            self._name,
-            tree,
-            leaves,
-            base,
-            inplace=self._inplace,
-            budget=pool.budget,
-        )
-        return Specialised(trace, self._donated(leaves, len(tree[0])), pool.budget)
-
-    def _donated(self, leaves: list[Leaf], count: int) -> list[int]:
-        return [at for at, leaf in enumerate(leaves) if self._donate.has(leaf.argument, count)]
+        base = self.binding.base(tree, pool._placement)
+        programs = self.binding.programs(tree, base, pool.budget, Compiler(CPU))
+        return Specialised(programs, pool.budget)
 
     def _inline(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         """Inside another trace, the function is just a function."""
+        name = self.binding.name
         buffers = [leaf for leaf in leaves if isinstance(leaf, TPUTensorBuffer)]
         if not intake.tracing.get() and not any(isinstance(x, jax.core.Tracer) for x in leaves):
             raise UsageError(
-                f"{self._name} was given no buffer, so it has no pool to run in. Put an argument "
-                f"in one with pool.put, or write ab.jit({self._name}, pool=pool)."
+                f"{name} was given no buffer, so it has no pool to run in. Put an argument "
+                f"in one with pool.put, or write ab.jit({name}, pool=pool)."
             )
         if buffers:
             raise buffers[0]._closed_over() if intake.tracing.get() else UsageError(TRANSFORMED)
-        if self._inplace:
+        if self.binding.inplace:
             raise UsageError(
-                f"ab.inplace({self._name}) was called while JAX traces, where its state has no "
+                f"ab.inplace({name}) was called while JAX traces, where its state has no "
                 "buffers to update. Call the plain function there."
             )
-        return self._function(*args, **kwargs)
+        return self.binding.function(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"<ab.{'inplace' if self._inplace else 'jit'} of {self._name}>"
+        return f"<ab.{'inplace' if self.binding.inplace else 'jit'} of {self.binding.name}>"
 
 
 def jit(

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 
-from accelbuf import compat
 from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.compat import backend
 from accelbuf.execution.dry_run import DryRun, Figures, Imagined
 from accelbuf.execution.walk import Walk
+from accelbuf.hardware import CPU
 from accelbuf.memory import limits
 from accelbuf.planning.program import (
     Branch,
@@ -24,14 +24,13 @@ from accelbuf.planning.program import (
     While,
 )
 from accelbuf.render.table import Table, Tabular
-from accelbuf.run.arguments import describe, with_statics
 from accelbuf.run.call import imagined, make_cells
+from accelbuf.run.compiler import Compiler
 from accelbuf.run.jit import Jitted, jit
-from accelbuf.run.programs import Form, Programs
-from accelbuf.run.tracing import trace_call
+from accelbuf.run.programs import Form
 from accelbuf.run.views import raw_layout, route
 from accelbuf.sizes import format_size, parse_size
-from accelbuf.tensor_type import local_devices, placement, spread, tensor_type
+from accelbuf.tensor_type import local_devices, placement, spread
 
 
 class Plan(Tabular):
@@ -108,22 +107,15 @@ def plan(
     Arguments may be buffers, arrays or `jax.ShapeDtypeStruct`s. To plan with static or donated
     arguments, pass the `ab.jit` or `ab.inplace` function. `device` may be a compile-only one.
     """
-    jitted: Jitted = fn if isinstance(fn, Jitted) else jit(fn)
-    tree = with_statics(args, kwargs, jitted._static) if jitted._static else (args, kwargs)
-    target = placement(compat.default_device() if device is None else device)
-    leaves, base = describe(jitted._function, tree, target, planning=True)
-    moved = device is not None and base.device_set != target.device_set
-    if moved:
+    binding = (fn if isinstance(fn, Jitted) else jit(fn)).binding
+    tree = binding.tree(args, kwargs)
+    target = placement(backend.default_device() if device is None else device)
+    base = binding.base(tree, target)
+    if moved := device is not None and base.device_set != target.device_set:
         base = spread(target)
-        leaves = [
-            replace(x, type=x.type and tensor_type(x.type.shape, x.type.element, base))
-            for x in leaves
-        ]
     nbytes = parse_size(budget, "budget", lambda: limits.device_memory(local_devices(base)[0]))
-    trace = trace_call(
-        jitted._function, jitted._name, tree, leaves, base, inplace=jitted._inplace, budget=nbytes
-    )
-    programs = Programs(trace, jitted._donated(leaves, len(args)))
+    programs = binding.programs(tree, base, nbytes, Compiler(CPU), planning=True)
+    trace = programs.trace
 
     given = jax.tree.leaves(tree)
     values = [given[at] for at in trace.stored + trace.plain] + trace.constants

@@ -1,20 +1,13 @@
 """From a trace to something that runs: one compiled call if that fits, else a cut program."""
 
 import functools
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
-from accelbuf import compat
 from accelbuf.errors import OutOfBudgetError
-from accelbuf.layout.element import Element
 from accelbuf.layout.lowering import Lowering
 from accelbuf.memory.device import kernels
-from accelbuf.memory.device.compiling import Executable, compile_function, infer_shardings
+from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.planning.estimate import footprint
 from accelbuf.planning.graph import Graph, base_of
 from accelbuf.planning.ordering import CONTROL, bundle, ordered
@@ -23,17 +16,12 @@ from accelbuf.planning.program import Cost, Program
 from accelbuf.planning.shardings import placed
 from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role
+from accelbuf.run.compiler import Compiler
 from accelbuf.run.tracing import Trace
 from accelbuf.sizes import format_size, suggest_size
-from accelbuf.tensor_type import TensorType, spread, tensor_type
+from accelbuf.tensor_type import TensorType, tensor_type
 
-_MOST_COMPILED = 256
 _ENDLESS = 2**60
-
-# Keyed by what a graph computes, not by where it came from: equal steps, and equal functions
-# made anew on each turn of a loop, compile once.
-_compiled: OrderedDict[Hashable, Executable | None] = OrderedDict()
-_lock = threading.Lock()
 
 
 class Form(NamedTuple):
@@ -43,55 +31,11 @@ class Form(NamedTuple):
     view: Lowering | None = None
 
 
-def _cached(key: Hashable, make: Callable[[], Executable]) -> Executable | None:
-    """None if the compiler itself finds the program too large for the device."""
-    key = (key, compat.config_key())
-    with _lock:
-        if key in _compiled:
-            _compiled.move_to_end(key)
-            return _compiled[key]
-    try:
-        made = make()
-    except jax.errors.JaxRuntimeError as error:
-        if not compat.is_out_of_memory(error):
-            raise
-        made = None
-    with _lock:
-        _compiled[key] = made
-        while len(_compiled) > _MOST_COMPILED:
-            _compiled.popitem(last=False)
-    return made
-
-
-def _with_witness(
-    function: Callable[..., list[Any]], outputs: list[TensorType], base: Any
-) -> tuple[Callable[..., list[Any]], list[TensorType]]:
-    """A call is known to be over when an output is ready, so it needs one."""
-    if any(type.size for type in outputs):
-        return function, outputs
-    witness = tensor_type((), Element(np.dtype(bool)), spread(base))
-    return lambda *arrays: [*function(*arrays), np.True_], [*outputs, witness]
-
-
-def measure(graph: Graph, donatable: tuple[int, ...]) -> Cost:
-    def make() -> Executable:
-        types = [value.type for value in graph.outputs]
-        function, outputs = _with_witness(graph.evaluate_raw, types, base_of(graph.ops[-1]))
-        inputs = [value.type for value in graph.inputs]
-        name = f"a step with {max(graph.ops, key=lambda op: footprint([op])).name}"
-        return compile_function(name, function, inputs, outputs, donatable=donatable)
-
-    executable = _cached((graph.key, donatable), make)
-    if executable is None:
-        return Cost(_ENDLESS, ())
-    return Cost(executable.growth, executable.needs.donated, executable)
-
-
 class Programs:
     """The ways to run one trace."""
 
-    def __init__(self, trace: Trace, donated: Sequence[int]) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, donated: Sequence[int], compiler: Compiler) -> None:
+        self.trace, self.donated, self._compiler = trace, donated, compiler
         leaves = trace.leaves
         given = [*trace.updated, *(at for at in donated if leaves[at].role is Role.BUFFER)]
         order = {at: position for position, at in enumerate(trace.stored)}
@@ -135,26 +79,39 @@ class Programs:
                     )
             return trace.graph.evaluate_raw(*inputs)
 
-        def make() -> Executable:
-            run, outputs = _with_witness(function, self.outputs, trace.base)
-            plain = self.inputs[len(forms) :] + [kernels.starts_type(*pair) for pair in moving]
-            inputs = [form.type for form in forms]
-            name = f"the call of {trace.name}"
-            return compile_function(
-                name, run, inputs, outputs, plain=plain, donatable=self._donatable
-            )
-
-        key = (trace.graph.key, trace.name, forms, tuple(self.outputs), self._donatable)
-        executable = _cached(key, make)
+        executable = self._compiler.compile(
+            (trace.graph.key, trace.name, forms),
+            f"the call of {trace.name}",
+            function,
+            [form.type for form in forms],
+            self.outputs,
+            base=trace.base,
+            plain=self.inputs[len(forms) :] + [kernels.starts_type(*pair) for pair in moving],
+            donatable=self._donatable,
+        )
         return executable if executable and executable.peak_bytes <= budget else None
 
     def cut(self, budget: int) -> Program:
         """Raises, before anything runs, if the function cannot fit."""
         try:
             with progress(f"Compiling {self.trace.name}", unit=" steps") as bar:
-                return self._cut(budget, lambda *step: (bar.update(), measure(*step))[1])
+                return self._cut(budget, lambda *step: (bar.update(), self._measure(*step))[1])
         except Unfit as unfit:
             raise self._refusal(unfit, budget) from None
+
+    def _measure(self, graph: Graph, donatable: tuple[int, ...]) -> Cost:
+        executable = self._compiler.compile(
+            graph.key,
+            f"a step with {max(graph.ops, key=lambda op: footprint([op])).name}",
+            graph.evaluate_raw,
+            [value.type for value in graph.inputs],
+            [value.type for value in graph.outputs],
+            base=base_of(graph.ops[-1]),
+            donatable=donatable,
+        )
+        if executable is None:
+            return Cost(_ENDLESS, ())
+        return Cost(executable.growth, executable.needs.donated, executable)
 
     def _cut(self, budget: int, cost_of: Measure) -> Program:
         graph = self._opened
@@ -190,7 +147,7 @@ class Programs:
         with progress(f"Finding the least budget for {self.trace.name}", unit=" steps") as bar:
             while (whole := self.whole(forms, budget)) is None:
                 try:
-                    self._cut(budget, lambda *step: (bar.update(), measure(*step))[1])
+                    self._cut(budget, lambda *step: (bar.update(), self._measure(*step))[1])
                 except Unfit as unfit:
                     wanted = unfit.need + self._fixed_bytes
                     budget = wanted if budget < wanted < _ENDLESS else budget * 2

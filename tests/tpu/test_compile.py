@@ -9,7 +9,7 @@ import pytest
 from jax.experimental import topologies
 
 import accelbuf as ab
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.layout.element import Element
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
@@ -35,7 +35,7 @@ def _has_route():
 
 
 def typed(tpu, shape, dtype=np.float32, format=None):
-    return tensor_type(shape, Element(np.dtype(dtype), format=format), compat.single_device(tpu))
+    return tensor_type(shape, Element(np.dtype(dtype), format=format), backend.single_device(tpu))
 
 
 def temporaries(executable):

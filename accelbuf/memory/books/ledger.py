@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import jax
 
-from accelbuf.compat import Device
+from accelbuf.compat.backend import Device
 from accelbuf.memory.books.policy import Policy
 from accelbuf.memory.books.storage import Storage
 from accelbuf.sizes import MiB

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from accelbuf.compat import Device
+from accelbuf.compat.backend import Device
 from accelbuf.errors import BufferFreedError, StateError
 from accelbuf.memory.books import ledger
 from accelbuf.memory.books.advice import Adviser

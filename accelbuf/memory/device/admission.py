@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from accelbuf.compat import Device
+from accelbuf.compat.backend import Device
 from accelbuf.errors import OutOfBudgetError, StateError, UsageError
 from accelbuf.memory.books.ledger import Account, Block, is_reusable
 from accelbuf.memory.books.policy import OVERSIZE

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.memory.books.ledger import is_reusable
 from accelbuf.memory.device.admission import Needs
 from accelbuf.tensor_type import TensorType, spread
@@ -69,7 +69,7 @@ def compile_function(
         in_shardings=tuple(type.sharding for type in arguments),
         out_shardings=tuple(type.sharding for type in outputs),
     )
-    with compat.no_ambient_mesh(outputs[0].sharding):
+    with backend.no_ambient_mesh(outputs[0].sharding):
         compiled = jitted.lower(*(type.raw_struct() for type in arguments)).compile()
     analysis: Any = compiled.memory_analysis()
     given = _bytes([inputs[i] for i in donated]) + _bytes(spares)
@@ -77,7 +77,7 @@ def compile_function(
     extra = _bytes(outputs) - aliased + _bytes(plain) + analysis.temp_size_in_bytes
     needs = Needs(name, outputs[0].devices, extra, tuple(spares), tuple(donated))
     growth = extra + _bytes(spares)
-    call = compiled if all(compat.takes_directly(t.raw_dtype) for t in arguments) else jitted
+    call = compiled if all(backend.takes_directly(t.raw_dtype) for t in arguments) else jitted
     return Executable(call, needs, tuple(outputs), growth, _bytes(inputs) + growth)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.errors import StateError
 from accelbuf.memory.books.ledger import Block, is_reusable
 from accelbuf.memory.books.state import Memory
@@ -60,7 +60,7 @@ def launch(
         memory.wait_for(call)
         if call.error is None:
             executable.prove()
-        if call.error is None or needs.donated or not compat.is_out_of_memory(call.error):
+        if call.error is None or needs.donated or not backend.is_out_of_memory(call.error):
             return outputs
         relief = relief or Relief(memory, needs, executable.peak_bytes)
         relief.make_room(call.error, repeatable=executable.outputs[0].sharding.is_fully_addressable)
@@ -296,4 +296,4 @@ def _abandon(
         call.dispatched = True
         memory.settle()
     alone = not inputs or inputs[0].type.sharding.is_fully_addressable
-    return intact and alone and compat.is_out_of_memory(error)
+    return intact and alone and backend.is_out_of_memory(error)

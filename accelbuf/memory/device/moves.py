@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device import transfer
@@ -117,7 +117,7 @@ def _host_medium(storage: Storage, blank: bool) -> Medium | None:
         with memory:
             host.release(type.nbytes)
             host.pinned -= type.nbytes if pin else 0
-        if isinstance(error, MemoryError) or compat.is_out_of_memory(error):
+        if isinstance(error, MemoryError) or backend.is_out_of_memory(error):
             return None  # the host itself is full, and the disk may not be
         raise
 

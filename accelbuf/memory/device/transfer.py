@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from accelbuf import compat
-from accelbuf.compat import Device
+from accelbuf.compat import backend
+from accelbuf.compat.backend import Device
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import DTypeError
 from accelbuf.memory.tiers.media import Fill
@@ -24,7 +24,7 @@ _HUGE_PAGE = 2 * 2**20
 
 
 def is_addressable(type: TensorType) -> bool:
-    return compat.is_addressable(type.devices[0], type.raw_dtype)
+    return backend.is_addressable(type.devices[0], type.raw_dtype)
 
 
 def upload(type: TensorType, fill: Fill, staging: HostArray, sharding: Sharding) -> jax.Array:
@@ -64,7 +64,7 @@ def blank(type: TensorType, *, mapped: bool) -> jax.Array:
 def overwrite(type: TensorType, fill: Fill, block: jax.Array) -> None:
     """Fills an addressable block in place. Nothing else may hold it or be reading it."""
     for device, shard in _shards(type, block):
-        fill(type.boxes[device], compat.memory_of(shard))
+        fill(type.boxes[device], backend.memory_of(shard))
 
 
 def download(type: TensorType, array: jax.Array) -> Iterator[tuple[Box, HostArray]]:
@@ -73,7 +73,7 @@ def download(type: TensorType, array: jax.Array) -> Iterator[tuple[Box, HostArra
     for device, shard in _shards(type, array.block_until_ready()):
         if (box := type.boxes[device]) not in seen:
             seen.append(box)
-            yield box, compat.memory_of(shard) if is_addressable(type) else _fetch(shard)
+            yield box, backend.memory_of(shard) if is_addressable(type) else _fetch(shard)
 
 
 def copy(array: jax.Array, sharding: Sharding) -> jax.Array:
@@ -106,7 +106,7 @@ def _assemble(type: TensorType, parts: Iterator[HostArray], sharding: Sharding) 
             array: jax.Array = jax.device_put(next(parts), sharding)
             return array.block_until_ready()
         kind: Any = sharding.memory_kind
-        places = [compat.single_device(device).with_memory_kind(kind) for device in type.devices]
+        places = [backend.single_device(device).with_memory_kind(kind) for device in type.devices]
         pairs = zip(parts, places, strict=True)
         shards = [jax.device_put(part, place).block_until_ready() for part, place in pairs]
         return jax.make_array_from_single_device_arrays(type.raw_shape, sharding, shards)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import OutOfBudgetError, UsageError
 from accelbuf.layout.element import Element
@@ -33,8 +33,8 @@ def can_compute_on(storage: Storage) -> bool:
     return (
         storage.array is not None
         and type.sharding.is_fully_addressable
-        and not compat.has_explicit_axes(type.sharding)
-        and compat.can_rearrange(type.devices[0], type.raw_dtype)
+        and not backend.has_explicit_axes(type.sharding)
+        and backend.can_rearrange(type.devices[0], type.raw_dtype)
     )
 
 
@@ -62,7 +62,7 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
             return out
         direct = transfer.is_addressable(type) and not type.is_sharded
         if direct:
-            InMemory(compat.memory_of(array).reshape(-1)).read(layout, out)
+            InMemory(backend.memory_of(array).reshape(-1)).read(layout, out)
         elif direct := layout == type.raw_layout:
             for box, shard in transfer.download(type, array):
                 np.copyto(inside(out, box), shard)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import jax
 import numpy as np
 
-from accelbuf import compat
+from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.storage import Storage
@@ -53,7 +53,7 @@ class HostTier:
             and self.pinned + type.nbytes <= self.pinned_limit
             and type.upload_bytes == type.nbytes  # replicas would be stored once for each device
             and type.sharding.is_fully_addressable
-            and compat.has_pinned_host(type.devices[0])
+            and backend.has_pinned_host(type.devices[0])
         )
 
     def take_staging(self, nbytes: int) -> HostArray:

@@ -1,0 +1,1 @@
+"""All that differs between backends or JAX versions, each chosen by capability."""

@@ -1,0 +1,61 @@
+"""Binds a function to its arguments. `ab.jit` and `ab.plan` both start here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.sharding import Sharding
+
+from accelbuf.errors import UsageError
+from accelbuf.run.arguments import Chosen, describe, with_statics
+from accelbuf.run.compiler import Compiler
+from accelbuf.run.programs import Programs
+from accelbuf.run.tracing import trace_call
+from accelbuf.tensor_type import tensor_type
+
+Tree = tuple[Any, Any]  # positional and keyword arguments
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A function, and how it takes its arguments."""
+
+    function: Callable[..., Any]
+    name: str
+    static: Chosen
+    donate: Chosen
+    inplace: bool
+
+    def tree(self, args: Any, kwargs: dict[str, Any]) -> Tree:
+        return with_statics(args, kwargs, self.static) if self.static else (args, kwargs)
+
+    def base(self, tree: Tree, default: Sharding) -> Sharding:
+        """The devices of the call, as a replicated sharding."""
+        return describe(self.function, tree, default, planning=True)[1]
+
+    def programs(
+        self,
+        tree: Tree,
+        base: Sharding,
+        budget: int,
+        compiler: Compiler,
+        *,
+        planning: bool = False,
+    ) -> Programs:
+        """Traces the function for the devices of `base`, wherever its arguments are now."""
+        if self.inplace and not tree[0]:
+            raise UsageError(
+                f"Under ab.inplace, {self.name} takes its state as the first argument."
+            )
+        leaves, own = describe(self.function, tree, base, planning=planning)
+        if own.device_set != base.device_set:
+            leaves = [
+                replace(x, type=x.type and tensor_type(x.type.shape, x.type.element, base))
+                for x in leaves
+            ]
+        trace = trace_call(
+            self.function, self.name, tree, leaves, base, inplace=self.inplace, budget=budget
+        )
+        count = len(tree[0])
+        donated = [at for at, leaf in enumerate(leaves) if self.donate.has(leaf.argument, count)]
+        return Programs(trace, donated, compiler)
