@@ -14,6 +14,7 @@ from accelbuf.errors import (
 )
 from accelbuf.formats.load import load
 from accelbuf.formats.save import save
+from accelbuf.hardware import Hardware
 from accelbuf.layout.blocks import BlockQuantFact
 from accelbuf.memory.books.storage import Residency
 from accelbuf.notebook.extension import load_ipython_extension
@@ -32,6 +33,7 @@ __all__ = [
     "CachedTensor",
     "DTypeError",
     "FreeOp",
+    "Hardware",
     "LayoutError",
     "MemoryPool",
     "OutOfBudgetError",

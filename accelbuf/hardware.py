@@ -1,27 +1,131 @@
-"""What planning needs to know of a machine."""
+"""What planning needs to know of a machine, and records of the usual ones."""
 
+import math
+import numbers
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
-from accelbuf.sizes import GiB
+from accelbuf.compat import backend
+from accelbuf.compat.backend import Device
+from accelbuf.errors import UsageError
+from accelbuf.sizes import GiB, MiB
+
+
+class _Rates(dict[str, float]):
+    """A dict that cannot change, since plans are cached by the record that holds it."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A Hardware record is frozen. Make another with dataclasses.replace.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> Any:
+        return _Rates, (dict(self),)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """A machine's sizes and rates, in bytes and seconds."""
+    """A machine's sizes and rates, in bytes and seconds.
+
+    `flops` gives the operations a second of a matrix product at JAX's default precision, by dtype
+    name. `link_bandwidth` is between page-locked host memory and the device, each way.
+    `allocator_share` is the part of the memory that JAX takes unless it is told otherwise.
+    """
 
     name: str
     memory_bytes: int
-    flops: Mapping[str, float] = field(hash=False)  # of matrix products, by dtype name
+    flops: Mapping[str, float] = field(hash=False)
     memory_bandwidth: float
-    link_bandwidth: float  # between host and device, each way
+    link_bandwidth: float
     call_seconds: float
+    allocator_share: float = 1.0
+    accelerator: bool = True  # False if the device's memory is the host's own
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.flops, Mapping) or "float32" not in self.flops:
+            raise UsageError(
+                f"Hardware's flops={self.flops!r} has no rate for float32. Give operations a "
+                "second by dtype name, such as {'float32': 8e12, 'float16': 65e12}."
+            )
+        object.__setattr__(self, "flops", _Rates(self.flops))
+        sizes = ("memory_bytes", "memory_bandwidth", "link_bandwidth", "allocator_share")
+        figures = {name: getattr(self, name) for name in (*sizes, "call_seconds")}
+        figures |= {f"flops[{name!r}]": rate for name, rate in self.flops.items()}
+        for name, value in figures.items():
+            is_finite = isinstance(value, numbers.Real) and math.isfinite(value)
+            if not is_finite or value < 0 or (value == 0 and name != "call_seconds"):
+                raise UsageError(
+                    f"Hardware's {name}={value!r} must be a positive number, in bytes and seconds."
+                )
 
     def rate(self, dtype: Any) -> float:
         """Operations a second on `dtype`. A type that is not listed runs as float32 does."""
         return self.flops.get(str(dtype), self.flops["float32"])
 
 
-CPU = Hardware("cpu", 16 * GiB, {"float32": 150e9}, 20e9, 8e9, 150e-6)
-T4 = Hardware("T4", 15 * GiB, {"float32": 8.1e12, "float16": 65e12}, 320e9, 12.5e9, 50e-6)
+def _tera(**rates: float) -> dict[str, float]:
+    return {name: rate * 1e12 for name, rate in rates.items()}
+
+
+def _gpu(name: str, mib: int, flops: dict[str, float], memory: float, link: float) -> Hardware:
+    return Hardware(name, mib * MiB, flops, memory, link, 50e-6, allocator_share=0.75)
+
+
+def _tpu(name: str, gib: float, tera: float, memory: float, link: float) -> Hardware:
+    # By default a TPU multiplies float32 in one bfloat16 pass.
+    flops = _tera(float32=tera, bfloat16=tera, int8=2 * tera)
+    return Hardware(name, int(gib * GiB), flops, memory, link, 100e-6)
+
+
+# Arithmetic and memory rates are the makers' peaks for dense matrices, with TF32 for float32 where
+# a card has it. A GPU's link is four fifths of its PCIe peak. The TPUs' links, the costs of a call
+# and the whole of the CPU's record are estimates.
+CPU = Hardware("cpu", 16 * GiB, {"float32": 150e9}, 20e9, 8e9, 150e-6, accelerator=False)
+T4 = _gpu("T4", 15_095, _tera(float32=8.1, float16=65, int8=130, float64=0.25), 320e9, 12.5e9)
+L4 = _gpu(
+    "L4", 22_700, _tera(float32=60, float16=121, bfloat16=121, int8=242, float64=0.47), 300e9, 25e9
+)
+A100 = _gpu(
+    "A100",
+    40_400,
+    _tera(float32=156, float16=312, bfloat16=312, int8=624, float64=19.5),
+    1555e9,
+    25e9,
+)
+H100 = _gpu(
+    "H100",
+    81_000,
+    _tera(float32=495, float16=989, bfloat16=989, int8=1979, float64=67),
+    3350e9,
+    50e9,
+)
+V5E = _tpu("v5e", 15.75, 197, 819e9, 16e9)
+V6E = _tpu("v6e", 31.25, 918, 1640e9, 32e9)
+TYPICAL = _gpu(
+    "a typical accelerator", 16_384, _tera(float32=50, float16=100, bfloat16=100), 600e9, 16e9
+)
+
+_NAMED = {each.name.lower(): each for each in (T4, L4, A100, H100, V5E, V6E, CPU)}
+_KINDS = {r"t4": T4, r"l4": L4, r"a100": A100, r"h100": H100, r"v5 ?(e|lite)": V5E}
+_KINDS[r"v6 ?(e|lite)"] = V6E
+
+
+def is_hardware(value: object) -> bool:
+    return isinstance(value, Hardware) or (isinstance(value, str) and value.lower() in _NAMED)
+
+
+def hardware_for(given: Hardware | str | None, device: Device) -> Hardware:
+    """The record that a caller gave or named, or else the one for the device's kind."""
+    if isinstance(given, Hardware):
+        return given
+    if given is not None:
+        if not is_hardware(given):
+            names = ", ".join(repr(each.name) for each in _NAMED.values())
+            raise UsageError(f"hardware={given!r} is not known. Give {names}, or an ab.Hardware.")
+        return _NAMED[given.lower()]
+    if backend.is_host_memory(device):
+        return CPU
+    kind = device.device_kind.lower()
+    return next((each for name, each in _KINDS.items() if re.search(rf"\b{name}\b", kind)), TYPICAL)

@@ -21,6 +21,7 @@ from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
 from accelbuf.dtypes import HostArray, canonical
 from accelbuf.errors import OutOfBudgetError, UsageError
+from accelbuf.hardware import Hardware, hardware_for
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout, checked_shape
 from accelbuf.memory import limits
@@ -49,7 +50,8 @@ class MemoryPool(Tabular):
 
     Sizes are bytes, or text such as "200MiB" or "50%". `budget=None` takes a safe share of what
     the device has free, and `host_budget=0` spills straight to disk. `device` is the default
-    placement. A pool is thread-safe, and a context manager that closes it.
+    placement. `hardware` is the machine to plan for, by default the device's own kind; on a CPU, an
+    accelerator's is a rehearsal. A pool is thread-safe, and a context manager that closes it.
     """
 
     def __init__(
@@ -59,12 +61,16 @@ class MemoryPool(Tabular):
         host_budget: int | str | None = None,
         spill_dir: str | PathLike[str] | None = None,
         device: Device | Sharding | None = None,
+        hardware: Hardware | str | None = None,
     ) -> None:
         self._placement = placement(backend.default_device() if device is None else device)
         first = local_devices(self._placement)[0]
         others = sum(m.accounts[first].used for m in list(everywhere) if first in m.accounts)
+        self._hardware = hardware_for(hardware, first)
         if budget is None:
             budget = limits.default_budget(first, others)
+            if self._hardware.accelerator and backend.is_host_memory(first):
+                budget = min(budget, limits.default_budget_on(self._hardware))
         nbytes = parse_size(budget, "budget", lambda: limits.device_memory(first, others))
         if not nbytes:
             raise UsageError(f"budget={budget!r} leaves no room. Give a size such as '200MiB'.")
@@ -73,8 +79,9 @@ class MemoryPool(Tabular):
         host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
         host = HostTier(host_bytes, pinned_limit=limits.host_memory() // 2)
         self._memory = Memory(nbytes, host, SpillFile(spill_dir))
-        # All that compiled functions depend on. A type hashes faster than its sharding.
-        self._key = nbytes, tensor_type((), Element(np.dtype(bool)), spread(self._placement))
+        # All that compiled functions depend on, in forms that are quick to hash.
+        place = tensor_type((), Element(np.dtype(bool)), spread(self._placement))
+        self._key = nbytes, place, repr(self._hardware)
         self._uploader = ThreadPoolExecutor(1, "accelbuf-prefetch")  # has no thread until used
         self._token = uuid.uuid4().hex
         _pools[self._token] = self
@@ -89,6 +96,11 @@ class MemoryPool(Tabular):
     @property
     def host_budget(self) -> int:
         return self._memory.host.budget
+
+    @property
+    def hardware(self) -> Hardware:
+        """The machine that its calls are planned for."""
+        return self._hardware
 
     def put(
         self,

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.extend.backend import backends
 from jax.sharding import Sharding
 
 from accelbuf.dtypes import HostArray, Shape, bit_width
@@ -28,6 +29,11 @@ def default_device() -> Device:
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)[0]
     return chosen
+
+
+def can_run(device: Device) -> bool:
+    """False of a device that was made from a topology, and only compiles."""
+    return any(device.client is client for client in backends().values())
 
 
 def is_host_memory(device: Device) -> bool:

@@ -4,8 +4,13 @@ from pathlib import Path
 
 import psutil
 
+from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
+from accelbuf.errors import UsageError
+from accelbuf.hardware import Hardware
 
+_DEVICE_SHARE = 0.85  # compiled code, and what the allocator wastes, need the rest
+_HOST_SHARE = 0.4
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -18,19 +23,33 @@ def host_memory() -> int:
 def device_memory(device: Device, reclaimable: int = 0) -> int:
     """Bytes of `device` that nobody else holds. What other pools hold, they can spill."""
     figures = device.memory_stats() or {}
-    if "bytes_limit" not in figures:  # the device is the host
+    if "bytes_limit" in figures:
+        return int(figures["bytes_limit"]) - max(int(figures["bytes_in_use"]) - reclaimable, 0)
+    if backend.is_host_memory(device):
         return host_memory()
-    return int(figures["bytes_limit"]) - max(int(figures["bytes_in_use"]) - reclaimable, 0)
+    raise UsageError(
+        f"{device} does not say how much memory it has, as happens under "
+        "XLA_PYTHON_CLIENT_ALLOCATOR=platform. Give the budget as a size, such as budget='8GiB'."
+    )
 
 
 def default_budget(device: Device, reclaimable: int) -> int:
-    # Compiled code and fragmentation need the rest; on CPU, so does the host tier.
-    share = 0.85 if "bytes_limit" in (device.memory_stats() or {}) else 0.4
+    # On CPU the host tier draws on the same memory.
+    share = _DEVICE_SHARE if device.memory_stats() else _HOST_SHARE
     return int(device_memory(device, reclaimable) * share)
 
 
+def memory_on(hardware: Hardware) -> int:
+    """What JAX could allocate on an idle machine of this kind."""
+    return int(hardware.memory_bytes * hardware.allocator_share)
+
+
+def default_budget_on(hardware: Hardware) -> int:
+    return int(memory_on(hardware) * (_DEVICE_SHARE if hardware.accelerator else _HOST_SHARE))
+
+
 def default_host_budget() -> int:
-    return int(host_memory() * 0.4)
+    return int(host_memory() * _HOST_SHARE)
 
 
 def _container_room() -> list[int]:

@@ -13,7 +13,6 @@ from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
 from accelbuf.compat import jaxprs
 from accelbuf.errors import UsageError
-from accelbuf.hardware import CPU
 from accelbuf.pool import MemoryPool
 from accelbuf.run.arguments import Chosen, signature
 from accelbuf.run.binding import Binding
@@ -91,7 +90,7 @@ class Jitted:
     def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised:
         pool._memory.check_open()
         base = self.binding.base(tree, pool._placement)
-        programs = self.binding.programs(tree, base, pool.budget, Compiler(CPU))
+        programs = self.binding.programs(tree, base, pool.budget, Compiler(pool.hardware))
         return Specialised(programs, pool.budget)
 
     def _inline(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:

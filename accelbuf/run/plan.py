@@ -1,6 +1,7 @@
 """`ab.plan`: what `ab.jit` would do, from shapes alone."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,10 @@ import jax
 
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat import backend
+from accelbuf.compat.backend import Device
 from accelbuf.execution.dry_run import DryRun, Figures, Imagined
 from accelbuf.execution.walk import Walk
-from accelbuf.hardware import CPU
+from accelbuf.hardware import Hardware, hardware_for, is_hardware
 from accelbuf.memory import limits
 from accelbuf.planning.program import (
     Branch,
@@ -31,6 +33,8 @@ from accelbuf.run.programs import Form
 from accelbuf.run.views import raw_layout, route
 from accelbuf.sizes import format_size, parse_size
 from accelbuf.tensor_type import local_devices, placement, spread
+
+_ABSENT: Any = object()  # None is a value that the function's own `hardware` may be given
 
 
 class Plan(Tabular):
@@ -100,21 +104,37 @@ def _manner(step: Step) -> str:
 
 
 def plan(
-    fn: Callable[..., Any], /, *args: Any, budget: int | str, device: Any = None, **kwargs: Any
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    budget: int | str | None = None,
+    device: Any = None,
+    hardware: Any = _ABSENT,
+    **kwargs: Any,
 ) -> Plan:
     """What `ab.jit(fn)(*args)` would do in `budget`. It compiles, but touches no data.
 
     Arguments may be buffers, arrays or `jax.ShapeDtypeStruct`s. To plan with static or donated
     arguments, pass the `ab.jit` or `ab.inplace` function. `device` may be a compile-only one.
+    `hardware` is a name or a `Hardware`; by default that of the buffers' pool, or of the device.
     """
     binding = (fn if isinstance(fn, Jitted) else jit(fn)).binding
+    if hardware is _ABSENT:
+        hardware = None
+    elif _takes_hardware(binding.function, len(args), hardware):
+        kwargs["hardware"], hardware = hardware, None
     tree = binding.tree(args, kwargs)
     target = placement(backend.default_device() if device is None else device)
     base = binding.base(tree, target)
     if moved := device is not None and base.device_set != target.device_set:
         base = spread(target)
-    nbytes = parse_size(budget, "budget", lambda: limits.device_memory(local_devices(base)[0]))
-    programs = binding.programs(tree, base, nbytes, Compiler(CPU), planning=True)
+    first = local_devices(base)[0]
+    buffer = next((x for x in jax.tree.leaves(tree) if isinstance(x, TPUTensorBuffer)), None)
+    if hardware is None and buffer is not None and not moved:
+        hardware = buffer._pool.hardware
+    machine = hardware_for(hardware, first)
+    nbytes = _budget(budget, first, machine)
+    programs = binding.programs(tree, base, nbytes, Compiler(machine), planning=True)
     trace = programs.trace
 
     given = jax.tree.leaves(tree)
@@ -148,7 +168,30 @@ def plan(
         )
         figures = Figures(whole.peak_bytes, sum(uploads.values()))
         return Plan(trace.name, nbytes, [step], {step: figures}, least)
-    program, machine = programs.cut(nbytes), DryRun()
+    program, dry_run = programs.cut(nbytes), DryRun()
     cells, inputs = make_cells(places, programs.inputs, lambda array: array)
-    Walk(machine, nbytes, cells).run(program, inputs)
-    return Plan(trace.name, nbytes, program.steps, machine.steps, least)
+    Walk(dry_run, nbytes, cells).run(program, inputs)
+    return Plan(trace.name, nbytes, program.steps, dry_run.steps, least)
+
+
+def _takes_hardware(function: Callable[..., Any], positional: int, value: object) -> bool:
+    """Whether the keyword `hardware` is meant for the function rather than for `plan`."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # some built-ins have no signature
+        return False
+    for at, parameter in enumerate(parameters):
+        if parameter.name == "hardware":
+            is_open = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and at >= positional
+            return is_open or parameter.kind is parameter.KEYWORD_ONLY
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return takes_any and value is not None and not is_hardware(value)
+
+
+def _budget(given: int | str | None, device: Device, hardware: Hardware) -> int:
+    """A default or a share is of the device's own memory, if that is the machine planned for."""
+    if backend.can_run(device) and hardware == hardware_for(None, device):
+        given = limits.default_budget(device, 0) if given is None else given
+        return parse_size(given, "budget", lambda: limits.device_memory(device))
+    given = limits.default_budget_on(hardware) if given is None else given
+    return parse_size(given, "budget", lambda: limits.memory_on(hardware))
