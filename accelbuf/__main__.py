@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from accelbuf.selftest import check
+from accelbuf.selftest.check import check
 
 parser = argparse.ArgumentParser("python -m accelbuf")
 parser.add_argument("command", choices=["check"], help="test the devices, for a bug report")

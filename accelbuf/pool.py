@@ -65,7 +65,7 @@ class MemoryPool(Tabular):
     ) -> None:
         self._placement = placement(backend.default_device() if device is None else device)
         first = local_devices(self._placement)[0]
-        others = sum(m.accounts[first].used for m in list(everywhere) if first in m.accounts)
+        others = sum(memory.ledger.used_on(first) for memory in list(everywhere))
         self._hardware = hardware_for(hardware, first)
         if budget is None:
             budget = limits.default_budget(first, others)
@@ -77,8 +77,8 @@ class MemoryPool(Tabular):
         if host_budget is None:
             host_budget = limits.default_host_budget()
         host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
-        host = HostTier(host_bytes, pinned_limit=limits.host_memory() // 2)
-        self._memory = Memory(nbytes, host, SpillFile(spill_dir))
+        staged = self._hardware.accelerator
+        self._memory = Memory(nbytes, HostTier(host_bytes), SpillFile(spill_dir), staged=staged)
         # All that compiled functions depend on, in forms that are quick to hash.
         place = tensor_type((), Element(np.dtype(bool)), spread(self._placement))
         self._key = nbytes, place, repr(self._hardware)
@@ -209,7 +209,8 @@ class MemoryPool(Tabular):
         with memory:
             pass  # so that the disk space of dropped buffers is back before it is counted
         with memory:
-            accounts = [a for d, a in memory.accounts.items() if device is None or d == device]
+            known = memory.ledger.accounts.items()
+            accounts = [account for d, account in known if device is None or d == device]
             fullest = max(accounts, key=lambda account: account.used, default=None)
             return Stats(
                 device_bytes=fullest.used if fullest else 0,
@@ -220,20 +221,15 @@ class MemoryPool(Tabular):
                 disk_bytes=memory.spill.used,
                 bytes_to_device=sum(account.to_device for account in accounts),
                 bytes_from_device=sum(account.from_device for account in accounts),
-                reuse_hits=memory.idle.hits,
-                reuse_misses=memory.idle.misses,
+                reuse_hits=memory.ledger.reuse_hits,
+                reuse_misses=memory.ledger.reuse_misses,
                 live_buffers=len(memory.live),
             )
 
     def reset_stats(self) -> None:
         """Zeroes the counters, and restarts the peaks and the timeline."""
-        memory = self._memory
-        with memory:
-            for account in memory.accounts.values():
-                account.peak, account.to_device, account.from_device = account.used, 0, 0
-            memory.host.peak = memory.host.used
-            memory.idle.hits = memory.idle.misses = 0
-            memory.events.clear()
+        with self._memory:
+            self._memory.reset_figures()
 
     def timeline(self) -> Timeline:
         """Memory in each tier, and transfers, over time. Holds the latest 20,000 events."""

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import accelbuf as ab
-from accelbuf.compat import backend
+from accelbuf import hardware
 from accelbuf.memory import interrupts
 from accelbuf.memory.books.state import everywhere
 from accelbuf.memory.device import moves
@@ -25,7 +25,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=["cpu", "gpu", "tpu"], help="fail if it is missing")
     parser.addoption("--always-spill", action="store_true", help="evict as soon as possible")
-    parser.addoption("--staged", action="store_true", help="on CPU, transfer as accelerators do")
+    parser.addoption("--staged", action="store_true", help="on CPU, rehearse for a T4")
 
 
 def pytest_configure(config):
@@ -35,7 +35,7 @@ def pytest_configure(config):
         if jax.default_backend() != wanted:
             raise pytest.UsageError(f"--backend={wanted}, but JAX has {jax.devices()}")
     if config.getoption("--staged"):
-        backend.is_host_memory = lambda device: False
+        hardware.CPU = hardware.T4  # the default, for every pool and plan that names none
     if config.getoption("--always-spill"):
         _spill_after_every_operation()
 
@@ -101,7 +101,7 @@ def make_pool(tmp_path):
         stats = pool.stats()
         assert (stats.device_bytes, stats.host_bytes, stats.live_buffers) == (0, 0, 0)
         assert not (memory.holders or memory.pinners or memory.program_lock.locked())
-        assert all(account.used == 0 for account in memory.accounts.values())
+        assert all(account.used == 0 for account in memory.ledger.accounts.values())
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import numpy as np
 import accelbuf as ab
 
 KiB, MiB = 2**10, 2**20
+PATIENCE = 1800  # seconds; it only ends a hang, so it is far beyond what the slowest machine needs
 ROOT = Path(__file__).parent.parent
 
 _compilations = []
@@ -112,7 +113,7 @@ def spill_file_bytes(pool):
     return 0 if file is None else os.fstat(file.fileno()).st_blocks * 512
 
 
-def run_python(code, *args, timeout=300, check=True, env=(), prefix=()):
+def run_python(code, *args, timeout=PATIENCE, check=True, env=(), prefix=()):
     """Runs a script in a fresh process, on the CPU, and returns what it printed."""
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
     done = subprocess.run(
@@ -141,7 +142,7 @@ def in_threads(count, work):
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join(120)
+        thread.join(PATIENCE)
         assert not thread.is_alive(), "deadlock"
     if errors:
         raise errors[0]

@@ -16,7 +16,7 @@ import pytest
 
 import accelbuf as ab
 from accelbuf.memory.books import ledger
-from accelbuf.memory.device import launch, moves
+from accelbuf.memory.device import moves, transfer
 from support import KiB, LiveBytes, assert_same_bits, random, run_python
 
 EXHAUSTED = "RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes."
@@ -191,8 +191,8 @@ def test_ctrl_c_ends_a_long_call_soon(make_pool, ctrl_c):
     state = [pool.zeros(1024) for _ in range(6)]
     turns = ab.inplace(lambda s, n: (jax.lax.fori_loop(0, n, lambda _, s: bump(s)[0], s), None))
     turns(state, 1)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         turns(state, 10**9)  # it would take days
     assert_same_bits(state, [np.ones(1024, np.float32)] * 6)
 
@@ -268,8 +268,8 @@ def test_a_device_that_really_runs_out(tmp_path):
 
 
 def test_a_loop_of_transfers_gets_one_warning_with_a_budget_that_ends_it(make_pool, monkeypatch):
-    upload, clock, delays = launch._upload, time.perf_counter, []
-    monkeypatch.setattr(launch, "_upload", lambda *args: delays.append(0.25) or upload(*args))
+    upload, clock, delays = transfer.issue, time.perf_counter, []
+    monkeypatch.setattr(transfer, "issue", lambda *args: delays.append(0.25) or upload(*args))
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(delays))
     pool = make_pool(9 * KiB)
     buffers = [pool.zeros(1024, residency="host") for _ in range(4)]

@@ -1,6 +1,7 @@
 """Reports, tables, timelines, and what happens in a real IPython shell."""
 
 import json
+import re
 import sys
 import weakref
 from html.parser import HTMLParser
@@ -172,3 +173,6 @@ def test_the_self_test():
     assert (
         f"jax {jax.__version__}" in printed and "GiB/s" in printed and "donation: works" in printed
     )
+    assert re.search(r"overlap: .* \d+% of the shorter was hidden", printed)
+    record = eval(re.search(r"hardware=(.*)", printed)[1], {"ab": ab})
+    assert ab.MemoryPool(hardware=record).hardware.name == "cpu"

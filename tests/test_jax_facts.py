@@ -59,6 +59,14 @@ def test_device_put_can_be_made_to_copy():
     assert not np.asarray(copy).any()
 
 
+def test_page_locked_memory_is_a_copy_that_a_second_handle_can_read():
+    array = jnp.arange(64.0)
+    place = array.sharding.with_memory_kind(backend.PAGE_LOCKED)
+    locked = jax.device_put(array, place, may_alias=False).block_until_ready()
+    array.delete()
+    assert backend.to_numpy(locked).tolist() == list(range(64)) and locked._npy_value is None
+
+
 def test_memory_analysis_counts_aliases_and_temporaries():
     x = jax.ShapeDtypeStruct((512, 512), "float32")
     analysis = (

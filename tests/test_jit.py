@@ -89,9 +89,12 @@ def test_calls_return_before_the_device_has_finished(pool):
     step = ab.inplace(lambda a: (slow(a), None))
     x = pool.put(random(384, 384))
     slow(x), step(x)
-    y = slow(x)
-    step(y), step(y)
-    assert not y._storage.array.is_ready()
+    for _ in range(20):  # a busy machine may stop this thread for as long as the calls take
+        y = slow(x)
+        step(y), step(y)
+        if is_running := not y._storage.array.is_ready():
+            break
+    assert is_running
     assert np.isfinite(y.block_until_ready().to_host()).all()
 
 

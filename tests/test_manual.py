@@ -8,7 +8,7 @@ from nbclient import NotebookClient
 from test_frameworks import framework
 
 import accelbuf as ab
-from support import ROOT, run_python
+from support import PATIENCE, ROOT, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,12 @@ def test_notebooks_run_in_a_real_kernel(path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     notebook = nbformat.read(path, 4)
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}}).execute()
+    NotebookClient(
+        notebook,
+        timeout=PATIENCE,
+        startup_timeout=PATIENCE,
+        resources={"metadata": {"path": path.parent}},
+    ).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("text/html" in output.get("data", ()) for output in outputs)
     assert ("Delete what you no longer need" in str(outputs)) == (path.stem == "out_of_memory")
@@ -53,6 +58,7 @@ def test_the_demo_gives_one_text_however_it_is_run(capsys):
     small = ["--small", "--tokens", "4", "--budget"]
     resident = demo.main([*small, "64MiB"])
     assert demo.main([*small, "1MiB"]) == demo.main([*small, "3MiB", "--by-layer"]) == resident
+    assert demo.main([*small, "1MiB", "--hardware", "T4"]) == resident
     demo.main([*small, "1MiB", "--q8"])
     assert re.search(r"Q8_0 changes the logits by at most 0\.0", capsys.readouterr().out)
 
@@ -94,9 +100,7 @@ def test_k_means_converges():
 
 def test_the_benchmarks_run(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    run_python(
-        "from benchmarks.__main__ import main; main()", "--small", "--out", tmp_path, timeout=900
-    )
+    run_python("from benchmarks.__main__ import main; main()", "--small", "--out", tmp_path)
     assert "bare pinned copy" in (tmp_path / "results.md").read_text(encoding="utf-8")
     assert (tmp_path / "budget.png").stat().st_size
 

@@ -3,15 +3,14 @@ import gc
 import re
 import time
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import accelbuf as ab
-from accelbuf.compat import backend
 from accelbuf.memory import limits
 from support import (
+    PATIENCE,
     LiveBytes,
     MiB,
     address,
@@ -143,9 +142,9 @@ def test_a_refusal_names_the_need_the_pins_and_a_budget_that_works(make_pool):
 @pytest.mark.parametrize("old", ["upload", "output"])
 @pytest.mark.parametrize("new", ["upload", "output", "zeros"])
 def test_a_dropped_block_is_reused_at_its_address(make_pool, old, new):
-    if new == "upload" and not backend.is_host_memory(jax.devices()[0]):
-        pytest.skip("here an upload reuses memory only through the device's allocator")
     pool = make_pool("256MiB")
+    if new == "upload" and pool.hardware.accelerator:
+        pytest.skip("here an upload reuses memory only through the device's allocator")
     x = pool.put(mebibyte(count=8))
     makers = {
         "upload": lambda: pool.put(mebibyte(count=8)),
@@ -279,7 +278,7 @@ def test_prefetch_uploads_in_the_background_inside_the_budget(make_pool):
     pool = make_pool("3MiB")
     buffers = [pool.put(mebibyte(seed), residency="disk") for seed in range(6)]
     buffers[0].prefetch()
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + PATIENCE
     while not buffers[0].on_device:
         assert time.monotonic() < deadline
         time.sleep(0.001)

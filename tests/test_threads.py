@@ -15,7 +15,13 @@ import pytest
 import accelbuf as ab
 from accelbuf.memory.books import ledger
 from accelbuf.memory.device import admission
-from support import KiB, in_threads, run_python
+from support import PATIENCE, KiB, in_threads, run_python
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """On a slow machine a thread may keep its pin for longer than a pool usually waits."""
+    monkeypatch.setattr(admission, "PIN_PATIENCE", PATIENCE)
 
 
 @pytest.fixture
@@ -139,6 +145,7 @@ def test_a_forked_worker_harms_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.growth
 def test_nothing_grows_in_100_000_steps():
     script = """
         import gc, resource, jax.numpy as jnp, numpy as np, psutil, accelbuf as ab

@@ -243,7 +243,7 @@ class TPUTensorBuffer(Handle):
         as_it_is = rows is None and shape == values.shape and not type.is_sharded
         if as_it_is and isinstance(values, jax.Array) and values.devices() == set(type.devices):
             return values
-        values = np.asarray(values).reshape(shape)
+        values = intake.host_array(values).reshape(shape)
         if rows is None:
             return values
         spread = np.broadcast_to(values, type.element.raw_shape(target))

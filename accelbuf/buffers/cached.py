@@ -39,11 +39,12 @@ class CachedTensor(TPUTensorBuffer):
         raw, shape, element = intake.raw_array(given, "The value")
         if element.is_key:
             raise DTypeError("A CachedTensor holds a NumPy array, so not PRNG keys. Use pool.put.")
-        self._host = np.array(raw, order="C")
+        self._host = np.array(intake.host_array(raw), order="C")
         type = pool._type(shape, Element(element.dtype), None, Residency.HOST, name)
         with deferred:
             storage = placing.register(pool._memory, type, name, None)
-            storage.host = InMemory(self._host.reshape(-1))
+            with pool._memory:
+                pool._memory.add_lower(storage, InMemory(self._host.reshape(-1)), host=True)
             storage.read_only = (
                 "is a CachedTensor's twin. Change it with `with t.scoped_mut() as host:`"
             )

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray, Shape, canonical, is_integer, narrow
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, UsageError
 from accelbuf.layout.element import Element
@@ -28,7 +29,7 @@ def raw_array(value: Any, what: str) -> tuple[HostArray | jax.Array, Shape, Elem
             raise UsageError(f"{what} is a JAX array that was deleted or donated.")
         element = Element.of(value)
         return element.encode(value), value.shape, element
-    values = host_array(value)
+    values = host_array(value, what)
     try:
         dtype = canonical(values.dtype)
     except DTypeError as error:
@@ -36,8 +37,11 @@ def raw_array(value: Any, what: str) -> tuple[HostArray | jax.Array, Shape, Elem
     return narrow(values, dtype, what), values.shape, Element(dtype)
 
 
-def host_array(value: Any) -> HostArray:
+def host_array(value: Any, what: str = "The array") -> HostArray:
     """Any array or number as a NumPy array, shared with it where possible."""
+    check_unmasked(value, what)
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        return backend.to_numpy(value)
     if isinstance(value, np.ndarray | jax.Array) or not hasattr(type(value), "__dlpack__"):
         return np.asarray(value)
     if hasattr(value, "resolve_conj"):  # PyTorch exports only tensors with nothing pending
@@ -47,6 +51,14 @@ def host_array(value: Any) -> HostArray:
     except (BufferError, RuntimeError):  # NumPy takes no device memory, nor bfloat16 and its kin
         compact = value.contiguous() if hasattr(value, "contiguous") else value
         return np.asarray(jax.dlpack.from_dlpack(compact))
+
+
+def check_unmasked(value: Any, what: str) -> None:
+    if isinstance(value, np.ma.MaskedArray):
+        raise DTypeError(
+            f"{what} is a NumPy masked array, whose mask would be lost. Give array.filled(value), "
+            "or the data and the mask as two arrays."
+        )
 
 
 def assigned(value: Any, element: Element, what: str) -> HostArray | jax.Array:
@@ -60,7 +72,7 @@ def assigned(value: Any, element: Element, what: str) -> HostArray | jax.Array:
     if element.is_key:
         raise DTypeError(f"{what} must be a PRNG key of type {element}.")
     try:
-        values = host_array(value)
+        values = host_array(value, what)
     except ValueError as error:
         raise DTypeError(f"{what} is not an array: {error}") from None
     canonical(values.dtype)
@@ -80,6 +92,7 @@ def fitted(given: Shape, target: Shape) -> Shape:
 
 def row_numbers(index: Any, shape: Shape) -> HostArray:
     """An index array as row numbers from 0, all in bounds."""
+    check_unmasked(index, "The index")
     rows = np.asarray(index)
     if not shape or (rows.size and not is_integer(rows.dtype)):
         raise BadIndexError(

@@ -40,7 +40,7 @@ def quantize(
     if isinstance(array, TPUTensorBuffer):
         values, name = array, name or array.name
     else:
-        values = np.asarray(intake.raw_array(array, "The array")[0])  # type: ignore[assignment]
+        values = intake.host_array(intake.raw_array(array, "The array")[0])  # type: ignore[assignment]
     shape = values.shape
     if not is_float(values.dtype):
         raise DTypeError(f"quantize takes floats, not {values.dtype}. Cast the array first.")

@@ -52,19 +52,23 @@ class Scope:
             if storage in self._storages:
                 self._storages.remove(storage)
                 if outer:
-                    outer._storages.add(storage)
+                    outer.file(storage)
             if storage and self._views.pop(buffer.buffer_id, None) is not None and outer:
-                outer._views[buffer.buffer_id] = buffer
+                outer.file(buffer)
         return tree
+
+    def file(self, item: Any) -> None:
+        """Takes on a storage, or a view."""
+        if isinstance(item, Storage):
+            self._storages.add(item)
+        else:
+            self._views[item.buffer_id] = item
 
 
 def note(buffer: Any) -> None:
     """Files a new buffer under the innermost open scope of its pool."""
     if scope := _innermost(open_scopes.get(), buffer._storage.memory):
-        if buffer._layout is None:
-            scope._storages.add(buffer._storage)
-        else:
-            scope._views[buffer.buffer_id] = buffer
+        scope.file(buffer._storage if buffer._layout is None else buffer)
 
 
 def _innermost(scopes: tuple[Scope, ...], memory: Memory) -> Scope | None:

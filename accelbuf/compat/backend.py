@@ -16,6 +16,9 @@ from accelbuf.dtypes import HostArray, Shape, bit_width
 
 Device: TypeAlias = Any  # jax.Device is not a type that mypy can see
 
+PAGE_LOCKED = "pinned_host"  # JAX's name for that kind of memory
+_GPU_ALIGNMENT = 256
+
 
 @functools.cache
 def single_device(device: Device) -> Sharding:
@@ -46,11 +49,27 @@ def is_addressable(device: Device, dtype: np.dtype[Any]) -> bool:
     return is_host_memory(device) and bit_width(dtype) >= 8
 
 
-def has_pinned_host(device: Device) -> bool:
-    """Whether page-locked host memory exists, and is the fast way to the device."""
-    return not is_host_memory(device) and any(
-        memory.kind == "pinned_host" for memory in device.addressable_memories()
-    )
+@functools.cache
+def has_page_locked(device: Device) -> bool:
+    return any(memory.kind == PAGE_LOCKED for memory in device.addressable_memories())
+
+
+def second_handle(array: jax.Array) -> jax.Array:
+    """The same memory under another object.
+
+    An array keeps its host copy for life, so read one that will live on through such a handle.
+    """
+    make = jax.make_array_from_single_device_arrays
+    with jax.ensure_compile_time_eval():
+        if len(array.sharding.device_set) == 1:
+            return make(array.shape, array.sharding, [array])
+        shards = [second_handle(shard.data) for shard in array.addressable_shards]
+        return make(array.shape, array.sharding, shards)
+
+
+def to_numpy(array: jax.Array) -> HostArray:
+    """The values, read-only, with no copy of them left on `array`."""
+    return np.asarray(second_handle(array))
 
 
 def memory_of(shard: jax.Array) -> HostArray:
@@ -71,8 +90,15 @@ def memory_of(shard: jax.Array) -> HostArray:
 def physical_bytes(shape: Shape, dtype: np.dtype[Any], device: Device) -> int:
     """What one shard occupies on `device`, padding included."""
     if device.platform != "tpu" or 0 in shape:
-        return math.prod(shape) * dtype.itemsize
+        return allocated_bytes(math.prod(shape) * dtype.itemsize, device)
     return _tiled_bytes(shape, dtype, device)
+
+
+def allocated_bytes(nbytes: int, device: Device) -> int:
+    """What the device's allocator takes at least, for a request of `nbytes`."""
+    if device.platform in ("cpu", "tpu"):
+        return nbytes
+    return -(-nbytes // _GPU_ALIGNMENT) * _GPU_ALIGNMENT
 
 
 @functools.lru_cache(maxsize=4096)
@@ -94,6 +120,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError | ValueError) and (
         "resource_exhausted" in text or "out of memory" in text
     )
+
+
+def is_too_large(error: BaseException) -> bool:
+    """Whether a compiler found that a program could never fit, however empty the device."""
+    text = str(error).lower()
+    return is_out_of_memory(error) and ("permanent error" in text or "in memory space" in text)
+
+
+def checks_values() -> bool:
+    """Whether JAX raises when compiled code gives a NaN or an infinity."""
+    config: Any = jax.config
+    return bool(config.jax_debug_nans or config.jax_debug_infs)
 
 
 def takes_directly(dtype: np.dtype[Any]) -> bool:

@@ -8,28 +8,44 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
+from accelbuf.compat import backend
 from accelbuf.errors import BufferFreedError
+from accelbuf.execution.dry_run import Leaving
+from accelbuf.execution.machine import Standing
 from accelbuf.layout.strided import Layout
+from accelbuf.memory.books.calls import Call
 from accelbuf.memory.books.ledger import Account
 from accelbuf.memory.books.state import DROPPED, Memory
-from accelbuf.memory.books.storage import Call, Residency, Storage
-from accelbuf.memory.device import moves
+from accelbuf.memory.books.storage import Residency, Storage
+from accelbuf.memory.device import moves, staging
 from accelbuf.memory.device.admission import check_usable
+from accelbuf.memory.device.downloads import Downloads
 from accelbuf.memory.device.launch import bring_in, launch
+from accelbuf.memory.device.read_ahead import ReadAhead
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
 from accelbuf.planning.program import Compute, Step
+from accelbuf.sizes import GiB
 from accelbuf.tensor_type import TensorType
+
+_MOST_READ_AHEAD = GiB
 
 
 class Executor:
     """The walk's real machine. What it works on is leased, so only the walk evicts it."""
 
-    def __init__(self, memory: Memory, account: Account, on_step: Callable[[], object]) -> None:
+    def __init__(
+        self, memory: Memory, account: Account, on_step: Callable[[], object], *, pipelined: bool
+    ) -> None:
         self._memory, self._account, self._on_step = memory, account, on_step
+        self.is_pipelined = pipelined
         self._inputs: set[Storage] = set()
         self._made: set[Storage] = set()
-        self._calls: deque[Call | None] = deque()
+        self._calls: deque[Call] = deque()
+        self._upload_error: Exception | None = None
+        self._leaving = Leaving()
+        self._downloads = Downloads(memory)
+        self._ahead = ReadAhead(min(memory.budget // 2, _MOST_READ_AHEAD))
         self._others = self._ceiling = 0
 
     @contextlib.contextmanager
@@ -52,6 +68,9 @@ class Executor:
                 self._others += sum(s.type.device_bytes for s in self.pinned_outside())
             yield
         finally:
+            self._ahead.close()
+            self._downloads.close()
+            self._upload_error = memory.finish_uploads()
             with memory:
                 for storage in self._made:
                     memory.end(storage, DROPPED)
@@ -63,6 +82,24 @@ class Executor:
     def pinned_outside(self) -> list[Storage]:
         with self._memory:
             return [storage for storage in self._account.pinned if storage not in self._inputs]
+
+    def start(self, inputs: Sequence[Storage], leaving: Leaving) -> None:
+        """Says what the run will download, so that each download can start early."""
+        self._leaving = leaving
+        for position in leaving.inputs:
+            self._downloads.expect_to_leave(inputs[position])
+        self._downloads.advance()
+
+    def finish(self) -> None:
+        """Waits for every step and download. Raises if a step failed."""
+        self.wait(0)
+        self._downloads.finish()
+
+    def out_of_memory(self) -> Exception | None:
+        """After a failed run, the error with which the device ran out, if that was the cause."""
+        self._memory.drain()
+        errors = [self._upload_error, *(call.error for call in self._calls)]
+        return next((e for e in errors if e is not None and backend.is_out_of_memory(e)), None)
 
     def claim(self, storage: Storage, type: TensorType) -> None:
         """Takes a result out of the run, under the lock."""
@@ -85,8 +122,8 @@ class Executor:
     def begin(self, step: Step) -> None:
         self._on_step()
 
-    def is_resident(self, data: Storage) -> bool:
-        return data.array is not None
+    def standing(self, data: Storage) -> Standing:
+        return standing(data)
 
     def is_pinned(self, data: Storage) -> bool:
         return data.pins > 0
@@ -95,26 +132,43 @@ class Executor:
         # Idle blocks may fill the gap up to the program's own peak, and no more.
         self._ceiling = min(max(self._ceiling, self._others + nbytes), self._memory.budget)
 
+    def foresee(self, data: Storage, layout: Layout, type: TensorType) -> None:
+        lower = data.lower
+        if data.array is not None or lower is None or not lower.on_disk:
+            return
+        # For a part, a file that the host tier has room for is read whole instead.
+        if layout == data.type.raw_layout or not staging.is_worth_keeping(data):
+            self._ahead.start(lower, layout, type)
+
     def upload(self, items: list[Storage]) -> None:
-        bring_in(self._memory, items, self._ceiling)
+        bring_in(self._memory, items, self._ceiling, self._ahead if self.is_pipelined else None)
+
+    def send(self, data: Storage) -> None:
+        if self.is_pipelined:
+            self._downloads.start(data)
 
     def back_up(self, data: Storage) -> None:
-        if data.lower is None:
-            with self._memory.holding(data, exclusive=True):
-                moves.back_up(data)
+        self._downloads.save(data)
 
     def evict(self, data: Storage) -> None:
+        if not data.pins:
+            self._downloads.save(data)
         with self._memory.holding(data, exclusive=True):
             if not data.pins:
                 moves.evict(data)
         deferred.check()
 
     def release(self, data: Storage) -> None:
+        self._downloads.drop(data)
         self._made.remove(data)
         with self._memory:
             self._memory.end(data, DROPPED)
 
     def copy(self, data: Storage, layout: Layout, type: TensorType, *, resident: bool) -> Storage:
+        if resident and self.is_pipelined and data.array is None:
+            return self._own(reading.upload_part(data, layout, type, self._ceiling, self._ahead))
+        if not resident:
+            self._downloads.save(data)
         tier = Residency.DEVICE if resident else None
         return self._own(reading.copy_view(data, layout, type, tier, self._ceiling))
 
@@ -122,7 +176,12 @@ class Executor:
         return self._own(placing.create(self._memory, type, None, None))
 
     def paste(self, target: Storage, layout: Layout, data: Storage, part: Layout) -> None:
-        writing.paste(target, layout, data, part)
+        if part == data.type.raw_layout:
+            self.send(data)
+            writing.paste(target, layout, data, part, self._downloads.take(data))
+        else:
+            self._downloads.save(data)
+            writing.paste(target, layout, data, part, None)
 
     def take(
         self, data: Storage, layout: Layout, rows: Storage, type: TensorType, *, resident: bool
@@ -137,22 +196,36 @@ class Executor:
 
     def run(self, step: Compute, inputs: list[Storage]) -> list[Storage]:
         deferred.check()
+        for position in step.cost.donated:
+            self._downloads.drop(inputs[position])
         with jax.profiler.TraceAnnotation(f"accelbuf.step {step.label}"):
-            outputs = launch(self._memory, step.cost.compiled, inputs, ceiling=self._ceiling)
+            outputs = launch(
+                self._memory, step.cost.compiled, inputs, ceiling=self._ceiling, calls=self._calls
+            )
         for storage in outputs:
             self._own(storage)
-        self._calls.append(outputs[0].producer)
         outputs[0].check()
         for witness in outputs[len(step.outputs) :]:
             self.release(witness)
+        if self.is_pipelined:
+            for position, storage in enumerate(outputs[: len(step.outputs)]):
+                if (step, position) in self._leaving.results:
+                    self._downloads.expect_to_leave(storage)
+            self._downloads.advance()
         return outputs[: len(step.outputs)]
 
     def wait(self, leaving: int) -> None:
         while len(self._calls) > leaving:
-            call = self._calls.popleft()
+            call = self._calls[0]
             self._memory.wait_for(call)
-            if call is not None and call.error is not None:
+            if call.error is not None:
                 raise BufferFreedError(
                     f"{call.name.capitalize()} failed on the device, so the call has no results. "
                     f"Its arguments are as they were. JAX said: {call.error}"
                 ) from call.error
+            self._calls.popleft()
+
+
+def standing(storage: Storage) -> Standing:
+    resident, saved = storage.array is not None, storage.lower is not None
+    return Standing(resident, saved, storage.pins > 0, storage.has_earned_upload)

@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from accelbuf.layout.strided import Layout
 from accelbuf.planning.program import Compute, Step
 from accelbuf.tensor_type import TensorType
 
+STAYS = 2**60
+"""The priority of a cell that is evicted only if nothing else will do."""
+
+
+class Standing(NamedTuple):
+    """Where one of the caller's arrays is when a run begins."""
+
+    resident: bool = False
+    saved: bool = True  # whether a lower tier has it
+    pinned: bool = False
+    wanted_whole: bool = False  # see `Storage.has_earned_upload`
+
 
 class Machine(Protocol):
     """Works on its own kind of array, which the walk holds but never looks into."""
 
-    def is_resident(self, data: Any) -> bool: ...
+    @property
+    def is_pipelined(self) -> bool:
+        """Whether an upload overlaps a step only if it is issued before that step is dispatched."""
+
+    def standing(self, data: Any) -> Standing: ...
     def is_pinned(self, data: Any) -> bool: ...
     def expect(self, nbytes: int) -> None:
         """Says that the program is about to hold `nbytes` on each device."""
 
+    def foresee(self, data: Any, layout: Layout, type: TensorType) -> None:
+        """Says that this part of an array is soon to be uploaded."""
+
     def upload(self, items: list[Any]) -> None: ...
+    def send(self, data: Any) -> None:
+        """Says that the array is soon to be pasted, so its download may start."""
+
     def back_up(self, data: Any) -> None: ...
     def evict(self, data: Any) -> None: ...
     def release(self, data: Any) -> None: ...
@@ -42,12 +64,16 @@ class Cell:
     """A value during the walk. For a view, `data` is a dense copy, only ever on the device."""
 
     type: TensorType
-    data: Any
+    data: Any  # None too for a result whose step is yet to be dispatched
     owned: bool = True  # False for the caller's, whose values must survive
     base: Cell | None = None
     layout: Layout | None = None
     references: int = 1
     rank: tuple[int, int] = (0, 0)  # higher is needed later
+    priority: int = 0  # of the cells that a run is not using, the highest stay for the next
+    untouched: bool = False  # the caller's, and no step has used it yet
+    spared: bool = False  # a step is given a copy of it to overwrite, so it needs no download
+    brings_base: bool = False  # a view for which the whole base is uploaded, and may then stay
 
     @property
     def place(self) -> tuple[Cell, Layout]:
@@ -60,3 +86,8 @@ class Cell:
         base = self.place[0]
         base.references += 1
         return Cell(type, None, base=base, layout=layout)
+
+    def next_needed(self, rank: tuple[int, int]) -> None:
+        self.rank = rank
+        if self.brings_base and self.base is not None:
+            self.base.rank = rank

@@ -1,18 +1,17 @@
 """Decides which cells are on the device during a walk, and has a machine move them.
 
-Steps are left running while the next is prepared, so uploads and write-backs overlap the
-device's work without any thread of ours.
+Steps are left running while the next is prepared, so that transfers overlap the device's work.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import dataclass
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from accelbuf.execution.machine import Cell, Machine
+from accelbuf.execution.flights import Flights
+from accelbuf.execution.machine import STAYS, Cell, Machine
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.ledger import is_reusable
 from accelbuf.memory.books.policy import OVERSIZE
@@ -21,14 +20,19 @@ from accelbuf.tensor_type import TensorType
 
 _MOST_AHEAD = 2  # steps left running; two even out layers whose parts differ in size
 _TINY_SHARE = 1024  # below this share of the budget, evicting saves less than the upload costs
+_SOON = 3  # steps; what is needed within them is not evicted merely to get ahead
+# A piece is stored this many steps after its own, which is first held back, then runs, and then
+# downloads.
+_PIPELINE_DEPTH = 3
 
 
-@dataclass(slots=True)
-class _Flight:
-    """A step that may still be running."""
+class _Piece(NamedTuple):
+    """A piece of a result, not yet stored."""
 
-    cells: set[Cell]  # what it reads and writes
-    draining: int  # bytes that come free when it ends
+    target: Cell
+    layout: Layout
+    cell: Cell
+    step: int  # how many had been handed over when it was made
 
 
 class Residence:
@@ -38,21 +42,37 @@ class Residence:
         self._resident: dict[Cell, None] = {}
         self._large: dict[Cell, None] = {}  # those of them that are worth evicting
         self._used = 0
-        self._flights: deque[_Flight] = deque()
-        self._outbox: list[tuple[Cell, Layout, Cell]] = []  # pieces of results, not yet stored
-        self._now = self._end = (0, 0)
+        self._flights = Flights(machine)
+        self._outbox: deque[_Piece] = deque()
+        self._now = self._end = self._outer_now = self._outer_end = (0, 0)
         self.peak = 0
         for cell in arrays:
-            if machine.is_resident(cell.data):
+            if machine.standing(cell.data).resident:
                 self._arrive(cell)
         self._expect(0)
 
     def at(self, now: tuple[int, int], end: tuple[int, int]) -> None:
         """Gives the ranks of the step about to run, and of its program's end."""
         self._now, self._end = now, end
+        if not now[0]:
+            self._outer_now, self._outer_end = now, end
+
+    def foresee(self, cell: Cell, layout: Layout | None, type: TensorType) -> None:
+        """Says that a step will soon read the cell, or the part of its base in `layout`."""
+        base, own = cell.place
+        if cell in self._resident or base in self._resident or base.data is None:
+            return
+        if layout is None and cell.brings_base:
+            self._machine.foresee(base.data, base.type.raw_layout, base.type)
+        else:
+            self._machine.foresee(base.data, layout or own, type)
+
+    def finish(self) -> None:
+        self._flights.dispatch()
 
     def copy(self, cell: Cell, type: TensorType) -> Any:
         """An array of its own with the cell's values, on the device if that moves nothing."""
+        self._flights.dispatch()
         base, layout = cell.place
         resident = base in self._resident and self._total(type.device_bytes) <= self._room
         self._expect(type.device_bytes * resident)
@@ -61,12 +81,14 @@ class Residence:
 
     def dense(self, cell: Cell, type: TensorType) -> Cell:
         """The cell's values in row-major order, as a new array off the device."""
+        self._flights.dispatch()
         base, layout = cell.place
         return Cell(type, self._machine.copy(base.data, layout, type, resident=False))
 
     def take(self, table: Cell, rows: Cell, type: TensorType) -> Cell:
         (base, layout), spare = table.place, {table, rows}
         self._load([rows] if rows.base else [], 0, spare)
+        self._flights.dispatch()
         fits = type.device_bytes <= self._room // 4
         self._make_room([type] * fits, 0, spare)
         self._expect(type.device_bytes * fits)
@@ -75,51 +97,45 @@ class Residence:
             self._arrive(result)
         return result
 
-    def post(self, target: Cell, layout: Layout, piece: Cell) -> None:
-        """Takes over a piece of a result, for `store_pieces` to write into `target`."""
-        self._outbox.append((target, layout, piece))
-
     def number(self, cell: Cell, guess: int) -> int:
         self._load([cell] if cell.base else [], 0, {cell})
+        self._flights.dispatch()
         return self._machine.number(cell.data, guess)
 
     def compute(self, step: Compute, inputs: list[Cell], types: list[TensorType]) -> list[Cell]:
-        machine, cost, inputs, copies = self._machine, step.cost, list(inputs), []
-        for at in cost.donated:
-            cell = inputs[at]
-            if inputs.count(cell) > 1 or (cell.base is None and machine.is_pinned(cell.data)):
-                inputs[at] = cell.view(cell.place[1], cell.type)
-                copies.append(inputs[at])
-        self._wait(_MOST_AHEAD)
+        machine, cost, inputs = self._machine, step.cost, list(inputs)
+        copies = self._copy_what_must_survive(step, inputs)
+        self._flights.wait(max(_MOST_AHEAD, self._flights.held + 1))
         self._load(inputs, cost.growth, set(inputs))
         for cell in (inputs[at] for at in cost.donated):
             if cell.base is None and (cell.references > 1 or not cell.owned):
+                if self._flights.holds_back(cell):
+                    self._flights.dispatch()
                 machine.back_up(cell.data)
         self._make_room([], cost.growth, set(inputs))
         self._expect(cost.growth)
         before = self._used + cost.growth
-        arrays = machine.run(step, [cell.data for cell in inputs])
+        results = [Cell(type, None) for type in types]
+        flight = self._flights.add(step, inputs, results)
         for cell in (inputs[at] for at in cost.donated):
             self._depart(cell)
-        results = [Cell(type, data) for type, data in zip(types, arrays, strict=True)]
         for cell in results:
             self._arrive(cell)
-        self._flights.append(_Flight({*inputs, *results}, max(before - self._used, 0)))
+        flight.draining = max(before - self._used, 0)
         self.release(copies)
         return results
 
-    def store_pieces(self, *, overlapping: bool) -> None:
-        """Writes pieces of results into place: with `overlapping`, not those still being made."""
-        waiting, self._outbox = self._outbox, []
-        for target, layout, cell in waiting:
-            if overlapping and self._flights and cell in self._flights[-1].cells:
-                self._outbox.append((target, layout, cell))
-                continue
-            while self._flight_of(cell):
-                self._wait(len(self._flights) - 1)
-            base, part = (cell, cell.type.raw_layout) if cell.data is not None else cell.place
-            self._machine.paste(target.data, layout, base.data, part)
-            self.release([cell])
+    def post(self, target: Cell, layout: Layout, piece: Cell) -> None:
+        """Takes over a piece of a result, to be written into `target`."""
+        self._outbox.append(_Piece(target, layout, piece, self._flights.count))
+        if piece.base is None and piece in self._resident:
+            self._flights.once_dispatched(piece, lambda: self._machine.send(piece.data))
+
+    def store_finished_pieces(self) -> None:
+        self._store(_PIPELINE_DEPTH if self._machine.is_pipelined else 1)
+
+    def store_all_pieces(self) -> None:
+        self._store(0)
 
     def release(self, cells: Iterable[Cell]) -> None:
         for cell in list(cells):
@@ -127,56 +143,131 @@ class Residence:
             if cell.references or not cell.owned:
                 continue
             if cell in self._resident:
-                if flight := self._flight_of(cell):
+                if flight := self._flights.using(cell):
                     flight.draining += cell.type.device_bytes
                 self._depart(cell)
             if cell.base is None:
-                self._machine.release(cell.data)
+                self._flights.once_dispatched(cell, functools.partial(self._free, cell))
             else:
                 self.release([cell.base])
 
+    def _free(self, cell: Cell) -> None:
+        self._machine.release(cell.data)
+
+    def _store(self, age: int) -> None:
+        """Writes into place the pieces that were made at least `age` steps ago."""
+        while self._outbox and self._outbox[0].step + age <= self._flights.count:
+            target, layout, cell, _ = self._outbox.popleft()
+            while self._flights.using(cell) or self._flights.holds_back(cell.place[0]):
+                self._flights.wait_for_oldest()
+            base, part = (cell, cell.type.raw_layout) if cell.data is not None else cell.place
+            self._machine.paste(target.data, layout, base.data, part)
+            self.release([cell])
+
+    def _copy_what_must_survive(self, step: Compute, inputs: list[Cell]) -> list[Cell]:
+        """Replaces those of the step's donated `inputs` with views, and returns the views."""
+        copies, need = [], step.peak_bytes
+        for at in step.cost.donated:
+            cell = inputs[at]
+            more = need + cell.type.device_bytes
+            is_spared = cell.spared and cell in self._resident and more <= self._room
+            if is_spared or inputs.count(cell) > 1 or self._is_pinned(cell):
+                inputs[at], need = cell.view(cell.place[1], cell.type), more
+                copies.append(inputs[at])
+        return copies
+
     def _load(self, cells: list[Cell], growth: int, spare: set[Cell]) -> None:
+        """Makes the cells resident. Their uploads go ahead of the step that is held back."""
         missing = [cell for cell in dict.fromkeys(cells) if cell not in self._resident]
-        # Windows and broadcasts are far larger than what they view, so they unfold on the device.
-        bases = {
-            cell.base: None
-            for cell in missing
-            if cell.base and cell.base.type.nbytes < min(cell.type.nbytes, self._room // 8)
-        }
+        views = [cell for cell in missing if cell.base]
+        bases = self._bases_to_bring(views, growth + sum(c.type.device_bytes for c in spare))
         arrays = [
             c for c in {**bases, **dict.fromkeys(missing)} if not c.base and c not in self._resident
         ]
-        views = [cell for cell in missing if cell.base]
-        incoming = sum(cell.type.device_bytes for cell in arrays + views)
-        self._make_room([cell.type for cell in arrays + views], growth, spare.union(bases))
-        self._expect(incoming)
+        # These copies can wait for room until earlier steps end, so that more bases stay resident.
+        late = [cell for cell in views if cell.brings_base and cell.base in bases]
+        views = [cell for cell in views if cell not in late]
+        late_bytes = sum(cell.type.device_bytes for cell in late)
+        types = [cell.type for cell in arrays + views]
+        self._make_room(types, growth + late_bytes, spare.union(bases), may_wait=bool(late))
+        self._expect(sum(type.device_bytes for type in types))
+        absent = [cell.place[0] for cell in missing if cell.place[0] not in self._resident]
+        if any(map(self._flights.holds_back, absent)):  # that step is about to overwrite it
+            self._flights.dispatch()
         if arrays:
             self._machine.upload([cell.data for cell in arrays])
+        for cell in arrays:
+            self._arrive(cell)
+        # A copy on the device would hold up that step until its own base had arrived.
+        on_device = [cell for cell in views if cell.base in self._resident]
+        self._fill(cell for cell in views if cell.base not in self._resident)
+        # With nothing to upload, steps stay held, so that the next upload overlaps them all.
+        has_uploaded = bool(arrays) or len(on_device) < len(views)
+        if has_uploaded or any(cell.place[0].data is None for cell in on_device + late):
+            self._flights.dispatch()
+        self._fill(on_device)
+        if late:
+            while self._flights and self._total(late_bytes + growth) > self._room:
+                self._flights.wait_for_oldest()
+            self._expect(late_bytes)
+            self._fill(late)
+
+    def _bases_to_bring(self, views: list[Cell], need: int) -> dict[Cell, None]:
+        """The arrays that are uploaded whole, for their views to be taken on the device."""
+        bases: dict[Cell, None] = {}
+        for cell in views:
+            base = cell.place[0]
+            # Windows and broadcasts are far larger than what they view.
+            unfolds = base.type.nbytes < min(cell.type.nbytes, self._room // 8)
+            is_wanted = cell.brings_base or (base.spared and base in self._resident)
+            fits = need + base.type.device_bytes <= self._room
+            if base not in bases and (unfolds or (is_wanted and fits)):
+                bases[base], need = None, need + base.type.device_bytes
+        return bases
+
+    def _fill(self, views: Iterable[Cell]) -> None:
         for cell in views:
             base, layout = cell.place
             cell.data = self._machine.copy(base.data, layout, cell.type, resident=True)
-        for cell in arrays + views:
             self._arrive(cell)
 
-    def _make_room(self, types: list[TensorType], growth: int, spare: set[Cell]) -> None:
-        """Evicts what is needed furthest ahead: around the running step if that is cheap."""
-        incoming = sum(type.device_bytes for type in types)
+    def _make_room(
+        self, types: list[TensorType], growth: int, spare: set[Cell], *, may_wait: bool = False
+    ) -> None:
+        """Evicts what is needed furthest ahead: around the running step if that is cheap.
+
+        `growth` is needed only once the running steps have ended, if there are uploads to overlap
+        them or the caller `may_wait`.
+        """
+        incoming, flights = sum(type.device_bytes for type in types), self._flights
+        is_pipelined = self._machine.is_pipelined
 
         def shortage() -> int:
-            beside = max(growth, self._draining) if incoming else growth + self._draining
+            is_after = incoming or may_wait
+            beside = max(growth, flights.draining) if is_after else growth + flights.draining
             return self._used + incoming + beside - self._room
 
         if shortage() <= 0:
             return
-        self.store_pieces(overlapping=True)
-        candidates = self._candidates(self._large, spare.union(cell for *_, cell in self._outbox))
-        while self._flights and shortage() > 0:
+        if is_pipelined:
+            # These uploads could not start before the dispatched steps end, so waiting is free.
+            self._store(_PIPELINE_DEPTH - 1)
+            while len(flights) > flights.held and shortage() > 0:
+                flights.wait_for_oldest()
+        if shortage() <= 0:
+            return
+        if not is_pipelined:
+            self._store(1)
+            flights.wait(1 if may_wait else len(flights))
+        unstored = [piece.cell for piece in self._outbox]
+        large = (cell for cell in self._large if cell.priority != STAYS)
+        candidates = self._candidates(large, spare.union(unstored))
+        while flights and shortage() > 0:
             # To get one step ahead, what is not needed at once may go; to get further, only what
             # this run is done with.
-            is_first = incoming and len(self._flights) == 1
-            later = (self._now[0], self._now[1] + 3) if is_first else self._end
-            running = set().union(*(flight.cells for flight in self._flights))
-            largest = OVERSIZE * (incoming + growth)
+            is_first = is_pipelined or (incoming and len(flights) == 1)
+            later = (self._now[0], self._now[1] + _SOON) if is_first else self._end
+            running, largest = flights.cells, OVERSIZE * (incoming + growth)
             around = [
                 cell
                 for cell in candidates
@@ -184,28 +275,47 @@ class Residence:
             ]
             if sum(cell.type.device_bytes for cell in around) >= shortage():
                 break
-            self._wait(len(self._flights) - 1)
+            self._store(1)
+            if flights and shortage() > 0:
+                flights.wait_for_oldest()
         else:
-            self.store_pieces(overlapping=bool(self._flights))
+            if shortage() > 0:
+                self._store(0)
             around = [cell for cell in candidates if cell in self._resident]
             if sum(cell.type.device_bytes for cell in around) < shortage():
                 around += self._candidates(self._resident, spare.union(around))
         for cell in dict.fromkeys(self._donors(types, around) + around):
             if shortage() <= 0:
                 break
+            if cell not in self._resident:  # it was stored meanwhile
+                continue
             if cell.base is None:
                 self._machine.evict(cell.data)
             self._depart(cell)
 
     def _candidates(self, cells: Iterable[Cell], spare: set[Cell]) -> list[Cell]:
+        """In the order in which they should leave."""
+        is_pipelined = self._machine.is_pipelined
+        # Their downloads have hardly begun, and waiting for one would leave the device idle.
+        fresh = set(self._flights.newest_results if is_pipelined else ())
+        far = (0, self._outer_now[1] + _SOON)
+
+        def order(cell: Cell) -> tuple[Any, ...]:
+            # One that is yet to be used costs one upload, like one that the next run needs.
+            is_waiting = is_pipelined and cell.untouched and cell.rank >= far
+            is_idle = is_waiting or cell.rank >= self._outer_end
+            # Those that cannot stay go oldest first, which is the order of their downloads.
+            rank = (0, 0) if is_idle and is_pipelined and not cell.priority else cell.rank
+            return is_idle and cell not in fresh, is_idle, -cell.priority * is_idle, rank
+
         free = [cell for cell in cells if cell not in spare and not self._is_pinned(cell)]
-        return sorted(free, key=attrgetter("rank"), reverse=True)
+        return sorted(free, key=order, reverse=True)
 
     def _donors(self, types: list[TensorType], cells: list[Cell]) -> list[Cell]:
         """Cells that this run is done with, and whose blocks the uploads can take as they are."""
         wanted, donors = Counter(type.kind for type in types if is_reusable(type)), []
-        for cell in cells if wanted else ():
-            if wanted[cell.type.kind] and cell.rank >= self._end:
+        for cell in cells if wanted and not self._machine.is_pipelined else ():
+            if wanted[cell.type.kind] and cell.rank >= self._end and not cell.priority:
                 wanted[cell.type.kind] -= 1
                 donors.append(cell)
         return donors
@@ -220,27 +330,16 @@ class Residence:
         del self._resident[cell]
         self._large.pop(cell, None)
         self._used -= cell.type.device_bytes
+        cell.spared = False  # a lower tier has it now
         if cell.base is not None:
-            self._machine.release(cell.data)
-            cell.data = None
+            data, cell.data = cell.data, None
+            self._flights.once_dispatched(cell, functools.partial(self._machine.release, data))
 
     def _is_pinned(self, cell: Cell) -> bool:
         return not cell.owned and self._machine.is_pinned(cell.data)
 
-    def _flight_of(self, cell: Cell) -> _Flight | None:
-        return next((flight for flight in reversed(self._flights) if cell in flight.cells), None)
-
-    @property
-    def _draining(self) -> int:
-        return sum(flight.draining for flight in self._flights)
-
-    def _wait(self, leaving: int) -> None:
-        self._machine.wait(leaving)
-        while len(self._flights) > leaving:
-            self._flights.popleft()
-
     def _total(self, more: int) -> int:
-        return self._used + self._draining + more
+        return self._used + self._flights.draining + more
 
     def _expect(self, more: int) -> None:
         self.peak = max(self.peak, self._total(more))

@@ -3,10 +3,13 @@
 The executor and `ab.plan` are two machines under this one walk, so a plan predicts a run.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from accelbuf.errors import OutOfBudgetError
+from accelbuf.execution.dry_run import DryRun
 from accelbuf.execution.machine import Cell, Machine
 from accelbuf.execution.residence import Residence
 from accelbuf.layout.strided import Layout
@@ -21,24 +24,33 @@ from accelbuf.planning.program import (
     Reshape,
     Select,
     Step,
+    TensorId,
     While,
 )
 from accelbuf.tensor_type import TensorType
 
+_LOOKAHEAD = 2  # steps or pieces whose uploads are announced, so that the disk is read meanwhile
+_SETTLING = 4  # turns after which a loop's traffic has become regular
+
 
 class Walk:
-    def __init__(self, machine: Machine, room: int, arrays: Iterable[Cell]) -> None:
-        """`room` is the budget, less what is pinned outside the caller's `arrays`."""
+    def __init__(
+        self,
+        machine: Machine,
+        room: int,
+        arrays: Iterable[Cell],
+        priorities: Mapping[TensorId, int],
+    ) -> None:
+        """`priorities` are those of the outermost program's outputs. See `Cell.priority`."""
         self._machine, self._device = machine, Residence(machine, room, arrays)
-
-    @property
-    def peak(self) -> int:
-        return self._device.peak
+        self._priorities = priorities
+        self._foresees = machine.is_pipelined and not isinstance(machine, DryRun)
 
     def run(self, program: Program, inputs: Sequence[Cell]) -> list[Any]:
         """The outputs, each an array of its own. Takes one reference to each input."""
-        results, seen = [], set()
-        for cell, id in zip(self._frame(program, inputs, 0), program.outputs, strict=True):
+        results, seen, outputs = [], set(), self._frame(program, inputs, 0)
+        self._device.finish()
+        for cell, id in zip(outputs, program.outputs, strict=True):
             if cell.owned and cell.base is None and cell not in seen:
                 seen.add(cell)
                 results.append(cell.data)
@@ -50,9 +62,10 @@ class Walk:
         """Takes one reference to each input, and gives one to each output."""
         cells = dict(zip(program.inputs, inputs, strict=True))
         for cell, use in sorted(zip(inputs, program.first_use, strict=True), key=lambda p: -p[1]):
-            cell.rank = (-depth, use)  # what an outer frame holds is needed later than any of ours
+            # What an outer frame holds is needed later than any of ours.
+            cell.next_needed((-depth, use))
         self._device.release(cells.pop(id) for id in program.unused)
-        position = 0
+        position, work = 0, program.work if self._foresees else []
         for step in program.steps:
             if isinstance(step, FreeOp):
                 self._device.release(cells.pop(id) for id in step.targets if id in cells)
@@ -60,6 +73,10 @@ class Walk:
             if not depth:
                 self._machine.begin(step)
             self._device.at((-depth, position), (-depth, len(program.next_use)))
+            for coming in work[position : position + _LOOKAHEAD + 1]:
+                for id in coming.inputs if isinstance(coming, Compute) else ():
+                    if id in cells:
+                        self._device.foresee(cells[id], None, cells[id].type)
             position += 1
             operands = [cells[id] for id in step.inputs]
             types = [program.types[id.index] for id in step.outputs]
@@ -71,7 +88,10 @@ class Walk:
                 results = self._python_step(step, operands, types, depth + 1)
             cells.update(zip(step.outputs, results, strict=True))
             for id, cell in zip(step.inputs + step.outputs, operands + results, strict=True):
-                cell.rank = (-depth, program.next_use[step][id])
+                cell.next_needed((-depth, program.next_use[step][id]))
+                cell.place[0].untouched = False
+                if not depth:
+                    cell.priority = self._priorities.get(id, cell.priority)
         outputs = _share([cells[id] for id in program.outputs])
         self._device.release(cells.values())
         return outputs
@@ -120,9 +140,11 @@ class Walk:
         carries, others = inputs[:carried], inputs[carried:]
         targets = [Cell(type, self._machine.blank(type)) for type in types[carried:]]
         held: dict[int, Cell] = {}  # pieces that the next turn reads again, by their position
-        order = range(step.pieces)[:: -1 if step.reverse else 1]
-        for at in order:
-            program = step.last if at == step.count and step.last else step.body
+        direction = -1 if step.reverse else 1
+        for at in self._turns(step):
+            program = _body(step, at)
+            if self._foresees:
+                self._foresee_pieces(step, others, at, direction)
             operands = []
             for position, (cell, pieces) in enumerate(zip(others, step.reads, strict=True)):
                 if pieces is None:
@@ -130,19 +152,52 @@ class Walk:
                     continue
                 type = program.types[program.inputs[carried + position].index]
                 piece = held.pop(position, None) or cell.view(_piece(cell, pieces, at, type), type)
-                then = at + order.step
+                then = at + direction
                 if max(at, then) < step.count and pieces.starts[at] == pieces.starts[then]:
                     held[position] = _share([piece])[0]
                 operands.append(piece)
             results = self._frame(program, carries + operands, depth)
             carries = results[:carried]
-            self._device.store_pieces(overlapping=True)
+            self._device.store_finished_pieces()
             for target, pieces, cell in zip(targets, step.writes, results[carried:], strict=True):
                 self._device.post(target, _piece(target, pieces, at, cell.type), cell)
         self._device.release(held.values())
-        self._device.store_pieces(overlapping=False)
+        self._device.store_all_pieces()
         self._device.release(others)
         return carries + targets
+
+    def _turns(self, step: Loop) -> Iterator[int]:
+        """The pieces in order. A dry run takes a few at each end, and multiplies for the rest."""
+        order = range(step.pieces)[:: -1 if step.reverse else 1]
+        if not isinstance(self._machine, DryRun):
+            yield from order
+            return
+        period = _period(step)
+        settling, sample = max(_SETTLING, period), math.lcm(2, period)
+        times = (step.pieces - settling - _LOOKAHEAD) // sample - 1
+        if times < 1:
+            yield from order
+            return
+        yield from order[:settling]
+        before = self._machine.measure()
+        yield from order[settling : settling + sample]
+        self._machine.repeat(before, times)
+        yield from order[settling + sample * (times + 1) :]
+
+    def _foresee_pieces(self, step: Loop, others: list[Cell], now: int, direction: int) -> None:
+        for at in range(now, now + direction * (_LOOKAHEAD + 1), direction):
+            if not 0 <= at < step.pieces:
+                return
+            program = _body(step, at)
+            whole = {id for s in program.work if isinstance(s, Compute) for id in s.inputs}
+            reads = zip(others, step.reads, program.inputs[step.carried :], strict=True)
+            for cell, pieces, id in reads:
+                if pieces is None or id not in whole:
+                    continue
+                before = at - direction
+                if not 0 <= before < step.pieces or pieces.starts[before] != pieces.starts[at]:
+                    type = program.types[id.index]
+                    self._device.foresee(cell, _piece(cell, pieces, at, type), type)
 
     def _while(self, step: While, inputs: list[Cell], depth: int) -> list[Cell]:
         shared = len(inputs) - len(step.outputs)
@@ -159,6 +214,23 @@ class Walk:
                 self._frame(step.body, _share(inputs[tested:shared]) + carries, depth),
                 0,
             )
+
+
+def _body(step: Loop, at: int) -> Program:
+    return step.last if at == step.count and step.last else step.body
+
+
+def _period(step: Loop) -> int:
+    """After how many turns the pattern of pieces that are read again repeats itself."""
+    period = 1
+    for pieces in step.reads:
+        if pieces is None or isinstance(pieces.starts, range):
+            continue
+        starts = pieces.starts[: step.count]
+        moves = [a != b for a, b in itertools.pairwise(starts)]
+        own = moves.index(True) + 1 if True in moves else 1
+        period = math.lcm(period, own if moves[own:] == moves[:-own] else step.pieces)
+    return period
 
 
 def _piece(cell: Cell, pieces: Pieces, at: int, type: TensorType) -> Layout:

@@ -13,6 +13,7 @@ import numpy as np
 
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray, Shape, canonical
 from accelbuf.errors import AccelbufError, StorageError, UsageError
 from accelbuf.formats.safetensors import encode_header, stored_form
@@ -80,8 +81,11 @@ def _tensor(name: str, leaf: Any) -> Tensor:
         )
     if isinstance(leaf, jax.Array):
         raw, shape, element = intake.raw_array(leaf, f"Array {name!r}")
-        return shape, element, lambda box: part_of(raw, box)  # type: ignore[arg-type]
-    values = intake.host_array(leaf)  # never narrowed: a file can hold 64-bit types
+        handle = backend.second_handle(raw)  # type: ignore[arg-type]
+        return shape, element, lambda box: part_of(handle, box)
+    values = intake.host_array(
+        leaf, f"Array {name!r}"
+    )  # never narrowed: a file can hold 64-bit types
     canonical(values.dtype)
     dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
     return values.shape, Element(dtype), lambda box: values[(*box, ...)].astype(dtype, copy=False)
@@ -92,7 +96,7 @@ def _write(file: IO[bytes], label: str, tensors: dict[str, Tensor], forms: dict[
     total = sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype, _ in forms.values())
     with progress(f"Saving {label}", total) as bar:
         for name, (_, dtype, _) in forms.items():
-            shape, element, read = tensors[name]
+            shape, element, read = tensors.pop(name)  # so that any host copy goes once written
             for box in chunks(element.raw_shape(shape), element.raw_dtype.itemsize):
                 part = read(box)
                 part = np.ascontiguousarray(part, None if part.dtype.kind == "c" else dtype)

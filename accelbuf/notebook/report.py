@@ -12,9 +12,9 @@ import jax
 from jax.extend.backend import backends
 
 from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.compat.backend import PAGE_LOCKED
 from accelbuf.dtypes import Shape
 from accelbuf.memory.books.state import everywhere
-from accelbuf.memory.tiers.host import PINNED_HOST
 from accelbuf.notebook import holders
 from accelbuf.render.table import Table, Tabular
 from accelbuf.sizes import format_size
@@ -93,7 +93,8 @@ def report() -> Report:
                 variable, path = names.get(storage, (_UNKNOWN, _UNKNOWN))
                 form = storage.type.shape, storage.type.element.dtype
                 arrays.append((storage.array, form, (variable, storage.name or path)))
-            idle = {block: None for account in memory.accounts.values() for block in account.idle}
+            accounts = memory.ledger.accounts.values()
+            idle = {block: None for account in accounts for block in account.idle}
             arrays += [(block.array, None, ("(idle blocks)", "(idle block)")) for block in idle]
     arrays += [(array, None, None) for array in _live_arrays()]
     rows = []
@@ -160,7 +161,7 @@ def _settled_bytes() -> int:
 def _live_arrays() -> list[Any]:
     """Sharded arrays come first, so that they are counted rather than handles to their shards."""
     arrays = [array for platform in backends() for array in jax.live_arrays(platform)]
-    on_device = [array for array in arrays if array.sharding.memory_kind != PINNED_HOST]
+    on_device = [array for array in arrays if array.sharding.memory_kind != PAGE_LOCKED]
     return sorted(on_device, key=lambda array: -len(array.sharding.device_set))
 
 

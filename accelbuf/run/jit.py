@@ -11,6 +11,7 @@ import jax
 
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf.cache import Cache
 from accelbuf.compat import jaxprs
 from accelbuf.errors import UsageError
 from accelbuf.pool import MemoryPool
@@ -26,7 +27,7 @@ _MOST_SIGNATURES = 64
 _flatten = jax.tree_util.default_registry.flatten
 
 # As in `jax.jit`, wrapping the same function again finds what was traced before.
-_caches: weakref.WeakKeyDictionary[Any, dict[Hashable, dict[Hashable, Specialised]]]
+_caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Cache[Hashable, Specialised]]]
 _caches = weakref.WeakKeyDictionary()
 
 
@@ -49,9 +50,10 @@ class Jitted:
         name = getattr(named, "__name__", type(named).__name__)
         self.binding, self._pool = Binding(function, name, static, donate, inplace), pool
         self._has_statics = bool(static)
-        self._cache: dict[Hashable, Specialised] = {}
+        self._cache: Cache[Hashable, Specialised] = Cache(_MOST_SIGNATURES)
         with contextlib.suppress(TypeError):  # it is not hashable, or takes no weak reference
-            self._cache = _caches.setdefault(function, {}).setdefault((donate, inplace), {})
+            shared = _caches.setdefault(function, {})
+            self._cache = shared.setdefault((donate, inplace), self._cache)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -75,23 +77,21 @@ class Jitted:
             return self._inline(args, kwargs, leaves)
         key = (structure, pool._key, jaxprs.config_key(), *signatures)
         try:
-            specialised = self._cache.get(key)
+            specialised = self._cache.peek(key)
         except TypeError:
             specialised = None  # `describe` names the leaf that cannot be hashed
         if specialised is None:
             if jax.core.Tracer in signatures:
                 return self._inline(args, kwargs, leaves)
-            specialised = self._specialise(pool, tree)
-            if len(self._cache) >= _MOST_SIGNATURES:
-                self._cache.pop(next(iter(self._cache)), None)
-            self._cache[key] = specialised
+            made = self._specialise(pool, tree)
+            specialised = self._cache.get(key, lambda: made)
         return specialised(pool, leaves)
 
     def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised:
         pool._memory.check_open()
         base = self.binding.base(tree, pool._placement)
         programs = self.binding.programs(tree, base, pool.budget, Compiler(pool.hardware))
-        return Specialised(programs, pool.budget)
+        return Specialised(programs, pool.budget, pool.hardware)
 
     def _inline(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         """Inside another trace, the function is just a function."""

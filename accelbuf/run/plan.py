@@ -3,17 +3,20 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
-from accelbuf.execution.dry_run import DryRun, Figures, Imagined
-from accelbuf.execution.walk import Walk
+from accelbuf.execution.dry_run import Figures, Imagined
+from accelbuf.execution.executor import standing
+from accelbuf.execution.schedule import Place, Schedule
 from accelbuf.hardware import Hardware, hardware_for, is_hardware
 from accelbuf.memory import limits
+from accelbuf.memory.books.storage import Storage
+from accelbuf.planning.costs import compute_seconds
 from accelbuf.planning.program import (
     Branch,
     Compute,
@@ -26,10 +29,10 @@ from accelbuf.planning.program import (
     While,
 )
 from accelbuf.render.table import Table, Tabular
-from accelbuf.run.call import imagined, make_cells
 from accelbuf.run.compiler import Compiler
+from accelbuf.run.cut_call import schedule_of
 from accelbuf.run.jit import Jitted, jit
-from accelbuf.run.programs import Form
+from accelbuf.run.programs import Form, Programs
 from accelbuf.run.views import raw_layout, route
 from accelbuf.sizes import format_size, parse_size
 from accelbuf.tensor_type import local_devices, placement, spread
@@ -37,26 +40,48 @@ from accelbuf.tensor_type import local_devices, placement, spread
 _ABSENT: Any = object()  # None is a value that the function's own `hardware` may be given
 
 
+class _Estimate(NamedTuple):
+    """The modelled seconds of a repeated call: in all, and for which each part is busy."""
+
+    total: float
+    compute: float
+    link: float
+
+
 class Plan(Tabular):
     """The steps of one call, and its figures. Arguments that are not buffers start off the device.
 
-    A `cond` counts as its longest branch, and a `while_loop` as one turn.
+    A `cond` counts as its longest branch, and a `while_loop` as one turn. Times are estimates, from
+    the rates in `hardware`.
     """
 
     def __init__(
         self,
         name: str,
         budget: int,
+        hardware: Hardware,
         steps: Sequence[Step | FreeOp],
         figures: dict[Step | None, Figures],
+        *,
+        peak_spilled_bytes: int,
+        resident_seconds: float,
+        estimate: Callable[[], _Estimate],
         find_min_budget: Callable[[], int],
     ) -> None:
-        self.budget = budget
+        self.budget, self.hardware = budget, hardware
         self.steps = tuple(steps)
         self.peak_device_bytes = max(each.peak for each in figures.values())
+        self.peak_spilled_bytes = peak_spilled_bytes
         self.bytes_to_device = sum(each.to_device for each in figures.values())
         self.bytes_from_device = sum(each.from_device for each in figures.values())
+        self.resident_seconds = resident_seconds
         self._name, self._figures, self._find_min_budget = name, figures, find_min_budget
+        self._estimate = functools.cache(estimate)
+
+    @property
+    def seconds(self) -> float:
+        """The modelled time of a call that finds on the device what the last one left there."""
+        return self._estimate().total
 
     @functools.cached_property
     def min_budget(self) -> int:
@@ -74,9 +99,15 @@ class Plan(Tabular):
             )
             for n, (step, f) in enumerate(work, 1)
         ]
+        total, compute, link = self._estimate()
+        limit = "The link" if link > compute else "Compute"
         notes = [
             f"Peak {format_size(self.peak_device_bytes)}; {format_size(self.bytes_to_device)} to "
-            f"the device, {format_size(self.bytes_from_device)} from it."
+            f"the device, {format_size(self.bytes_from_device)} from it; at most "
+            f"{format_size(self.peak_spilled_bytes)} spilled.",
+            f"Estimates for {self.hardware.name}: {_duration(total)} for a repeated call, "
+            f"{_duration(self.resident_seconds)} if everything fitted. {limit} is the limit: "
+            f"{_duration(compute)} of compute, {_duration(link)} on the link.",
         ]
         if len(work) > 1:
             step, most = max(work, key=lambda item: item[1].to_device + item[1].from_device)
@@ -94,6 +125,13 @@ class Plan(Tabular):
             notes,
             [figures.peak / self.budget for _, figures in work],
         )
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 100:
+        return f"{seconds:,.0f} s"
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms")
+    return f"{seconds * scale:.3g} {unit}"
 
 
 def _manner(step: Step) -> str:
@@ -135,43 +173,83 @@ def plan(
     machine = hardware_for(hardware, first)
     nbytes = _budget(budget, first, machine)
     programs = binding.programs(tree, base, nbytes, Compiler(machine), planning=True)
-    trace = programs.trace
+    return _plan(programs, jax.tree.leaves(tree), nbytes, machine, moved=moved)
 
-    given = jax.tree.leaves(tree)
+
+def _plan(
+    programs: Programs, given: list[Any], budget: int, hardware: Hardware, *, moved: bool
+) -> Plan:
+    """`moved` says that it is for other devices than the buffers are on."""
+    trace = programs.trace
     values = [given[at] for at in trace.stored + trace.plain] + trace.constants
-    arrays: dict[Any, Imagined] = {}
-    places, forms, uploads = [], [], {}
+    arrays: dict[Storage, Imagined] = {}
+    places, forms, uploads, lent = [], [], {}, []
     for position, (value, type) in enumerate(zip(values, programs.inputs, strict=True)):
         if isinstance(value, TPUTensorBuffer) and not moved:
             value._check()
             window = trace.windows.get(trace.stored[position])
-            array = arrays.setdefault(value._storage, imagined(value._storage))
-            places.append((array, value._layout and raw_layout(value, window)))
-            form, _, excerpt = route(value, type, window, nbytes)
+            array = arrays.setdefault(value._storage, _imagined(value._storage))
+            places.append(Place(array, value._layout and raw_layout(value, window)))
+            form, _, excerpt = route(value, type, window, budget)
             uploads[position if excerpt else array] = (
                 0 if array.resident else form.type.upload_bytes
             )
         else:
             fixed = trace.graph.inputs[position].fixed
-            places.append((Imagined(type, resident=fixed, pinned=fixed), None))
+            places.append(Place(Imagined(type, resident=fixed, pinned=fixed)))
             form = Form(type)
             uploads[position] = 0 if fixed or isinstance(value, int | float) else type.upload_bytes
+            lent += [places[-1].array] * (position >= len(trace.stored) and not fixed)
         forms.append(form)
 
     stored = tuple(forms[: len(trace.stored)])
-    least = functools.partial(programs.min_budget, stored)
-    if (whole := programs.whole(stored, nbytes)) is not None:
+    resident_seconds = hardware.call_seconds + compute_seconds(trace.graph.opened(), hardware)
+    make = functools.partial(
+        Plan,
+        trace.name,
+        budget,
+        hardware,
+        resident_seconds=resident_seconds,
+        find_min_budget=functools.partial(programs.min_budget, stored),
+    )
+    if (whole := programs.whole(stored, budget)) is not None:
         ids = list(map(TensorId, range(len(values) + len(programs.outputs))))
         cost = Cost(whole.growth, whole.needs.donated, whole)
         step = Compute(
             tuple(ids[: len(values)]), tuple(ids[len(values) :]), trace.name, trace.graph, cost
         )
-        figures = Figures(whole.peak_bytes, sum(uploads.values()))
-        return Plan(trace.name, nbytes, [step], {step: figures}, least)
-    program, dry_run = programs.cut(nbytes), DryRun()
-    cells, inputs = make_cells(places, programs.inputs, lambda array: array)
-    Walk(dry_run, nbytes, cells).run(program, inputs)
-    return Plan(trace.name, nbytes, program.steps, dry_run.steps, least)
+        link = sum(array.type.nbytes for array in lent) / hardware.link_bandwidth
+        return make(
+            [step],
+            {step: Figures(whole.peak_bytes, sum(uploads.values()))},
+            peak_spilled_bytes=sum(a.type.nbytes for a in arrays.values() if a.spilled),
+            estimate=lambda: _Estimate(resident_seconds + link, resident_seconds, link),
+        )
+    schedule = schedule_of(programs, budget, hardware)
+    first = schedule.rehearse(budget, places)
+    return make(
+        schedule.program.steps,
+        first.steps,
+        peak_spilled_bytes=first.peak_spilled,
+        estimate=lambda: _repeated(schedule, budget, places, lent),
+    )
+
+
+def _imagined(storage: Storage) -> Imagined:
+    lower = storage.disk or storage.host
+    spilled = lower is not None and lower.writable
+    return Imagined.of(storage.type, standing(storage), spilled=spilled)
+
+
+def _repeated(
+    schedule: Schedule, budget: int, places: list[Place], lent: list[Imagined]
+) -> _Estimate:
+    """The third call. By then what stays resident has settled; what was `lent` never stays."""
+    for _ in range(2):
+        for array in lent:
+            array.resident = False
+        streams = schedule.rehearse(budget, places).streams
+    return _Estimate(streams.seconds, streams.compute_seconds, streams.link_seconds)
 
 
 def _takes_hardware(function: Callable[..., Any], positional: int, value: object) -> bool:
@@ -190,7 +268,8 @@ def _takes_hardware(function: Callable[..., Any], positional: int, value: object
 
 def _budget(given: int | str | None, device: Device, hardware: Hardware) -> int:
     """A default or a share is of the device's own memory, if that is the machine planned for."""
-    if backend.can_run(device) and hardware == hardware_for(None, device):
+    is_rehearsal = hardware.accelerator and backend.is_host_memory(device)
+    if backend.can_run(device) and not is_rehearsal and hardware == hardware_for(None, device):
         given = limits.default_budget(device, 0) if given is None else given
         return parse_size(given, "budget", lambda: limits.device_memory(device))
     given = limits.default_budget_on(hardware) if given is None else given

@@ -31,7 +31,8 @@ def route(buffer: TPUTensorBuffer, dense: TensorType, window: Window | None, bud
         return Route(Form(dense))
     needed, rest = layout.compacted() if layout.size else (layout, layout)
     is_small = needed.size * 2 <= whole.raw_layout.size
-    apart = whole.device_bytes > budget // 2 if storage.array is not None else True
+    may_stay = storage.array is not None or (storage.has_earned_upload and whole.size > 0)
+    apart = whole.device_bytes > budget // 2 or not may_stay
     apart = (is_small and apart) or whole.device_bytes > budget
     # Other processes may differ in what is resident, and must compile the same program.
     apart = apart and whole.sharding.is_fully_addressable

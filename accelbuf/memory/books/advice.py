@@ -16,6 +16,10 @@ class Adviser:
         self._start = self._seconds = 0.0
         self._bytes = 0
 
+    def take(self) -> str:
+        message, self.message = self.message, None
+        return message or ""
+
     def note(self, start: float, end: float, nbytes: int, live: Iterable[Storage]) -> None:
         """Takes one transfer."""
         if not self._bytes:

@@ -9,36 +9,48 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
 
 import jax
 
-from accelbuf.compat.backend import Device
+from accelbuf.compat import backend
 from accelbuf.errors import BufferFreedError, StateError
 from accelbuf.memory.books import ledger
 from accelbuf.memory.books.advice import Adviser
-from accelbuf.memory.books.ledger import Account, Block, IdleBlocks, discard, is_reusable
-from accelbuf.memory.books.storage import Call, Storage
+from accelbuf.memory.books.calls import Call, Upload
+from accelbuf.memory.books.idle import Block, IdleBlocks
+from accelbuf.memory.books.ledger import Ledger, is_reusable
+from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
+from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.tiers.spill import SpillFile
+from accelbuf.tensor_type import TensorType
 
 DROPPED = "was dropped"
 _MOST_EVENTS = 20_000
+_array_of = attrgetter("array")
+_bytes_of = attrgetter("device_bytes")
 
 everywhere: weakref.WeakSet[Memory] = weakref.WeakSet()
 """Every open pool. They share the real devices, so one may ask another to make room."""
 
 
 class Memory:
-    def __init__(self, budget: int, host: HostTier, spill: SpillFile) -> None:
+    def __init__(self, budget: int, host: HostTier, spill: SpillFile, *, staged: bool) -> None:
+        """`staged` makes even a CPU take the transfer path of an accelerator."""
         self.budget = budget
+        self._staged = staged
+        self.ledger = Ledger()
         self.host = host
         self.spill = spill
         self.idle = IdleBlocks()
         self.adviser = Adviser(budget)
-        self.accounts: dict[Device, Account] = {}
         self.live: set[Storage] = set()
         self.running: deque[Call] = deque()  # retired strictly oldest first
+        self.uploading: deque[Call] = deque()  # likewise; they do not hold up the calls
         self.dropped: deque[Storage] = deque()  # finalisers touch only this queue and the next
         self.abandoned_pins: deque[tuple[Storage, int]] = deque()
         self.events: deque[tuple[str, str, float, float, int, int, int, int]] = deque(
@@ -48,12 +60,12 @@ class Memory:
         self.pinners: Counter[int] = Counter()
         self.program_lock = threading.Lock()  # cut programs take turns: each wants all the budget
         self.program_thread: int | None = None
-        self.touched: Sequence[Storage] = ()
+        self._upload_error: Exception | None = None
+        self._touched: Sequence[Storage] = ()
         self.closed = self.forked = False
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
         self.waiting = 0
-        self.groups: dict[tuple[Device, ...], tuple[Account, ...]] = {}
         everywhere.add(self)
 
     def __enter__(self) -> None:
@@ -65,7 +77,7 @@ class Memory:
         deferred.__enter__()
         self.lock.acquire()
         try:
-            if self.running or self.dropped or self.abandoned_pins:
+            if self.running or self.uploading or self.dropped or self.abandoned_pins:
                 self.settle()
         except BaseException:
             self.__exit__()
@@ -84,15 +96,32 @@ class Memory:
         if self.closed:
             raise BufferFreedError("This pool is closed. Make a new ab.MemoryPool.")
 
-    def accounts_of(self, devices: tuple[Device, ...]) -> tuple[Account, ...]:
-        group = self.groups.get(devices)
-        if group is None:
-            group = tuple(self.accounts.setdefault(d, Account(d)) for d in devices)
-            self.groups[devices] = group
-        return group
+    def is_staged(self, type: TensorType) -> bool:
+        """Whether arrays of `type` reach their device over a link, in truth or in rehearsal."""
+        return self._staged or not backend.is_host_memory(type.devices[0])
+
+    def is_addressable(self, type: TensorType) -> bool:
+        """Whether their device memory is read and written by address instead."""
+        return not self._staged and backend.is_addressable(type.devices[0], type.raw_dtype)
+
+    # The record of what moved.
+
+    def note_upload(self, storage: Storage, start: float) -> None:
+        type = storage.type
+        self.ledger.count_upload(type.devices, type.upload_bytes // len(type.devices))
+        self.log("upload", str(storage), start, type.upload_bytes)
+
+    def note_download(self, storage: Storage, start: float, nbytes: int) -> None:
+        self.ledger.count_download(storage.type.devices, nbytes)
+        self.log("download", str(storage), start, nbytes)
+
+    def reset_figures(self) -> None:
+        self.ledger.reset()
+        self.host.reset_peak()
+        self.events.clear()
 
     def log(self, kind: str, name: str, start: float, nbytes: int) -> None:
-        used = max([account.used for account in self.accounts.values()], default=0)
+        used = max([account.used for account in self.ledger.accounts.values()], default=0)
         now = time.perf_counter()
         self.events.append((kind, name, start, now, nbytes, used, self.host.used, self.spill.used))
         if kind in ("upload", "download", "spill"):
@@ -107,7 +136,7 @@ class Memory:
 
     def enlist(self, storage: Storage, *, crowded: bool = False) -> None:
         """Files a resident storage by who may evict it."""
-        for account in self.accounts_of(storage.type.devices):
+        for account in self.ledger.accounts_of(storage.type.devices):
             if storage.pins:
                 account.pinned[storage] = None
             elif storage.leased:
@@ -116,7 +145,7 @@ class Memory:
                 account.policy.add(storage, crowded=crowded)
 
     def delist(self, storage: Storage) -> None:
-        for account in self.accounts_of(storage.type.devices):
+        for account in self.ledger.accounts_of(storage.type.devices):
             if storage.pins:
                 account.pinned.pop(storage, None)
             elif storage.leased:
@@ -137,31 +166,63 @@ class Memory:
             storage.pins -= 1
         _decrement(self.pinners, thread)
 
-    def detach(self, storage: Storage, *, reuse: bool) -> None:
+    def arrive(
+        self,
+        storage: Storage,
+        array: jax.Array,
+        call: Call,
+        *,
+        mapped: bool = False,
+        borrowed: bool = False,
+    ) -> None:
+        """Gives a storage its device copy, in bytes that `call` had reserved."""
+        storage.attach(array, mapped=mapped, borrowed=borrowed)
+        call.charge -= storage.type.device_bytes
+        self.host.touch(storage)
+        if storage.lower is not None and storage.lower.fleeting:
+            self.drop_lower(storage)
+        self.enlist(storage, crowded=call.crowds(storage.type))
+
+    def detach(self, storage: Storage, *, reuse: bool, delete: bool = True) -> None:
         """Takes the device copy from a storage that no call is using."""
         array, kind = storage.array, storage.type.kind
         if array is None:
             return
         self.delist(storage)
-        accounts = self.accounts_of(kind.devices)
-        if storage.borrowed:
+        accounts = self.ledger.accounts_of(kind.devices)
+        if storage.borrowed or not delete:
             for account in accounts:
-                account.used -= kind.device_bytes
-        elif reuse and is_reusable(kind):
+                account.credit(kind.device_bytes)
+        elif reuse and is_reusable(kind) and not (storage.leased and self.is_staged(kind)):
+            # An accelerator's steps seldom take a spare, and its uploads never can.
             self.idle.add(Block(array, kind, accounts, storage.shared, storage.mapped))
         else:
-            discard(Block(array, kind, accounts, storage.shared, storage.mapped))
-        storage.array = storage.call = None
-        storage.shared = storage.borrowed = storage.mapped = False
+            Block(array, kind, accounts, storage.shared, storage.mapped).discard()
+        storage.detach()
+
+    def add_lower(self, storage: Storage, medium: Medium, *, host: bool) -> None:
+        """Gives a storage a copy in a lower tier, in place of any there or any fleeting one."""
+        for old, is_host in ((storage.host, True), (storage.disk, False)):
+            if old is not None and (old.fleeting or is_host == host):
+                self.drop_lower(storage, host=is_host, disk=not is_host)
+        storage.add_lower(medium, host=host)
+        if host and medium.writable:  # a CachedTensor's array never spills
+            self.host.order[storage] = None
 
     def drop_lower(self, storage: Storage, *, host: bool = True, disk: bool = True) -> None:
-        if host and storage.host is not None:
+        if host:
             self.host.order.pop(storage, None)
-            storage.host.release(reuse=storage.reusable)
-            storage.host = None
-        if disk and storage.disk is not None:
-            storage.disk.release(reuse=storage.reusable)
-            storage.disk = None
+        storage.drop_lower(host=host, disk=disk)
+
+    def exchange(self, target: Storage, source: Storage) -> None:
+        """Gives `target` the values of `source`, which ends with the old ones."""
+        with self.refiling(target), self.refiling(source):
+            target.exchange(source)
+        self.host.order.pop(target, None)
+        self.host.order.pop(source, None)
+        if target.host is not None:
+            self.host.order[target] = None
+        self.end(source, DROPPED)
 
     def end(self, storage: Storage, fate: str, *, reuse: bool = True) -> None:
         """Ends a storage now. Its memory follows as soon as nothing holds it."""
@@ -174,11 +235,19 @@ class Memory:
             self.drop_lower(storage)
         if storage.array is None:
             return
-        if (call := storage.call) is not None and not call.done:
+        call, size = storage.call, storage.type.device_bytes
+        is_plain = not (storage.pins or storage.leased or storage.shared)
+        if call is not None and not call.done:
             self.delist(storage)
             if not isinstance(call.orphans, list):
                 call.orphans = []
             call.orphans.append(storage)
+        elif size < ledger.SMALLEST_REUSED and is_plain and call and call.accounts:
+            # Most are small results. Nothing else has their arrays, so dropping them is enough.
+            for account in call.accounts:
+                account.policy.remove(storage)
+                account.credit(size)
+            storage.detach()
         elif is_reusable(storage.type):
             self.detach(storage, reuse=storage.reusable and self._has_room_to_idle(storage))
             self.log("free", str(storage), time.perf_counter(), storage.type.nbytes)
@@ -192,7 +261,7 @@ class Memory:
 
     def _has_room_to_idle(self, storage: Storage) -> bool:
         kind = storage.type.kind
-        idle_bytes = self.accounts_of(kind.devices)[0].idle_bytes
+        idle_bytes = self.ledger.accounts_of(kind.devices)[0].idle_bytes
         if storage.leased:  # the program's next steps will want it
             return True
         return idle_bytes <= self.budget // 4 and self.idle.is_wanted(kind)
@@ -271,46 +340,109 @@ class Memory:
 
     # Calls.
 
+    def begin(self, call: Call, inputs: list[Storage], unclaimed: int) -> None:
+        """Queues a call that has room, and charges for what idle blocks do not cover."""
+        is_repeat = inputs == self._touched  # then the order of use is as it was
+        for account in call.accounts:
+            account.charge(unclaimed)
+            if not is_repeat:
+                account.policy.touch(inputs)
+        for storage in inputs:
+            storage.call = call
+        if call.missing or call.blocks or call.evicted_for:
+            self._touched = ()
+        else:
+            self._touched = inputs
+        if not call.missing:
+            call.given = list(map(_array_of, inputs))
+        self.running.append(call)
+
+    def commit(
+        self,
+        call: Call,
+        types: Sequence[TensorType],
+        arrays: Sequence[jax.Array],
+        donated: Sequence[Storage] = (),
+        into: Sequence[Storage | None] = (),
+        fate: str | None = None,
+    ) -> list[Storage]:
+        """Files the results of a call that has been dispatched. See `launch`."""
+        for storage in donated:
+            if storage.array is not None:
+                self.delist(storage)
+                call.charge += storage.type.device_bytes
+            storage.detach()
+        outputs = list(map(Storage, repeat(self), types, repeat(None), arrays, repeat(call)))
+        new = outputs
+        if into:
+            new = [made for made, target in zip(outputs, into, strict=True) if target is None]
+            for at, target in enumerate(into):
+                if target is not None:
+                    if not target.read_only:  # else the host has the new values already
+                        self.drop_lower(target)
+                    target.renew(types[at], arrays[at], call)
+                    self.enlist(target, crowded=call.crowds(target.type))
+                    outputs[at] = target
+        self.live.update(new)
+        if call.evicted_for:
+            for storage in new:
+                self.enlist(storage, crowded=call.crowds(storage.type))
+        else:
+            for account in call.accounts:
+                account.policy.add_all(new)
+        call.charge -= sum(map(_bytes_of, types))
+        call.arrays, call.outputs, call.given, call.dispatched = arrays, outputs, (), True
+        for storage in donated:
+            if storage.array is None and (fate or storage.lower is None):
+                self.end(storage, fate or "was donated")
+            self.unhold(storage)
+        for storage in outputs if self.closed else ():
+            self.end(storage, "was freed: its pool is closed", reuse=False)
+        if self.waiting:
+            self.notify()
+        return outputs
+
+    def withdraw(self, call: Call, inputs: Sequence[Storage] = ()) -> None:
+        """Ends a call that runs nothing on the device."""
+        call.dispatched, call.given = True, ()
+        # Otherwise it stands for the earlier calls that use those inputs, and waits its turn.
+        if not call.done and all(storage.call is not call for storage in inputs):
+            self.running.remove(call)
+            self._retire(call)
+        self.settle()
+
+    def queue_upload(self, name: str, storages: list[Storage], sources: list[Any]) -> None:
+        """Notes that the device copies of `storages` are still on their way."""
+        upload = Upload(name, storages, sources)
+        for storage in storages:
+            storage.call = storage.producer = upload
+        self.uploading.append(upload)
+
+    def finish_uploads(self) -> Exception | None:
+        """Waits for the running program's uploads, and gives the error of any that failed."""
+        with self:
+            newest = self.uploading[-1] if self.uploading else None
+        self.wait_for(newest)
+        error, self._upload_error = self._upload_error, None
+        return error
+
     def settle(self) -> None:
-        """Retires the calls that have finished, and ends what finalisers have queued."""
-        running, dropped = self.running, self.dropped
-        while running:
-            witness = running[0].witness()
-            if isinstance(witness, Call):
-                break
-            try:
-                if witness is not None:
-                    if not witness.is_ready():
-                        break
-                    witness.block_until_ready()  # a failed array is ready too
-            except Exception as error:
-                if witness is not None and witness.is_deleted():
-                    continue  # another thread donated it just now
-                running[0].error = error.with_traceback(None)
-            self._retire(running.popleft())
+        """Retires what has finished, and ends what finalisers have queued."""
+        for queue in (self.uploading, self.running):
+            while queue and queue[0].poll():
+                self._retire(queue.popleft())
+        dropped = self.dropped
         while dropped:
-            s = dropped.popleft()
-            call, size = s.call, s.type.device_bytes
-            is_free = not (s.busy or s.readers or s.pins or s.leased or s.shared or s.borrowed)
-            is_sole = s.references == 1 and s.array is not None and not (s.fate or s.host or s.disk)
-            is_small = size < ledger.SMALLEST_REUSED
-            if is_free and is_sole and is_small and call and call.done and len(call.accounts) == 1:
-                # What `unreference` comes to for a small, finished result, which most are.
-                s.fate, s.array = DROPPED, None
-                self.live.remove(s)
-                account = call.accounts[0]
-                account.policy.remove(s)
-                account.used -= size
-            else:
-                self.unreference(s)
+            self.unreference(dropped.popleft())
         while self.abandoned_pins:
             self.unpin(*self.abandoned_pins.popleft())
 
     def wait_for(self, call: Call | None) -> None:
-        """Returns once `call`, and so every earlier call, is retired. Called without the lock."""
+        """Returns once `call`, and so all before it in its queue, is retired. Takes the lock."""
+        queue = self.uploading if isinstance(call, Upload) else self.running
         while call is not None and not call.done:
             with self:
-                witness = self.running[0].witness() if not call.done else None
+                witness = queue[0].witness() if not call.done else None
                 if isinstance(witness, Call):
                     self.wait()
             if isinstance(witness, jax.Array):
@@ -319,23 +451,33 @@ class Memory:
 
     def drain(self) -> None:
         with self:
-            last = self.running[-1] if self.running else None
-        self.wait_for(last)
+            newest = [queue[-1] for queue in (self.uploading, self.running) if queue]
+        for call in newest:
+            self.wait_for(call)
 
     def _retire(self, call: Call) -> None:
         call.done = True
+        if call.error is not None and isinstance(call, Upload):
+            self._upload_error = call.error
         for account in call.accounts:
-            account.used -= call.charge
+            account.credit(call.charge)
         for storage in call.outputs:
             if storage.producer is call:
                 storage.producer = None
                 if call.error is not None:
-                    self.lose(storage, call)
+                    self._fail(storage, call)
         for storage in call.orphans:
             self.end(storage, DROPPED)
         call.arrays = call.outputs = call.orphans = ()
         if call.heir is not None:
             call.heir = None
+
+    def _fail(self, storage: Storage, call: Call) -> None:
+        if not isinstance(call, Upload) or (storage in call.failed and storage.lower is None):
+            self.lose(storage, call)
+        elif storage in call.failed:
+            # A call that was admitted meanwhile may yet hand the array to JAX, and fail with it.
+            self.detach(storage, reuse=False, delete=False)
 
     def lose(self, storage: Storage, call: Call) -> None:
         storage.reusable = False
@@ -357,7 +499,7 @@ class Memory:
             with self:
                 self.idle.clear()
                 self.host.trim()
-                self.touched = ()
+                self._touched = ()
             self.spill.close()
             everywhere.discard(self)
 

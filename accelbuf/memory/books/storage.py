@@ -1,10 +1,9 @@
-"""The records that a pool keeps: one for each array, and one for each running call."""
+"""The record that a pool keeps of each array."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -13,8 +12,10 @@ from accelbuf.memory.tiers.media import Medium
 from accelbuf.tensor_type import TensorType
 
 if TYPE_CHECKING:
-    from accelbuf.memory.books.ledger import Account, Block
+    from accelbuf.memory.books.calls import Call
     from accelbuf.memory.books.state import Memory
+
+_VALUES = ("type", "array", "host", "disk", "call", "producer", "shared", "mapped")
 
 
 class Residency(enum.StrEnum):
@@ -30,9 +31,10 @@ class Storage:
     """One array, and the tiers that hold a valid copy of it. Changed under the pool's lock."""
 
     __slots__ = (
-        "__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "fate", "host",
-        "last_use", "leased", "mapped", "memory", "name", "pins", "producer", "read_only",
-        "readers", "references", "reusable", "shared", "spared", "stale", "type", "version",
+        "__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "excerpted",
+        "fate", "host", "last_use", "leased", "mapped", "memory", "name", "pins", "producer",
+        "read_only", "readers", "references", "reusable", "shared", "spared", "stale", "type",
+        "version",
     )  # fmt: skip
 
     def __init__(
@@ -68,6 +70,7 @@ class Storage:
         self.borrowed = False  # `array` is the caller's, never to be deleted or reused
         self.mapped = False  # `array` cannot be donated; see `transfer.blank`
         self.last_use = self.cold_hits = self.spared = 0  # the eviction policy's
+        self.excerpted = 0  # bytes of it that views have uploaded since it was last resident
 
     @property
     def residency(self) -> Residency:
@@ -85,45 +88,52 @@ class Storage:
     def is_running(self) -> bool:
         return self.call is not None and not self.call.done
 
+    @property
+    def has_earned_upload(self) -> bool:
+        """Whether its views have cost as much as uploading it whole, which may then stay."""
+        return self.excerpted >= self.type.nbytes
+
+    # Its copies change only through these, which `Memory` calls while it keeps the books.
+
+    def attach(self, array: jax.Array, *, mapped: bool = False, borrowed: bool = False) -> None:
+        """Takes a device copy of the values that it has."""
+        self.array, self.mapped, self.borrowed, self.excerpted = array, mapped, borrowed, 0
+
+    def detach(self) -> None:
+        self.array = self.call = self.producer = None
+        self.shared = self.borrowed = self.mapped = False
+
+    def renew(self, type: TensorType, array: jax.Array, producer: Call) -> None:
+        """Takes new values, which `producer` is making."""
+        self.type, self.array = type, array
+        self.call = self.producer = producer
+        self.version += 1
+
+    def exchange(self, other: Storage) -> None:
+        """Takes the values of `other`, and leaves it its own."""
+        for field in _VALUES:
+            mine, theirs = getattr(self, field), getattr(other, field)
+            setattr(self, field, theirs)
+            setattr(other, field, mine)
+        self.version += 1
+
+    def add_lower(self, medium: Medium, *, host: bool) -> None:
+        if host:
+            self.host = medium
+        else:
+            self.disk = medium
+
+    def drop_lower(self, *, host: bool, disk: bool) -> None:
+        if host and self.host is not None:
+            self.host.release(reuse=self.reusable)
+            self.host = None
+        if disk and self.disk is not None:
+            self.disk.release(reuse=self.reusable)
+            self.disk = None
+
     def check(self) -> None:
         if self.fate is not None:
             raise BufferFreedError(f"Buffer {self} {self.fate}.")
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.type})" if self.name else str(self.type)
-
-
-class Call:
-    """Work that holds device memory, from its admission until the device has finished it."""
-
-    # Set only by a call that needed them.
-    error: Exception | None = None
-    heir: Call | None = None  # a later call, to which an output of this one was donated
-    missing: Sequence[Storage] = ()  # inputs that it has yet to upload
-    blocks: dict[TensorType, list[Block]] | None = None  # idle blocks that it has claimed
-    evicted_for = 0  # the bytes that it asked for, if something was evicted to admit it
-
-    def __init__(self, accounts: Sequence[Account], charge: int, name: str) -> None:
-        self.accounts = accounts
-        self.name = name
-        self.charge = charge  # reserved bytes that no storage owns
-        self.dispatched = self.done = False
-        self.arrays: Sequence[jax.Array] = ()
-        self.outputs: Sequence[Storage] = ()
-        self.orphans: Sequence[Storage] = ()  # released when this call is done with them
-
-    def crowds(self, type: TensorType) -> bool:
-        """Whether a storage that it brings is to blame for an eviction. A bias never is."""
-        return 0 < self.evicted_for < 64 * type.device_bytes
-
-    def witness(self) -> Any:
-        """An array whose readiness shows that the call is over, or a call that has none yet."""
-        call: Call | None = self
-        while call is not None:
-            if not call.dispatched:
-                return call
-            for array in call.arrays:
-                if not array.is_deleted():
-                    return array
-            call = call.heir
-        return None

@@ -12,16 +12,19 @@ from dataclasses import dataclass
 
 from accelbuf.compat.backend import Device
 from accelbuf.errors import OutOfBudgetError, StateError, UsageError
-from accelbuf.memory.books.ledger import Account, Block, is_reusable
+from accelbuf.memory.books.calls import Call
+from accelbuf.memory.books.idle import Block
+from accelbuf.memory.books.ledger import Account, is_reusable
 from accelbuf.memory.books.policy import OVERSIZE
 from accelbuf.memory.books.state import Memory
-from accelbuf.memory.books.storage import Call, Storage
+from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.device import moves
 from accelbuf.memory.interrupts import deferred
 from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import TensorType
 
 MOST_RUNNING = 16
+_BATCH = MOST_RUNNING // 2  # small calls are retired together, which is quicker
 PIN_PATIENCE = 5.0  # seconds to wait for another thread's pin, which may never be released
 
 
@@ -46,7 +49,7 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], ceiling: int | No
         with memory:
             memory.check_open()
             missing = _ready_inputs(memory, needs, inputs)
-            accounts = memory.accounts_of(needs.devices)
+            accounts = memory.ledger.accounts_of(needs.devices)
             total = needs.extra + sum(t.device_bytes for t in needs.spares)
             total += sum(storage.type.device_bytes for storage in missing)
             attempt = _Attempt(memory, accounts, inputs, total, _wanted(needs, missing))
@@ -75,6 +78,26 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], ceiling: int | No
                 with memory:
                     memory.unhold(obstacle)
         deferred.check()
+
+
+def admit_at_once(memory: Memory, needs: Needs, inputs: list[Storage]) -> Call | None:
+    """`admit` for a call on one device that claims no block, if nothing at all is in its way."""
+    if memory.forked:
+        return None
+    running = memory.running
+    with memory.lock:
+        if len(running) >= _BATCH or (memory.dropped and needs.extra > memory.budget // 1024):
+            memory.settle()
+        accounts = memory.ledger.accounts_of(needs.devices)
+        is_full = accounts[0].used + needs.extra > memory.budget or len(running) >= MOST_RUNNING
+        if is_full or memory.closed:
+            return None
+        for s in inputs:
+            if s.array is None or s.busy or s.fate or s.stale or s.memory is not memory:
+                return None
+        call = Call(accounts, needs.extra, needs.name)
+        memory.begin(call, inputs, needs.extra)
+    return call
 
 
 def _ready_inputs(memory: Memory, needs: Needs, inputs: list[Storage]) -> list[Storage]:
@@ -156,7 +179,7 @@ class _Attempt:
                 if running and not (victim and self._is_comparable(victim)):
                     return running[0]
                 if victim is None:
-                    return account
+                    return memory.uploading[0] if memory.uploading else account
                 self.evicted = True
                 if victim.lower is None:
                     return victim
@@ -168,22 +191,18 @@ class _Attempt:
         memory = self.memory
         call = Call(self.accounts, self.total, needs.name)
         call.missing, call.blocks, call.evicted_for = missing, self.blocks, self.total * crowded
-        for account in self.accounts:
-            account.charge(self.short)
-            account.policy.touch(self.order)
-        memory.touched = ()
+        memory.begin(call, self.order, self.short)
         if self.wanted:
             hits = sum(map(len, self.blocks.values()))
-            memory.idle.record(hits, sum(self.wanted.values()) - hits, self.accounts[0])
+            misses = sum(self.wanted.values()) - hits
+            memory.ledger.count_reuse(hits, misses)
+            memory.idle.age(self.accounts[0], missed=misses > 0)
         donated = [self.order[i] for i in needs.donated]
         for storage in dict.fromkeys(missing + donated):
             memory.hold(storage, exclusive=True)
         for storage in donated:
             if storage.producer is not None:
                 storage.producer.heir = call
-        for storage in self.order:
-            storage.call = call
-        memory.running.append(call)
         return call
 
     def return_blocks(self) -> None:
@@ -210,8 +229,9 @@ class _Attempt:
 
     def _coming_block(self) -> Call | None:
         """A call that will leave a wanted block. The newest is not waited for: it keeps the
-        device busy meanwhile."""
+        device busy meanwhile. An accelerator's allocator reuses blocks by itself."""
         lacking = {kind for kind, n in self.wanted.items() if len(self.blocks[kind]) < n}
+        lacking = {kind for kind in lacking if not self.memory.is_staged(kind)}
         for call in list(self.memory.running)[:-1] if lacking else ():
             if any(storage.type.kind in lacking for storage in call.orphans):
                 return call

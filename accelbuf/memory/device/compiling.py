@@ -30,10 +30,16 @@ class Executable:
     peak_bytes: int
     proven: bool = False  # whether it has run to its end once
     is_small: bool = False  # whether `launch_small` can run it
-    output_bytes: int = 0
+
+    def __call__(self, *arrays: Any) -> Any:
+        """JAX's checks for NaNs are off, since they would raise after the inputs were donated."""
+        if not backend.checks_values():
+            return self.compiled(*arrays)
+        with jax.debug_nans(False), jax.debug_infs(False):
+            return self.compiled(*arrays)
 
     def prove(self) -> None:
-        self.output_bytes, self.proven = _bytes(self.outputs), True
+        self.proven = True
         self.is_small = not (self.needs.spares or self.needs.donated or self.outputs[0].is_sharded)
 
 
@@ -73,8 +79,11 @@ def compile_function(
         compiled = jitted.lower(*(type.raw_struct() for type in arguments)).compile()
     analysis: Any = compiled.memory_analysis()
     given = _bytes([inputs[i] for i in donated]) + _bytes(spares)
-    aliased = min(given, analysis.alias_size_in_bytes)
-    extra = _bytes(outputs) - aliased + _bytes(plain) + analysis.temp_size_in_bytes
+    # The compiler's figure leaves out the allocator's rounding, which `given` counts.
+    rounding = sum(map(_rounding, [inputs[i] for i in donated] + spares))
+    aliased = min(given, analysis.alias_size_in_bytes + rounding)
+    temporaries = backend.allocated_bytes(analysis.temp_size_in_bytes, outputs[0].devices[0])
+    extra = _bytes(outputs) - aliased + _bytes(plain) + temporaries
     needs = Needs(name, outputs[0].devices, extra, tuple(spares), tuple(donated))
     growth = extra + _bytes(spares)
     call = compiled if all(backend.takes_directly(t.raw_dtype) for t in arguments) else jitted
@@ -96,6 +105,11 @@ def infer_shardings(
 
 def _bytes(types: Sequence[TensorType]) -> int:
     return sum(type.device_bytes for type in types)
+
+
+def _rounding(type: TensorType) -> int:
+    nbytes = type.upload_bytes // len(type.devices)
+    return backend.allocated_bytes(nbytes, type.devices[0]) - nbytes
 
 
 def _identifier(name: str) -> str:

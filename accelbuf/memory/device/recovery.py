@@ -4,6 +4,7 @@ import contextlib
 
 import jax
 
+from accelbuf.compat import backend
 from accelbuf.errors import OutOfBudgetError, StorageError
 from accelbuf.memory.books.state import Memory, everywhere
 from accelbuf.memory.device import moves
@@ -14,7 +15,8 @@ from accelbuf.sizes import format_size
 class Relief:
     """Gives back more after each failure: idle blocks, then other pools' buffers, then our own."""
 
-    def __init__(self, memory: Memory, needs: Needs, nbytes: int) -> None:
+    def __init__(self, memory: Memory | None, needs: Needs, nbytes: int) -> None:
+        """`memory` is None for work that belongs to no pool, such as compiling."""
         self._memory, self._needs, self._nbytes = memory, needs, nbytes
         self._failures = 0
 
@@ -49,18 +51,22 @@ class Relief:
 
     def _exhausted(self, error: BaseException) -> OutOfBudgetError:
         device = self._needs.devices[0]
-        used = {m: m.accounts[device].used for m in list(everywhere) if device in m.accounts}
+        used = {memory: memory.ledger.used_on(device) for memory in list(everywhere)}
         alive = sum(
             array.addressable_data(0).nbytes
             for array in jax.live_arrays(device.platform)
-            if device in array.devices() and array.sharding.memory_kind != "pinned_host"
+            if device in array.devices() and array.sharding.memory_kind != backend.PAGE_LOCKED
         )
-        ours, pools = used.get(self._memory, 0), sum(used.values())
+        pools, said = sum(used.values()), str(error).splitlines()[0]
+        if self._memory is None:
+            share, held = "", f"pools hold {format_size(pools)}"
+        else:
+            ours = used.get(self._memory, 0)
+            share = f" of a budget of {format_size(self._memory.budget)}"
+            held = f"this pool holds {format_size(ours)}, other pools {format_size(pools - ours)}"
         return OutOfBudgetError(
             f"{device} itself ran out of memory for {self._needs.name}, which needs "
-            f"{format_size(self._nbytes)} of a budget of {format_size(self._memory.budget)}. After "
-            f"spilling, this pool holds {format_size(ours)}, other pools "
-            f"{format_size(pools - ours)}, and JAX arrays outside any pool "
-            f"{format_size(max(alive - pools, 0))}. ab.report() names them. Delete some, or lower "
-            f"the budget so that work is cut smaller. JAX said: {str(error).splitlines()[0]}"
+            f"{format_size(self._nbytes)}{share}. After spilling, {held}, and JAX arrays outside "
+            f"any pool {format_size(max(alive - pools, 0))}. ab.report() names them. Delete some, "
+            f"or lower the budget so that work is cut smaller. JAX said: {said}"
         )

@@ -1,9 +1,10 @@
-"""Moves bytes between JAX arrays and NumPy. Keeps no accounts."""
+"""Moves bytes between JAX arrays and NumPy. Keeps no accounts, and waits only where it says so."""
 
 import contextlib
+import math
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +13,14 @@ from jax.sharding import Sharding
 
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
-from accelbuf.dtypes import HostArray
+from accelbuf.dtypes import HostArray, Shape
 from accelbuf.errors import DTypeError
 from accelbuf.memory.tiers.media import Fill
+from accelbuf.memory.tiers.page_locked import allowance
 from accelbuf.tensor_type import Box, TensorType
+
+Shards = list[HostArray]
+"""One for each of a type's devices. Replicas are one object."""
 
 # On CPU, JAX adopts an aligned NumPy array instead of copying it, and then never reuses that
 # memory when it is donated. From this address it must copy, so the block is XLA's own.
@@ -23,42 +28,63 @@ _MISALIGNED = 8
 _HUGE_PAGE = 2 * 2**20
 
 
-def is_addressable(type: TensorType) -> bool:
-    return backend.is_addressable(type.devices[0], type.raw_dtype)
+def gather(type: TensorType, fill: Fill) -> Shards:
+    """The values in memory that nothing else will change, so their upload need not be awaited."""
+    distinct: dict[str, HostArray] = {}
+    for box in type.boxes.values():
+        if str(box) not in distinct:
+            distinct[str(box)] = _misaligned(type.shard_shape, type.raw_dtype)
+            fill(box, distinct[str(box)])
+    return [distinct[str(box)] for box in type.boxes.values()]
 
 
-def upload(type: TensorType, fill: Fill, staging: HostArray, sharding: Sharding) -> jax.Array:
-    """A new array, filled a shard at a time through `staging`, of `staging_bytes(type)`."""
-    start = (_MISALIGNED - staging.ctypes.data) % 64
-    shard = np.ndarray(type.shard_shape, type.raw_dtype, staging, start)
+def issue(
+    sources: Sequence[Shards | jax.Array], types: Sequence[TensorType], kind: str | None = None
+) -> list[jax.Array]:
+    """Starts every copy, to all devices at once. `kind` is the memory, if not the device's own."""
+    values: list[Any] = []
+    places: list[Sharding] = []
+    for source, type in zip(sources, types, strict=True):
+        _check_dtype(type)
+        is_apart = isinstance(source, list) and type.is_sharded
+        values += source if isinstance(source, list) else [source]
+        places += map(backend.single_device, type.devices) if is_apart else [type.sharding]
+    with jax.ensure_compile_time_eval():
+        copies = iter(jax.device_put(values, [_in(p, kind) for p in places], may_alias=False))
+        return [
+            jax.make_array_from_single_device_arrays(
+                type.raw_shape, _in(type.sharding, kind), [next(copies) for _ in source]
+            )
+            if isinstance(source, list) and type.is_sharded
+            else next(copies)
+            for source, type in zip(sources, types, strict=True)
+        ]
 
-    def parts() -> Iterator[HostArray]:
-        filled = None
-        for box in type.boxes.values():
-            if box != filled:
-                fill(filled := box, shard)
-            yield shard
 
-    return _assemble(type, parts(), sharding)
-
-
-def staging_bytes(type: TensorType) -> int:
-    return type.upload_bytes // len(type.devices) + 64
+def page_lock(type: TensorType, source: Shards | jax.Array) -> jax.Array | None:
+    """Starts a copy into page-locked memory. None if there is no room there."""
+    return allowance.allocate(type, lambda: issue([source], [type], backend.PAGE_LOCKED)[0])
 
 
 def blank(type: TensorType, *, mapped: bool) -> jax.Array:
-    """A new block of an addressable type. It compiles nothing and waits for no computation.
+    """A new, finished block of an addressable type. It compiles nothing.
 
     A `mapped` one lies in huge pages of our own, which cost a fraction of XLA's to touch first.
     It can take uploads, but XLA would copy it rather than accept it as a donation.
     """
+    _check_dtype(type)
+    nbytes = type.upload_bytes // len(type.devices) + _MISALIGNED
     # Otherwise the pages are only read, as the kernel's shared page of zeros, and take no memory.
-    pages = mmap.mmap(-1, -(-staging_bytes(type) // _HUGE_PAGE) * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, -(-nbytes // _HUGE_PAGE) * _HUGE_PAGE, mmap.MAP_PRIVATE)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a kernel without huge pages only faults more often
             pages.madvise(mmap.MADV_HUGEPAGE)
     zeros = np.ndarray(type.shard_shape, type.raw_dtype, pages, 0 if mapped else _MISALIGNED)
-    return _assemble(type, (zeros for _ in type.devices), type.sharding)
+    if not mapped:
+        return issue([[zeros] * len(type.devices)], [type])[0].block_until_ready()
+    with jax.ensure_compile_time_eval():
+        array: jax.Array = jax.device_put(zeros, type.sharding)
+    return array.block_until_ready()
 
 
 def overwrite(type: TensorType, fill: Fill, block: jax.Array) -> None:
@@ -67,26 +93,30 @@ def overwrite(type: TensorType, fill: Fill, block: jax.Array) -> None:
         fill(type.boxes[device], backend.memory_of(shard))
 
 
-def download(type: TensorType, array: jax.Array) -> Iterator[tuple[Box, HostArray]]:
-    """Each distinct shard, valid until the next is asked for."""
-    seen = []
-    for device, shard in _shards(type, array.block_until_ready()):
-        if (box := type.boxes[device]) not in seen:
-            seen.append(box)
-            yield box, backend.memory_of(shard) if is_addressable(type) else _fetch(shard)
+def download(
+    type: TensorType, array: jax.Array, *, addressable: bool
+) -> Iterator[tuple[Box, HostArray]]:
+    """Waits for the array, and gives each distinct shard, valid until the next is asked for."""
+    shards = _shards(type, array.block_until_ready())
+    distinct = {str(type.boxes[device]): (type.boxes[device], shard) for device, shard in shards}
+    if addressable:
+        yield from ((box, backend.memory_of(shard)) for box, shard in distinct.values())
+        return
+    handles = [(box, backend.second_handle(shard)) for box, shard in distinct.values()]
+    for _, handle in handles if len(handles) > 1 else ():
+        handle.copy_to_host_async()
+    while handles:
+        box, handle = handles.pop()
+        yield box, np.asarray(handle)
 
 
-def copy(array: jax.Array, sharding: Sharding) -> jax.Array:
-    with jax.ensure_compile_time_eval():
-        made: jax.Array = jax.device_put(array, sharding, may_alias=False)
-    return made.block_until_ready()
+def _misaligned(shape: Shape, dtype: np.dtype[Any]) -> HostArray:
+    block = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, block, (_MISALIGNED - block.ctypes.data) % 64)
 
 
-def _fetch(shard: jax.Array) -> HostArray:
-    # An array keeps its host copy for life, so ask through a second, short-lived handle.
-    return np.asarray(
-        jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
-    )
+def _in(sharding: Sharding, kind: str | None) -> Sharding:
+    return sharding if kind is None else sharding.with_memory_kind(kind)
 
 
 def _shards(type: TensorType, array: jax.Array) -> list[tuple[Device, jax.Array]]:
@@ -95,18 +125,9 @@ def _shards(type: TensorType, array: jax.Array) -> list[tuple[Device, jax.Array]
     return [(shard.device, shard.data) for shard in array.addressable_shards]
 
 
-def _assemble(type: TensorType, parts: Iterator[HostArray], sharding: Sharding) -> jax.Array:
-    with jax.ensure_compile_time_eval():
-        if jax.dtypes.canonicalize_dtype(type.raw_dtype) != type.raw_dtype:
-            raise DTypeError(
-                f"A {type} buffer cannot return to the device while JAX's 64-bit mode is off. "
-                "Turn jax_enable_x64 on again, or read it with to_host()."
-            )
-        if not type.is_sharded:
-            array: jax.Array = jax.device_put(next(parts), sharding)
-            return array.block_until_ready()
-        kind: Any = sharding.memory_kind
-        places = [backend.single_device(device).with_memory_kind(kind) for device in type.devices]
-        pairs = zip(parts, places, strict=True)
-        shards = [jax.device_put(part, place).block_until_ready() for part, place in pairs]
-        return jax.make_array_from_single_device_arrays(type.raw_shape, sharding, shards)
+def _check_dtype(type: TensorType) -> None:
+    if jax.dtypes.canonicalize_dtype(type.raw_dtype) != type.raw_dtype:
+        raise DTypeError(
+            f"A {type} buffer cannot return to the device while JAX's 64-bit mode is off. "
+            "Turn jax_enable_x64 on again, or read it with to_host()."
+        )

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Sharding
 
 from accelbuf.errors import StateError, UsageError
+from accelbuf.memory.books.calls import Upload
 from accelbuf.memory.books.state import DROPPED, Memory
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device import kernels, moves
@@ -17,16 +18,15 @@ from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.tensor_type import TensorType, tensor_type
 
-_VALUES = ("type", "array", "host", "disk", "call", "producer", "shared", "mapped")  # of a storage
-
 # A function that returns a new storage expects its caller to defer Ctrl-C until it owns it.
 
 
 def register(memory: Memory, type: TensorType, name: str | None, lower: Medium | None) -> Storage:
     """A storage whose values lie in something that the pool does not own."""
     storage = Storage(memory, type, name)
-    storage.disk = lower
     with memory:
+        if lower is not None:
+            memory.add_lower(storage, lower, host=False)
         return memory.adopt(storage)
 
 
@@ -64,11 +64,10 @@ def borrow(memory: Memory, type: TensorType, array: jax.Array, name: str | None)
     storage = Storage(memory, type, name)
     call = admit(memory, Needs(f"holding {storage}", type.devices, type.device_bytes), [])
     with memory:
-        call.dispatched = True
-        memory.adopt(storage)
-        call.charge = 0
-        storage.array, storage.borrowed = array, True
-        memory.enlist(storage, crowded=call.crowds(type))
+        try:
+            memory.arrive(memory.adopt(storage), array, call, borrowed=True)
+        finally:
+            memory.withdraw(call)
     return storage
 
 
@@ -115,17 +114,7 @@ def exchanging(
     with memory.holding(*targets, *sources, exclusive=True, changing=True), memory:
         yield
         for target, source in pairs:
-            with memory.refiling(target), memory.refiling(source):
-                for field in _VALUES:
-                    mine, theirs = getattr(target, field), getattr(source, field)
-                    setattr(target, field, theirs)
-                    setattr(source, field, mine)
-            target.version += 1
-            memory.host.order.pop(target, None)
-            memory.host.order.pop(source, None)
-            if target.host is not None:
-                memory.host.order[target] = None
-            memory.end(source, DROPPED)
+            memory.exchange(target, source)
     for target in targets:
         if target.pins:
             bring_in(memory, [target])
@@ -186,7 +175,7 @@ def relocate(storage: Storage, sharding: Sharding) -> None:
             )
         call = admit(memory, Needs(f"moving {storage}", new.devices, new.device_bytes), [])
         with memory:  # that only showed that it can fit, before anything has moved
-            call.dispatched = True
+            memory.withdraw(call)
         with memory.holding(storage, exclusive=True, changing=True):
             _check_movable(storage, Residency.HOST)
             moves.evict(storage, reuse=False)
@@ -213,6 +202,8 @@ def pin(storage: Storage) -> int:
     with deferred:
         while True:
             bring_in(memory, [storage])
+            if isinstance(upload := storage.producer, Upload):  # a program's, which may yet fail
+                memory.wait_for(upload)
             with memory:
                 storage.check()
                 if storage.array is not None and not storage.busy:

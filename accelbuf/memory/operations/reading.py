@@ -15,8 +15,9 @@ from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.state import DROPPED
 from accelbuf.memory.books.storage import Residency, Storage
-from accelbuf.memory.device import kernels, moves, transfer
-from accelbuf.memory.device.launch import launch
+from accelbuf.memory.device import kernels, moves, staging
+from accelbuf.memory.device.launch import bring_in, launch
+from accelbuf.memory.device.read_ahead import ReadAhead
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing
 from accelbuf.memory.tiers.media import InMemory, Medium, Source, inside
@@ -24,15 +25,17 @@ from accelbuf.tensor_type import Box, TensorType, tensor_type
 
 
 def can_compute_on(storage: Storage) -> bool:
-    """Whether a program of accelbuf's own may work on the device copy.
+    return storage.array is not None and can_slice(storage.type)
+
+
+def can_slice(type: TensorType) -> bool:
+    """Whether a program of accelbuf's own may work on a device copy of this type.
 
     Across processes it may not, since residency differs between them. With explicit mesh axes it
     may not, since JAX then refuses most slicing.
     """
-    type = storage.type
     return (
-        storage.array is not None
-        and type.sharding.is_fully_addressable
+        type.sharding.is_fully_addressable
         and not backend.has_explicit_axes(type.sharding)
         and backend.can_rearrange(type.devices[0], type.raw_dtype)
     )
@@ -60,16 +63,15 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
             assert storage.lower is not None
             storage.lower.read(layout, out)
             return out
-        direct = transfer.is_addressable(type) and not type.is_sharded
+        direct = memory.is_addressable(type) and not type.is_sharded
         if direct:
             InMemory(backend.memory_of(array).reshape(-1)).read(layout, out)
         elif direct := layout == type.raw_layout:
-            for box, shard in transfer.download(type, array):
+            for box, shard in moves.shards_of(storage, None):
                 np.copyto(inside(out, box), shard)
     if direct:
         with memory:
-            memory.accounts_of(type.devices)[0].from_device += out.nbytes
-            memory.log("download", str(storage), start, out.nbytes)
+            memory.note_download(storage, start, out.nbytes)
         return out
     needed, view = layout.compacted() if out.size else (layout, layout)
     with deferred:
@@ -98,6 +100,8 @@ def copy_view(
     """
     if tier is Residency.DEVICE and (made := _copy_on_device(storage, layout, type, ceiling)):
         return made
+    if tier is Residency.DEVICE:
+        storage.excerpted += type.nbytes
 
     def read(medium: Medium, box: Box, out: HostArray) -> None:
         if layout.shape == type.raw_shape:
@@ -108,6 +112,24 @@ def copy_view(
             flat = flat[run.size :]
 
     return _copy_below(storage, type, tier, ceiling, read)
+
+
+def upload_part(
+    storage: Storage, layout: Layout, type: TensorType, ceiling: int, ahead: ReadAhead
+) -> Storage:
+    """`copy_view` to the device for a program's pipeline: from page-locked memory, not awaited."""
+    memory = storage.memory
+    if staging.is_worth_keeping(storage):
+        with memory.holding(storage, exclusive=True):
+            if staging.is_worth_keeping(storage):
+                moves.keep_on_host(storage)
+    with lower_copy(storage, evict=True) as medium, jax.profiler.TraceAnnotation("accelbuf.stage"):
+        values = staging.part_of(medium, layout, type, ahead.take)
+    storage.excerpted += type.nbytes
+    part = placing.register(memory, type, None, staging.Staged(values))
+    with placing.abandoning([part]):
+        bring_in(memory, [part], ceiling, ahead)
+    return part
 
 
 def copy_rows(

@@ -5,16 +5,19 @@ import time
 import jax
 import numpy as np
 
+from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import OutOfBudgetError, StateError, StorageError
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.storage import Storage
-from accelbuf.memory.device import kernels, moves, transfer
+from accelbuf.memory.device import kernels, moves
 from accelbuf.memory.device.launch import launch
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.media import InMemory, Medium, chunks
+from accelbuf.memory.tiers.page_locked import allowance
+from accelbuf.memory.tiers.segments import Segments
 
 Values = HostArray | jax.Array | Storage
 """Raw elements of the target's type, that broadcast to the part written."""
@@ -34,7 +37,9 @@ def write(storage: Storage, layout: Layout, values: Values, rows: HostArray | No
         if isinstance(values, Storage):
             values = reading.to_host(values, values.type.raw_layout)
         shape = layout.shape if rows is None else (rows.size, *layout.shape[1:])
-        spread = np.broadcast_to(np.asarray(values), shape)
+        spread = np.broadcast_to(
+            backend.to_numpy(values) if isinstance(values, jax.Array) else values, shape
+        )
         placing.await_values(storage)
         with memory.holding(storage, exclusive=True, changing=True):
             if storage.pins:
@@ -67,8 +72,7 @@ def write_on_device(
     launch(memory, kernel, inputs, plain, into=[storage])
     if isinstance(values, np.ndarray):
         with memory.lock:
-            for account in memory.accounts_of(type.devices):
-                account.to_device += values.nbytes
+            memory.ledger.count_upload(type.devices, values.nbytes)
 
 
 def write_below(
@@ -89,21 +93,29 @@ def write_below(
         storage.memory.drop_lower(storage, host=False, disk=medium is storage.host)
 
 
-def paste(target: Storage, layout: Layout, source: Storage, part: Layout) -> None:
-    """Copies the raw `part` of one storage into another, which is new and off the device."""
+def paste(
+    target: Storage, layout: Layout, source: Storage, part: Layout, fetched: jax.Array | None
+) -> None:
+    """Copies the raw `part` of one storage into another, which is new and off the device.
+
+    `fetched` is a finished download of the source. If it can, the target keeps that as it is.
+    """
     memory, type = target.memory, source.type
     placing.await_values(source)
     start = time.perf_counter()
     with memory.holding(source), memory.holding(target, exclusive=True):
-        assert target.lower is not None
+        lower = target.lower
+        assert lower is not None
         if direct := source.array is not None and part == type.raw_layout:
-            for box, shard in transfer.download(type, source.array):
-                target.lower.write(layout.indexed(box), shard)
+            may_keep = fetched is not None and allowance.may_keep()
+            if not (may_keep and isinstance(lower, Segments) and lower.keep(layout, fetched)):  # type: ignore[arg-type]
+                for box, shard in moves.shards_of(source, fetched):
+                    lower.write(layout.indexed(box), shard)
             with memory:
-                memory.accounts_of(type.devices)[0].from_device += type.nbytes
-                memory.log("download", str(source), start, type.nbytes)
+                memory.note_download(source, start, type.nbytes)
     if not direct:
         with reading.lower_copy(source) as medium, memory.holding(target, exclusive=True):
+            assert target.lower is not None
             for box in chunks(part.shape, type.raw_dtype.itemsize):
                 values = np.empty(part.indexed(box).shape, type.raw_dtype)
                 medium.read(part.indexed(box), values)
@@ -131,7 +143,7 @@ def _write_or_restore(
             _write(whole, layout, old, rows)
             with storage.memory:
                 storage.memory.drop_lower(storage)
-                storage.disk = whole
+                storage.memory.add_lower(storage, whole, host=False)
         raise
 
 

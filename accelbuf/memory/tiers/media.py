@@ -1,6 +1,7 @@
 """Copies of a storage off the device. Each is a flat run of raw elements, read through layouts."""
 
 import abc
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -9,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray, Shape
 from accelbuf.layout.strided import Axis, Layout, merged, span_of
 from accelbuf.sizes import KiB, MiB
-from accelbuf.tensor_type import Box
+from accelbuf.tensor_type import Box, TensorType
 
 CHUNK = 4 * MiB  # the most that a strided or converting transfer holds at once
 _GAP = 8 * KiB  # reading through a gap this wide costs about as much as one more system call
@@ -24,7 +26,12 @@ Fill = Callable[[Box, HostArray], None]
 class Medium(abc.ABC):
     writable = False  # true of the pool's own copies; never of a caller's file or array
     fleeting = False  # valid only until the storage has another copy
+    on_disk = False
     array: jax.Array | None = None  # the whole copy, if JAX can upload it directly
+
+    @property
+    def is_users_file(self) -> bool:
+        return False
 
     @abc.abstractmethod
     def read(self, layout: Layout, out: HostArray) -> None:
@@ -32,6 +39,10 @@ class Medium(abc.ABC):
 
     def read_box(self, whole: Layout, box: Box, out: HostArray) -> None:
         self.read(whole.indexed(box), out)
+
+    def page_locked(self, layout: Layout, type: TensorType) -> jax.Array | None:
+        """The elements of `layout`, if it holds just those as a page-locked array of `type`."""
+        return None
 
     def write(self, layout: Layout, values: HostArray) -> None:
         raise NotImplementedError
@@ -60,7 +71,8 @@ class Source(Medium):
     def of(values: HostArray | jax.Array) -> "Source":
         if isinstance(values, np.ndarray):
             return Source(lambda box, out: np.copyto(out, inside(values, box)))
-        return Source(lambda box, out: np.copyto(out, part_of(values, box)), values)
+        handle = functools.cache(lambda: backend.second_handle(values))
+        return Source(lambda box, out: np.copyto(out, part_of(handle(), box)), values)
 
     def read(self, layout: Layout, out: HostArray) -> None:
         raise NotImplementedError
@@ -89,8 +101,14 @@ class InMemory(Medium):
 class Sequential(Medium):
     """A medium that moves only contiguous runs, as a file does."""
 
+    on_disk = True
+
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
+
+    @property
+    def is_users_file(self) -> bool:
+        return not self.writable
 
     @abc.abstractmethod
     def read_run(self, start: int, out: HostArray) -> None:
@@ -160,7 +178,10 @@ def inside(array: HostArray, box: Box) -> HostArray:
 
 
 def part_of(array: jax.Array, box: Box) -> HostArray:
-    """A box of `array`, from one shard if one holds it all: the rest may be another process's."""
+    """A box of `array`, from one shard if one holds it all: the rest may be another process's.
+
+    JAX leaves a host copy on `array`, so give it a `second_handle` of one that will live on.
+    """
     wanted = _ranges(array.shape, box)
     for shard in array.addressable_shards:
         pairs = list(zip(wanted, _ranges(array.shape, shard.index), strict=True))

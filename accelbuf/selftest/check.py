@@ -11,23 +11,24 @@ import numpy as np
 
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat.backend import Device
+from accelbuf.errors import UsageError
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import inplace, jit
+from accelbuf.selftest.measuring import measured_hardware, overlap
 from accelbuf.sizes import GiB, format_size
 
 _VALUES = (2048, 4096)  # 32 MiB of float32
 
 
 def check() -> bool:
-    """Prints versions, bandwidths and each check's outcome. Returns whether all passed."""
+    """Prints versions, each check's outcome and the devices' rates. Returns whether all passed."""
     print(f"Python {platform.python_version()} on {platform.platform()}")
     wanted = ("accelbuf", "jax", "jaxlib", "libtpu", "numpy")
     installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
     print(", ".join(f"{name} {installed[name]}" for name in wanted if name in installed))
     passed = True
     for device in jax.local_devices():
-        with MemoryPool(device=device) as pool:
-            print(f"{device} ({device.device_kind}): default budget {format_size(pool.budget)}")
+        print(f"{device} ({device.device_kind}): {_default_budget(device)}")
         for name, test in _CHECKS.items():
             try:
                 with MemoryPool("128MiB", host_budget="128MiB", device=device) as pool:
@@ -35,7 +36,21 @@ def check() -> bool:
             except Exception as error:
                 outcome, passed = f"FAILED: {type(error).__name__}: {error}", False
             print(f"  {name}: {outcome}")
+        try:
+            hardware = measured_hardware(device)
+            print(f"  overlap: {overlap(device, hardware)}\n  hardware=ab.{hardware!r}")
+        except Exception as error:
+            passed = False
+            print(f"  measuring: FAILED: {type(error).__name__}: {error}")
     return passed
+
+
+def _default_budget(device: Device) -> str:
+    try:
+        with MemoryPool(device=device) as pool:
+            return f"default budget {format_size(pool.budget)}"
+    except UsageError:
+        return "no default budget, since it does not report its memory"
 
 
 def _values() -> np.typing.NDArray[np.float32]:

@@ -1,0 +1,44 @@
+"""Chooses which of a program's inputs are best left on the device from one call to the next."""
+
+import heapq
+
+from accelbuf.hardware import Hardware
+from accelbuf.planning.costs import compute_seconds
+from accelbuf.planning.program import Compute, Program, TensorId
+
+
+def priorities(program: Program, hardware: Hardware) -> dict[TensorId, int]:
+    """A number above zero for each input that is used. The highest should stay resident.
+
+    A step's uploads hide behind the step before it, and what does not hide is lost time. So each
+    choice goes to the step that loses most. However many inputs then fit, the rest are spread
+    evenly through the call.
+    """
+    work, unseen = program.work, set(program.inputs)
+    brought: list[list[TensorId]] = []  # the inputs that each step is the first to use
+    heap, cover = [], 0.0
+
+    def size(id: TensorId) -> int:
+        return program.types[id.index].device_bytes
+
+    for position, step in enumerate(work):
+        ids = sorted((id for id in dict.fromkeys(step.inputs) if id in unseen), key=size)
+        unseen.difference_update(ids)
+        brought.append(ids)
+        exposed = sum(map(size, ids)) - cover * hardware.link_bandwidth
+        if ids:  # nothing at all hides the first step's uploads
+            heap.append((position > 0, -round(exposed), _scattered(position), position))
+        cover = compute_seconds(step.graph, hardware) if isinstance(step, Compute) else 0.0
+    heapq.heapify(heap)
+    order: list[TensorId] = []
+    while heap:
+        is_later, hidden, tie, position = heapq.heappop(heap)
+        order.append(brought[position].pop())
+        if brought[position]:
+            heapq.heappush(heap, (is_later, hidden + size(order[-1]), tie, position))
+    return {id: len(order) - at for at, id in enumerate(order)}
+
+
+def _scattered(position: int) -> int:
+    """Its bits reversed. In that order, the first few of any run of positions lie far apart."""
+    return int(f"{position:032b}"[::-1], 2)

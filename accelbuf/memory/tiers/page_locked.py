@@ -1,0 +1,88 @@
+"""Page-locked host memory, which a device copies from and to at the link's full speed.
+
+XLA has one allocator of it for the whole process, so the allowance here is the process's too.
+"""
+
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+import jax
+
+from accelbuf.compat import backend
+from accelbuf.memory import limits
+from accelbuf.sizes import GiB
+from accelbuf.tensor_type import TensorType
+
+_KEPT_SHARE = 0.75  # the rest is for transfers on their way
+
+
+class Allowance:
+    """Counts page-locked arrays until Python drops them."""
+
+    def __init__(self) -> None:
+        self._used = 0
+        self._dropped: deque[int] = deque()  # finalisers touch only this
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def limit(self) -> int:
+        # The allocator grows by doubling and never shrinks, so it may hold twice what is in use.
+        allocator = float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "64")) * GiB
+        return int(min(limits.host_memory() / 2, allocator) / 2)
+
+    @property
+    def used(self) -> int:
+        with self._lock:
+            return self._settled()
+
+    def may_keep(self, more: int = 0) -> bool:
+        """Whether there is room for what exists, and `more`, to stay beyond its transfer."""
+        return self.used + more <= self.limit * _KEPT_SHARE
+
+    def allocate(self, type: TensorType, make: Callable[[], jax.Array]) -> jax.Array | None:
+        """The page-locked array that `make` gives. None if there is no room for it."""
+        if not is_possible(type):
+            return None
+        with self._lock:
+            if self._settled() + type.nbytes > self.limit:
+                return None
+            self._used += type.nbytes
+        try:
+            array = make()
+        except BaseException as error:
+            self._dropped.append(type.nbytes)
+            if backend.is_out_of_memory(error):
+                return None
+            raise
+        weakref.finalize(array, self._dropped.append, type.nbytes).atexit = False
+        return array
+
+    def _settled(self) -> int:
+        while self._dropped:
+            self._used -= self._dropped.popleft()
+        return self._used
+
+
+allowance = Allowance()
+
+
+def is_possible(type: TensorType) -> bool:
+    return (
+        0 < type.nbytes == type.upload_bytes  # replicas would be stored once for each device
+        and type.sharding.is_fully_addressable
+        and backend.has_page_locked(type.devices[0])
+    )
+
+
+def finished(array: jax.Array | None) -> jax.Array | None:
+    """Waits for a page-locked array. None if the host turned out to have no room for it."""
+    try:
+        return None if array is None else array.block_until_ready()
+    except Exception as error:
+        if backend.is_out_of_memory(error):
+            return None
+        raise

@@ -1,0 +1,1 @@
+"""`python -m accelbuf check`: tests and measures the devices at hand."""
