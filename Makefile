@@ -3,15 +3,21 @@ PYTHON ?= python3
 OLDEST_JAX := 0.7.2
 NEWER_PYTHON = $(shell .venv-uv/bin/uv python find --system '>=3.12' 2>/dev/null || \
 	ls -d $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python 2>/dev/null | tail -n 1)
-PYTEST := -m pytest -n 2
+PYTEST := -m pytest -n 2 --dist worksteal
+QUICK := -m 'not slow'
+GPU_COMPILER_JAX := 0.10.2
 
-.PHONY: demo test lint test-modes test-oldest test-newest test-tpu soak bench peers
+.PHONY: demo test test-long lint test-modes test-oldest test-newest test-gpu-compiler test-tpu
+.PHONY: gpu-report soak bench peers
 
 demo: .venv/examples
 	.venv/bin/python -m examples.demo $(ARGS)
 
 test: .venv/test
-	.venv/bin/python $(PYTEST) $(ARGS)
+	.venv/bin/python $(PYTEST) $(QUICK) $(ARGS)
+
+test-long: .venv/test
+	.venv/bin/python $(PYTEST) -m slow $(ARGS)
 
 lint: .venv/lint
 	.venv/bin/ruff check .
@@ -24,7 +30,15 @@ test-modes: .venv/test
 	.venv/bin/python $(PYTEST) --staged
 
 test-oldest test-newest: test-%: .venv-%/ready
-	.venv-$*/bin/python $(PYTEST)
+	.venv-$*/bin/python $(PYTEST) -m 'not growth'
+
+test-gpu-compiler: .venv-gpu-compiler/ready
+	JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_enable_cub_radix_sort=false \
+		$(<D)/bin/python -m pytest --confcutdir=tests/gpu tests/gpu
+
+# For a machine with a GPU, where `pip install '.[test]'` has been run. It uses no network.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
 # libtpu looks for a cloud metadata server, so it is told not to and is given no network.
 test-tpu: .venv-tpu-oldest/ready .venv-tpu-newest/ready
@@ -56,10 +70,12 @@ peers: .venv/peers
 # The oldest environment is Colab's: its JAX on TPUs, its NumPy and its IPython.
 .venv-oldest/ready: PACKAGES = '.[test]' jax==$(OLDEST_JAX) 'numpy==2.1.*' ipython==7.34.0
 .venv-newest/ready: PACKAGES = '.[test]'
+.venv-gpu-compiler/ready: PACKAGES = . pytest jax==$(GPU_COMPILER_JAX) nvidia-cuda-nvcc-cu12 \
+	jax-cuda12-pjrt==$(GPU_COMPILER_JAX) jax-cuda12-plugin==$(GPU_COMPILER_JAX)
 .venv-tpu-oldest/ready: PACKAGES = . pytest 'jax[tpu]==$(OLDEST_JAX)'
 .venv-tpu-newest/ready: PACKAGES = . pytest 'jax[tpu]'
 .venv-newest/ready .venv-tpu-newest/ready: BASE = $(or $(NEWER_PYTHON),3.13)
-.venv-oldest/ready .venv-tpu-oldest/ready: BASE = .venv-uv/bin/python
+.venv-oldest/ready .venv-gpu-compiler/ready .venv-tpu-oldest/ready: BASE = .venv-uv/bin/python
 
 .venv-%/ready: pyproject.toml | .venv-uv/bin/uv
 	.venv-uv/bin/uv venv --quiet --clear --python $(BASE) $(@D)

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import warnings
 
 import jax
 import numpy as np
@@ -40,11 +41,15 @@ def main(arguments=None):
     parser.add_argument("--by-layer", action="store_true", help="make one call for each layer")
     parser.add_argument("--q8", action="store_true", help="quantise the matrices to Q8_0 first")
     parser.add_argument("--small", action="store_true", help="use a tiny seeded model")
+    parser.add_argument("--hardware", help="rehearse for an accelerator, such as T4")
     options = parser.parse_args(arguments)
 
     model = checkpoint.fetch(options.small)
     prompt = model.encode(options.prompt)
-    with ab.MemoryPool(options.budget, host_budget=0) as pool:
+    pool = ab.MemoryPool(options.budget, hardware=options.hardware)
+    with pool, warnings.catch_warnings():
+        # One token at a time is mostly transfers, by design; the last lines say so.
+        warnings.filterwarnings("ignore", "This loop spends")
         weights = model.load(pool)
         positions = len(weights["wpe.weight"])
         if not (prompt and 1 <= options.tokens <= positions - len(prompt)):
@@ -58,6 +63,8 @@ def main(arguments=None):
             print(f"Q8_0 changes the logits by at most {error:.3f}; they span {np.ptp(exact):.1f}.")
         size, budget = sum(w.size_bytes for w in weights.values()) / MiB, pool.budget / MiB
         print(f"{size:.0f} MiB of weights in a pool of {budget:.0f} MiB on {jax.devices()[0]}")
+        if pool.hardware.accelerator and jax.default_backend() == "cpu":
+            print(f"This rehearses the cuts and transfers for {pool.hardware.name}, not its speed.")
 
         decode = by_layer if options.by_layer else ab.inplace(gpt2.decode)
         tokens, times = [], []
@@ -68,7 +75,9 @@ def main(arguments=None):
         print(f"\n{model.decode(prompt + tokens)}\n")
         if len(times) > 2:  # the first two compile
             print(f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens per second")
-        print(pool.stats())
+        stats = pool.stats()
+        print(f"The device held at most {stats.peak_device_bytes / MiB:.0f} of {budget:.0f} MiB.")
+        print(f"Each token uploaded {stats.bytes_to_device / MiB / len(tokens):.0f} MiB.")
     return tokens
 
 
