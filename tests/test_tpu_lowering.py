@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 
 import accelbuf as ab
 from cutting import layers, mlp
@@ -28,7 +29,7 @@ def lowered(monkeypatch):
             return jitted
 
         def lower(*shapes):
-            exported = jax.export.export(jitted, platforms=["tpu"])(*shapes)
+            exported = export.export(jitted, platforms=["tpu"])(*shapes)
             assert exported.platforms == ("tpu",)
             texts[f"{function.__name__} {len(texts)}"] = exported.mlir_module()
             return jitted.lower(*shapes)
