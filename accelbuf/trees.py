@@ -31,7 +31,7 @@ def per_leaf(choice: Any, tree: Any, what: str) -> list[Any]:
 def call_site() -> str:
     """The file and line from which accelbuf was called."""
     frame: Any = sys._getframe(1)
-    inside = ("accelbuf", "contextlib")
+    inside = ("accelbuf", "contextlib", "functools")
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

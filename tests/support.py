@@ -1,5 +1,6 @@
 """Oracles that do not depend on accelbuf's own counters."""
 
+import collections
 import contextlib
 import gc
 import os
@@ -80,17 +81,21 @@ class LiveBytes:
         self._old = {id(array): weakref.ref(array) for array in jax.live_arrays()}
 
     def __call__(self):
-        blocks = {}
+        blocks, earlier = {}, set()  # a new handle on an earlier array takes no memory
         for array in jax.live_arrays():
             old = self._old.get(id(array))
-            if (old and old() is array) or array.sharding.memory_kind == "pinned_host":
+            if array.sharding.memory_kind == "pinned_host":
                 continue
             with contextlib.suppress(RuntimeError):  # deleted since it was listed
                 single = len(array.devices()) == 1
                 for shard in [array] if single else [s.data for s in array.addressable_shards]:
-                    (device,) = shard.devices()
-                    blocks.setdefault(device, {})[shard.unsafe_buffer_pointer()] = shard.nbytes
-        return max((sum(sizes.values()) for sizes in blocks.values()), default=0)
+                    block = (*shard.devices(), shard.unsafe_buffer_pointer())
+                    blocks[block] = shard.nbytes
+                    earlier.update([block] if old and old() is array else [])
+        totals = collections.Counter()
+        for block in blocks.keys() - earlier:
+            totals[block[0]] += blocks[block]
+        return max(totals.values(), default=0)
 
 
 @contextlib.contextmanager

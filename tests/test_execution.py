@@ -7,8 +7,6 @@ import pytest
 
 import accelbuf as ab
 from accelbuf.execution import dry_run
-from accelbuf.memory.tiers.spill import SpillFile
-from accelbuf.run import binding
 from cutting import layers, mlp
 from support import KiB, MiB, assert_close, assert_same_bits, random
 
@@ -62,20 +60,9 @@ def test_a_masked_array_is_refused_everywhere(pool, tmp_path):
 
 @pytest.mark.residency
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_a_constant_that_is_not_fixed_is_streamed(
-    make_pool, monkeypatch, tmp_path, hardware, on_disk
-):
-    table, trace_call, file = random(4096, 64), binding.trace_call, SpillFile(tmp_path)
-
-    def unfixed(*args, **options):
-        trace = trace_call(*args, **options)
-        trace.graph.inputs[-1].fixed, trace.constants[-1] = False, table
-        if on_disk:
-            trace.constants[-1] = file.allocate(table.nbytes, table.dtype)
-            trace.constants[-1].write_run(0, table.reshape(-1))
-        return trace
-
-    monkeypatch.setattr(binding, "trace_call", unfixed)
+def test_a_closed_over_array_is_streamed(make_pool, tmp_path, hardware, on_disk):
+    np.save(tmp_path / "table.npy", random(4096, 64))
+    table = np.load(tmp_path / "table.npy", mmap_mode="r" if on_disk else None)
     pool, function = make_pool("128KiB", hardware=hardware), ab.jit(lambda w: (table @ w).max(0))
     w = pool.put(layers(1)[0])
     plan = ab.plan(function, w, budget=pool.budget)
@@ -83,8 +70,6 @@ def test_a_constant_that_is_not_fixed_is_streamed(
     for _ in range(2):
         assert_close(function(w), (table @ layers(1)[0]).max(0))
     assert pool.stats().bytes_to_device == 2 * plan.bytes_to_device == 2 * table.nbytes
-    assert not file.released
-    file.close()
 
 
 @pytest.mark.residency

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from accelbuf.compat import backend
-from accelbuf.planning import graph
-from accelbuf.planning.splitting import axes
+from accelbuf.planning.importing import graph_of
+from accelbuf.planning.splitting.rules import RULES
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a fact about the CPU backend")
 
@@ -103,5 +103,5 @@ def test_every_elementwise_function_of_jax_numpy_can_run_in_pieces():
                 jaxpr = jax.make_jaxpr(getattr(jnp, name))(*operands)
             except (TypeError, ValueError):
                 continue  # not defined for this dtype
-            found.update(op.name for op in graph.graph_of(jaxpr, base).ops)
-    assert len(found) > 40 and found <= set(axes.RULES)
+            found.update(op.name for op in graph_of(jaxpr, base).ops)
+    assert len(found) > 40 and found <= set(RULES)

@@ -17,6 +17,8 @@ X, W = random(2003, 48), random(48, 24, seed=1)
 IDS = np.random.default_rng(0).integers(0, 24, 2003, np.int32)
 SOME = np.int32([[5, 2002, -1], [0, 5, 9999]])
 
+KEY = jax.random.key(3)
+
 LARGE = {
     "elementwise": (lambda x: jnp.where(x > 0, jnp.exp(x), x * x).astype(jnp.float16), X),
     "iota": (lambda x: x + jnp.arange(2003.0)[:, None] * jnp.arange(48), X),
@@ -88,6 +90,69 @@ LARGE = {
     "scan_of_split_body": (
         lambda x: lax.map(lambda m: m * m.sum(), x),
         np.stack([X[:900], X[900:1800]]),
+    ),
+    "reversed_beside_a_product": (lambda x, w: x @ w + x[::-1, :24], X, W),
+    "unsigned_clip": (lambda x, i: x.at[i].add(1.0, mode="clip"), X, np.uint32([3_000_000_000, 4])),
+    "batched_segment_sum": (
+        jax.vmap(lambda v, i: jax.ops.segment_sum(v, i, 20_001)),
+        X[:3],
+        IDS[:144].reshape(3, 48) * 800,
+    ),
+    "dilated_pooling": (
+        lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 1), (2, 1), "VALID", (3, 1)),
+        X.reshape(2, -1),
+    ),
+    "truncated_product": (
+        lambda x: lax.dot(x, x, preferred_element_type="i4"),
+        np.full(100_000, 0.011, "f4"),
+    ),
+    "complex_maximum": (lambda x: (x.round() + 1j * x).max(), X),
+    "scan_of_no_turns": (lambda x: lax.scan(lambda c, r: (c + r, c), x, jnp.zeros(0)), X),
+    "log_softmax_loss": (
+        jax.grad(lambda x, i: jnp.take_along_axis(jax.nn.log_softmax(x), i[:, None], 1).sum()),
+        X,
+        IDS,
+    ),
+    "resize": (lambda x: jax.image.resize(x, (100, 20), "linear"), X),
+    "dropout": (lambda x, key: x * jax.random.bernoulli(key, 0.9, x.shape), X, KEY),
+    "split_keys": (lambda key: jax.vmap(jax.random.bits)(jax.random.split(key, 30_001)), KEY),
+    "stencil": (lambda u: u.at[1:-1, 1:].set(jnp.roll(u, 1, 0)[2:, 1:] - u[:-2, :-1]), X),
+    "three_stencils": (lambda u: jnp.diff(u.reshape(-1), 3), X),
+    "filter": (lambda x: jnp.convolve(x.reshape(-1), jnp.arange(9.0), "same"), X),
+    "kernel_gradient": (
+        jax.grad(lambda k, x: (lax.conv(x, k, (2,), "SAME") ** 2).sum()),
+        random(2, 1, 5),
+        X.reshape(1, 1, -1),
+    ),
+    "long_cumsum": (lambda x: lax.cumsum(x.round().reshape(-1), reverse=True)[1:], X),
+    "long_top_k": (lambda x: lax.top_k(x.reshape(-1).round(1), 7), X),
+    "long_sort": (lambda x: (jnp.argsort(x.reshape(-1).round(1)), jnp.median(x)), X),
+    "many_parts": (lambda xs: (jnp.concatenate(xs), jnp.stack(xs)), list(X.reshape(48, -1))),
+    "diagonal": (jnp.diag, X[:1875].reshape(300, 300)),
+    "window_anywhere": (
+        lambda x, i: lax.dynamic_update_slice_in_dim(x, -x[:900], i, 0),
+        X,
+        np.int32(77),
+    ),
+    "fft2": (jnp.fft.rfft2, X[:400]),
+    "long_fft": (lambda x: jnp.fft.fft(x[:500].reshape(-1)), X),
+    "solves": (lambda a: jnp.linalg.solve(a + 9 * jnp.eye(4), a), X.reshape(-1, 4, 4)),
+    "cholesky": (lambda a: jnp.linalg.cholesky(a @ a.T / 48 + jnp.eye(150)), X[:150]),
+    "solve": (lambda a: jnp.linalg.solve(a + 20 * jnp.eye(144), a[0]), X[:432].reshape(144, 144)),
+    "least_squares": (lambda a: jnp.linalg.lstsq(a[:, :6], a[:, 6])[0], X.reshape(-1, 12)),
+    "conjugate_gradients": (
+        lambda a: jax.scipy.sparse.linalg.cg(a @ a.T / 48 + jnp.eye(200), a[:, 0], maxiter=3)[0],
+        X[:200],
+    ),
+    "barrier": (lambda x: lax.optimization_barrier(x * x).sum(0), X),
+    "vmap_of_while": (
+        jax.vmap(lambda x: lax.while_loop(lambda x: x.max() > 0.1, lambda x: x / 2, x)),
+        X,
+    ),
+    "vmap_of_cond": (
+        lambda x, i: jax.vmap(lambda r: lax.cond(i > 0, jnp.sort, jnp.cumsum, r))(x),
+        X,
+        np.int32(1),
     ),
     "fori_loop": (
         lambda w, x: lax.fori_loop(0, 3, lambda i, c: mlp(w, c) + i, x),

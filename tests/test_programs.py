@@ -1,12 +1,14 @@
 """Functions that do not fit, cut between their operations."""
 
-import re
+import os
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from random_programs import random_program
 
 import accelbuf as ab
 from cutting import check, layers, mlp, pieces
@@ -149,18 +151,36 @@ def test_constants_and_broadcasts_are_not_stored(make_pool):
     assert pool.stats().bytes_from_device < KiB
 
 
+@pytest.mark.parametrize("budget", ["128KiB", "48KiB"])
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
-def test_closed_over_arrays_count_against_the_budget(make_pool, convert):
+def test_closed_over_arrays_are_streamed_like_arguments(make_pool, monkeypatch, convert, budget):
     table = convert(random(256, 64))
 
     def function(weights, x):
         return mlp(weights, x) @ table.T
 
-    pool = make_pool("128KiB")
-    check(pool, function, layers(12), random(2, 64))
-    assert pool.stats().peak_device_bytes > table.nbytes and np.isfinite(table).all()
-    with pytest.raises(ab.OutOfBudgetError, match="closed-over"):
-        check(make_pool("48KiB"), function, layers(12), random(2, 64))
+    pool, args = make_pool(budget), (layers(12), random(2, 64))
+    wanted = jax.jit(function)(*args)
+    with live_peak(monkeypatch) as live:
+        assert_close(ab.jit(function)(*pool.put(args, residency="host")), wanted)
+    assert max(live) <= pool.budget
+    assert_same_bits(table, random(256, 64))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_closed_over_data_is_fixed_when_it_is_traced_as_under_jax_jit(make_pool, tmp_path, mapped):
+    data = np.lib.format.open_memmap(tmp_path / "data.npy", "w+", "f4", (2**18, 32))
+    data = data if mapped else np.array(data)
+    data[...] = 1
+    total = ab.jit(lambda w: (data @ w).sum(), pool=make_pool("1MiB"))
+    tracemalloc.start()
+    try:
+        assert total(jnp.ones(32)) == data.size
+        most = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    data[...] = 2
+    assert total(jnp.ones(32)) == data.size and (most < data.nbytes / 2) == mapped
 
 
 def test_plain_arguments_and_donation_in_a_cut_call(make_pool):
@@ -186,57 +206,9 @@ def test_pins_hold_in_a_cut_call(make_pool):
     assert_same_bits(state, [2 * w for w in layers(10)])
 
 
-def test_what_cannot_fit_is_refused_before_anything_runs(make_pool):
-    def function(x):
-        y = x * 2
-        return jnp.sort(y)
-
-    line, values = function.__code__.co_firstlineno + 2, random(50_000)
-    pool = make_pool("64KiB")
-    with pytest.raises(
-        ab.OutOfBudgetError, match=rf"sort\(float32\[50000\].*test_programs.py:{line}"
-    ) as caught:
-        ab.jit(function)(pool.put(values, residency="disk"))
-    assert pool.stats().peak_device_bytes == 0
-    least = int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
-    assert least == ab.plan(function, values, budget="1GiB").min_budget
-    check(make_pool(least), function, values)
-    with pytest.raises(ab.OutOfBudgetError):
-        ab.plan(function, values, budget=least - 1)
-
-
-def random_program(seed, rows):
-    rng = np.random.default_rng(seed)
-    width = int(rng.choice([12, 17]))
-    square = random(width, width, seed=seed) / 4
-    operations = [
-        lambda a, b, w: jnp.tanh(a) + b,
-        lambda a, b, w: a * jax.nn.sigmoid(b),
-        lambda a, b, w: a @ w,
-        lambda a, b, w: a - b.mean(0),
-        lambda a, b, w: a / (1 + jnp.abs(b).max(1, keepdims=True)),
-        lambda a, b, w: a @ (b.T @ a) / rows,
-        lambda a, b, w: jnp.concatenate([a[:, 5:], b[:, :5]], 1),
-        lambda a, b, w: a + b[jnp.arange(rows) * 7 % rows],
-        lambda a, b, w: jax.nn.softmax(a, int(seed % 2)) + b,
-        lambda a, b, w: lax.cond(w[0, 0] > 0, lambda: a + 1, lambda: b @ w.T),
-        lambda a, b, w: lax.scan(lambda c, r: (c / 2 + r, c), b[0], a)[1],
-        lambda a, b, w: jax.checkpoint(lambda a: jnp.sin(a @ w))(a),
-    ]
-    picks = [(rng.choice(operations), *rng.integers(0, 3 + at, 2)) for at in range(7)]
-
-    def forward(arrays, w):
-        values = list(arrays)
-        for operation, a, b in picks:
-            values.append(operation(values[a], values[b], w))
-        return (values[-1] * values[-2]).mean(), values[-3:]
-
-    function = jax.grad(forward, (0, 1), has_aux=True) if seed % 3 == 0 else forward
-    return function, ([random(rows, width, seed=seed + i) for i in range(3)], square)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [30, 601], ids=["small", "large"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_programs_from_the_least_budget_up(make_pool, seed, rows):
     function, args = random_program(seed, rows)
     least = ab.plan(function, *args, budget="1GiB").min_budget
@@ -244,20 +216,14 @@ def test_random_programs_from_the_least_budget_up(make_pool, seed, rows):
         check(make_pool(budget), function, *args, tolerance=1e-3)
 
 
-def test_planning_needs_no_device_and_asks_again_when_an_estimate_was_low():
-    from accelbuf.compat import backend
-    from accelbuf.planning.graph import graph_of
-    from accelbuf.planning.planner import make_program
-    from accelbuf.planning.program import Cost
+SEEDS = range(2, 2002) if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else range(2, 8)
 
-    def pessimist(graph, donatable):
-        return Cost(sum(100 * KiB for op in graph.ops if op.name == "dot_general"), ())
 
-    graph = graph_of(
-        jax.make_jaxpr(mlp)(layers(40, 32), random(1, 32)), backend.single_device(jax.devices()[0])
-    )
-    with compilations() as count:
-        program = make_program(graph, [], 256 * KiB, pessimist)
-        assert count() == 0
-    assert max(step.peak_bytes for step in program.computes()) <= 256 * KiB
-    assert sum(len(step.graph.ops) for step in program.computes()) == 80
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_programs(make_pool, seed):
+    function, args = random_program(seed, [601, 1024, 333][seed % 5 % 3])
+    pool = make_pool([24, 40, 64, 100][seed // 2 % 4] * KiB, hardware=["cpu", "T4"][seed % 7 % 2])
+    found = ab.jit(function)(*pool.put(args, residency="host"))
+    assert_close(found, jax.jit(function)(*args), 1e-3)
+    if seed % 10 == 0:
+        jax.clear_caches()

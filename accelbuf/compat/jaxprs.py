@@ -1,10 +1,14 @@
 """How each version of JAX traces, and what it records."""
 
+import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.extend import core, linear_util
+from jax.extend.core import primitives
 
 
 def bind(primitive: Any, inputs: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
@@ -13,6 +17,42 @@ def bind(primitive: Any, inputs: Sequence[Any], params: Mapping[str, Any]) -> li
     functions, keywords = found if isinstance(found, tuple) else ((), found)
     result = primitive.bind(*functions, *inputs, **keywords)
     return list(result) if primitive.multiple_results else [result]
+
+
+def implementation(primitive: Any, params: Mapping[str, Any], *inputs: Any) -> list[Any]:
+    """What a primitive does outside any transformation."""
+    for name in ("call_jaxpr", "call", "callee", "fwd_jaxpr", "jaxpr"):
+        if is_builtin(primitive) and is_jaxpr(params.get(name)):
+            jaxpr, constants = open_jaxpr(params[name])
+            return list(jax.core.eval_jaxpr(jaxpr, constants, *inputs))
+    result = primitive.impl(*inputs, **params)
+    return list(result) if primitive.multiple_results else [result]
+
+
+def is_builtin(primitive: Any) -> bool:
+    """Whether it is one of JAX's own calls of a jaxpr."""
+    return primitive.name in ("call", "composite", "custom_vmap_call", "eval_jaxpr", "linear_call")
+
+
+def is_sparse(primitive: Any) -> bool:
+    return primitive is not None and primitive.name.startswith(("bcoo_", "bcsr_"))
+
+
+def name_of(primitive: Any) -> str:
+    """Rules go by name, so another library's `sort` must not pass for JAX's."""
+    name: str = primitive.name
+    return name if _exported().get(name, primitive) is primitive else f"{name} (not JAX's)"
+
+
+@functools.cache
+def _exported() -> dict[str, Any]:
+    modules = (jax.lax, jax.lax.linalg, primitives)
+    found = (item for module in modules for item in vars(module).values())
+    return {item.name: item for item in found if isinstance(item, core.Primitive)}
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -35,10 +75,45 @@ def expand(equation: Any) -> Any:
     return call.trace(*avals[: len(equation.invars)]).lojax.jaxpr
 
 
-def config_key() -> tuple[Any, Any]:
-    """The settings that change what a function traces to, and that users change as they work."""
-    config: Any = jax.config
-    return config.jax_enable_x64, config.jax_default_matmul_precision
+def zeros(like: jax.ShapeDtypeStruct, dtype: Any = None) -> Any:
+    """Zeros of any type, keys too, that are sharded as `like` is under explicit mesh axes."""
+    zero = jnp.zeros((), like.dtype if dtype is None else dtype)
+    return jax.lax.broadcast_in_dim(zero, like.shape, (), out_sharding=like.sharding)
+
+
+def branch_for(device: Any, platforms: Sequence[Sequence[str] | None]) -> int:
+    """Which branch of `lax.platform_dependent` is compiled for `device`."""
+    name = device.platform
+    if name == "gpu":
+        name = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    return next(at for at, names in enumerate(platforms) if names is None or name in names)
+
+
+def _nothing() -> None:
+    pass
+
+
+# JAX exports no view of the settings that it keys its traces on, but does export a cache that is
+# keyed on them all. So that cache is asked for a token.
+_debug_info = jax.api_util.debug_info("accelbuf", _nothing, (), {})
+config_key: Any = functools.partial(
+    linear_util.cache(lambda _: object()), linear_util.wrap_init(_nothing, debug_info=_debug_info)
+)
+"""Gives an object that stands for all the settings that `jax.jit` follows, as they are now."""
+
+
+def context_key(context: Any) -> Hashable:
+    """The settings that an equation was traced under."""
+    if context is None:
+        return None
+    settings = (getattr(context, name, None) for name in context.__slots__ if name != "__weakref__")
+    return tuple(repr(sorted(x.items())) if isinstance(x, dict) else x for x in settings)
+
+
+def is_partitionable(context: Any) -> bool:
+    """Whether an equation draws random bits by a counter for each element."""
+    with context.manager:
+        return bool(jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
 
 
 def is_transforming() -> bool:

@@ -1,38 +1,55 @@
 """Guesses the memory of a run of operations, before the compiler is asked."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 
-from accelbuf.planning.graph import Op, Value
-from accelbuf.planning.splitting.axes import ELEMENTWISE, REDUCTIONS
+from accelbuf.planning.control import graphs_in
+from accelbuf.planning.graph import Op, Value, sources
+from accelbuf.planning.primitives import CONTROL, HASHES, LIGHT, REDUCTIONS
+
+Size = Callable[[Value], int]
+_nbytes: Size = attrgetter("nbytes")
+_FUSED = LIGHT - HASHES
 
 
 class Lifetimes:
-    """How often each value of some operations is used. Those to `keep` are used afterwards too."""
+    """How often some operations read each stored value. Those to `keep` are read later too."""
 
     def __init__(self, ops: Sequence[Op], keep: Collection[Value]) -> None:
-        self.uses = Counter(value for op in ops for value in set(op.inputs))
+        self.producer = {value: op for op in ops for value in op.outputs}
+        self.ops = [op for op in ops if not op.free]
+        self.reads = {op: sources(op, self.producer) for op in self.ops}
+        self.uses = Counter(value for values in self.reads.values() for value in values)
         self.uses.update(set(keep))
-        self.made = {value for op in ops for value in op.outputs}
-        readers = {
-            v for op in ops if op.name in ELEMENTWISE or op.name in REDUCTIONS for v in op.inputs
-        }
+        fusing = (op for op in self.ops if op.name in _FUSED or op.name in REDUCTIONS)
+        readers = {value for op in fusing for value in self.reads[op]}
         # XLA computes these inside their one reader, if both are in one program.
         self.fusible = {
             value
-            for op in ops
+            for op in self.ops
             for value in op.outputs
-            if (op.glued or op.name in ELEMENTWISE) and self.uses[value] == 1 and value in readers
+            if op.name in _FUSED and self.uses[value] == 1 and value in readers
         }
+
+    def alive(self, counted: Callable[[Value], bool] = lambda value: True) -> list[int]:
+        """The bytes that are alive after each operation, of the values that the operations make."""
+        seen: Counter[Value] = Counter()
+        live, profile = 0, []
+        for op in self.ops:
+            live += sum(v.nbytes for v in op.outputs if self.uses[v] and counted(v))
+            for value in self.reads[op]:
+                seen[value] += 1
+                if value in self.producer and seen[value] == self.uses[value] and counted(value):
+                    live -= value.nbytes
+            profile.append(live)
+        return profile
 
 
 class Tally:
     """The running total of one step, as operations are added to it."""
 
-    def __init__(
-        self, lifetimes: Lifetimes, size: Callable[[Value], int] = attrgetter("nbytes")
-    ) -> None:
+    def __init__(self, lifetimes: Lifetimes, size: Size = _nbytes) -> None:
         self._lifetimes, self._size = lifetimes, size
         self._seen: Counter[Value] = Counter()
         self._inside: set[Value] = set()
@@ -47,15 +64,13 @@ class Tally:
     def add(self, op: Op) -> None:
         uses, fusible = self._lifetimes.uses, self._lifetimes.fusible
         for value in op.outputs:
-            if uses[value] and not op.glued:
+            if uses[value]:
                 self._inside.add(value)
                 self._live += self._size(value)
                 self._solid += 0 if value in fusible else self._size(value)
-            elif op.glued:
-                self._seen[value] = 1 + uses[value]  # neither an input nor ever stored
-        if op.name not in ELEMENTWISE:  # which may write over an operand that dies
+        if op.name not in _FUSED:  # which may write over an operand that dies
             self._peak = max(self._peak, self._solid)
-        for value in set(op.inputs):
+        for value in self._lifetimes.reads[op]:
             self._seen[value] += 1
             if value in self._inside:
                 if self._seen[value] == uses[value]:
@@ -63,15 +78,30 @@ class Tally:
                     self._solid -= 0 if value in fusible else self._size(value)
             elif self._seen[value] == 1:
                 self.inputs += self._size(value)
-                self.streamed += 0 if value in self._lifetimes.made else self._size(value)
+                self.streamed += 0 if value in self._lifetimes.producer else self._size(value)
 
 
-def operands(ops: Sequence[Op]) -> list[Value]:
-    """What the operations read and do not make, in order of first use."""
-    made = {value for op in ops for value in op.outputs}
-    return list({v: None for op in ops for v in op.inputs if v not in made and v.literal is None})
+def peak(ops: Sequence[Op], keep: Collection[Value], size: Size = _nbytes) -> int:
+    """What the operations need as one step."""
+    lifetimes = Lifetimes(ops, keep)
+    tally = Tally(lifetimes, size)
+    for op in lifetimes.ops:
+        tally.add(op)
+    return tally.need
 
 
-def footprint(group: Sequence[Op]) -> int:
-    """The least that one operation needs, with what is glued to it: its operands and results."""
-    return sum(value.nbytes for value in operands(group) + group[-1].outputs)
+def footprint(op: Op, producer: Mapping[Value, Op]) -> int:
+    """The least that one operation needs: its operands and results, and what its body holds."""
+    return sum(value.nbytes for value in (*sources(op, producer), *op.outputs)) + held_inside(op)
+
+
+def held_inside(op: Op) -> int:
+    """The most that a loop or a branch holds beside its operands and results."""
+    if op.name not in CONTROL:
+        return 0
+    needs = []
+    for graph in graphs_in(op):
+        outer = {*graph.inputs, *graph.outputs}
+        own = peak(graph.ops, graph.outputs, lambda v: v.nbytes * (v not in outer))  # noqa: B023
+        needs.append(own + max(map(held_inside, graph.ops), default=0))
+    return max(needs)

@@ -1,326 +1,249 @@
-"""Turns a graph into a program that fits a budget: order, split what is too large, then cut."""
+"""Turns a graph into a program that fits a budget.
 
-import functools
-from collections import deque
+The passes are pure, and need no compiler: open, simplify, stream, nest, order, split, recompute and
+cut. Only lowering, here, asks what a step really takes, and plans it again if the estimate was low.
+"""
+
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
-from accelbuf.planning.estimate import Lifetimes, footprint, operands
-from accelbuf.planning.graph import Graph, Op, Value, base_of, graph_of
-from accelbuf.planning.grouping import StepSize, groups, step_size
-from accelbuf.planning.ordering import bundle, ordered
+from accelbuf.planning import nodes
+from accelbuf.planning.costs import Costs
+from accelbuf.planning.cutting import cut, halves
+from accelbuf.planning.estimate import footprint, peak
+from accelbuf.planning.graph import Graph, Op, Value, identity, operands
+from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segments
+from accelbuf.planning.nodes import LoopNode, Node, Unfit
+from accelbuf.planning.opening import unwrapped
+from accelbuf.planning.ordering import ordered
+from accelbuf.planning.primitives import LIMITS
 from accelbuf.planning.program import (
     Branch,
     Compute,
     Cost,
     Loop,
-    Pieces,
     Program,
+    Refuse,
+    Reshape,
+    Select,
     Step,
+    Take,
     TensorId,
     While,
 )
-from accelbuf.planning.shardings import placed
-from accelbuf.planning.splitting.chains import Agenda, best_chain
-from accelbuf.planning.splitting.lookups import row_lookup, selection
-from accelbuf.planning.splitting.pieces import Split, split_chain, split_scan, stored
-from accelbuf.sizes import KiB, MiB
-from accelbuf.tensor_type import TensorType
+from accelbuf.planning.recomputing import recomputed
+from accelbuf.planning.simplifying import simplified
+from accelbuf.planning.splitting.decompositions import decomposed
+from accelbuf.planning.splitting.decompositions.random import DRAWS
+from accelbuf.planning.splitting.splitter import split
+from accelbuf.planning.streaming import streamed
 
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
 """The cost of a graph as one step, given which of its inputs may be donated."""
 
-_MOST_PIECES = 256  # for one operation, unless the budget is at least _AMPLE
-_AMPLE = MiB
-_LEAST_SPLIT = 4 * KiB
+_DEEPEST = 12  # loops over pieces, one inside another
 
 
-class Unfit(Exception):  # noqa: N818 (caught inside the package, never seen by users)
-    """An operation needs `need` bytes, and cannot be made smaller."""
+def opened(graph: Graph, costs: Costs) -> Graph:
+    """Wrappers and random draws hide operations that could be split, unless they are small."""
 
-    def __init__(self, op: Op | None, need: int, reason: str) -> None:
-        self.op, self.need, self.reason = op, need, reason
+    def inside(op: Op) -> list[Op] | None:
+        if sum(value.nbytes for value in op.inputs + op.outputs) <= costs.negligible:
+            return None
+        return decomposed(op, costs) if op.name in DRAWS else unwrapped(op)
 
-
-def least_to_split(need: int) -> int:
-    """The smallest budget in which an operation is split. Below it, dispatch takes for ever."""
-    return min(need, max(_LEAST_SPLIT, min(need // _MOST_PIECES, _AMPLE)))
-
-
-def make_program(
-    graph: Graph,
-    consumed: Collection[Value],
-    budget: int,
-    measure: Measure,
-    *,
-    try_whole: bool = True,
-    in_piece: bool = False,
-) -> Program:
-    """A program for an opened graph, which may donate the inputs in `consumed`."""
-    return _Planner(budget, measure, in_piece).program(graph, consumed, try_whole=try_whole)
+    return graph.rewritten(inside)
 
 
-class _Planner:
-    """Plans one program. Loops and branches get planners of their own."""
+def prepared(graph: Graph, costs: Costs) -> Graph:
+    """The passes up to splitting, for a graph whose calls are open."""
+    graph = simplified(opened(graph, costs))
+    for rewrite in (streamed, with_constants_sunk, with_scans_in_segments):
+        if (rewritten := rewrite(graph, costs)) is not graph:
+            graph = simplified(rewritten)
+    return ordered(graph)
 
-    def __init__(self, budget: int, measure: Measure, in_piece: bool) -> None:
-        self._budget, self._measure, self._in_piece = budget, measure, in_piece
+
+@dataclass(frozen=True)
+class Planner:
+    costs: Costs
+    measure: Measure
+    refusal: Callable[[Unfit], str] | None = None  # words for a branch that may be left unplanned
+    depth: int = 0  # how many loops over pieces it plans inside
+
+    def program(
+        self, graph: Graph, consumed: Collection[Value], *, try_whole: bool = True
+    ) -> Program:
+        """A program for a graph whose calls are open. It may donate the inputs in `consumed`."""
+        lowering = _Lowering(self, graph, consumed)
+        graph = prepared(graph, self.costs)
+        whole = lowering.whole(graph) if try_whole else None
+        if whole is not None and whole.peak_bytes <= self.costs.budget:
+            return lowering.program([whole], graph)
+        for op in graph.ops:
+            if any(value.opaque for value in op.inputs + op.outputs):
+                raise Unfit(op, peak(graph.ops, graph.outputs), *LIMITS["get"])
+        return lowering.program(lowering.steps(graph), graph)
+
+
+class _Lowering:
+    """Makes the steps of one program. Loops and branches are programs of their own."""
+
+    def __init__(self, planner: Planner, graph: Graph, consumed: Collection[Value]) -> None:
+        self._planner, self._costs = planner, planner.costs
         self._ids: dict[Value, TensorId] = {}
-        self._protected: set[Value] = set()
+        self._inputs, self._consumed = self._name(graph.inputs), frozenset(self._name([*consumed]))
+        self._kept = set(graph.inputs).difference(consumed)
 
-    def program(self, graph: Graph, consumed: Collection[Value], *, try_whole: bool) -> Program:
-        inputs = self._name(graph.inputs)
-        self._protected = set(graph.inputs).difference(consumed)
-        graph = ordered(graph)
-        keep = set(graph.outputs)
-        whole = self._whole(graph) if try_whole else None
-        if whole is not None and whole.peak_bytes <= self._budget:
-            steps: list[Step] = [whole]
-        else:
-            for op in graph.ops:
-                if any(value.opaque for value in op.inputs + op.outputs):
-                    need = sum(value.nbytes for value in graph.inputs + graph.outputs)
-                    raise Unfit(op, need, "it uses a token or a reference, which cannot be stored")
-            steps = self._steps(self._rewritten(graph.ops, keep), keep)
+    def program(self, steps: Sequence[Step], graph: Graph) -> Program:
         outputs = self._name(graph.outputs)
-        types = [value.type for value in self._ids]
-        return Program(inputs, steps, outputs, types, frozenset(self._name(list(consumed))))
+        return Program(self._inputs, steps, outputs, [v.type for v in self._ids], self._consumed)
+
+    def refusal(self, graph: Graph, message: str) -> Program:
+        results = [value.fresh() for value in graph.outputs]
+        step = Refuse((), self._name(results), "a refusal", message)
+        return self.program([step], Graph(graph.inputs, [], results))
+
+    def whole(self, graph: Graph) -> Compute | None:
+        """The graph as one step, unless the estimate is far over the budget."""
+        inputs, made = operands(graph.ops), graph.producers()
+        given = sum(value.nbytes for value in inputs if value not in self._kept)
+        if not graph.ops or peak(graph.ops, graph.outputs) - given > 2 * self._costs.budget:
+            return None
+        outputs = [value for value in dict.fromkeys(graph.outputs) if value in made]
+        least = sum(value.nbytes for value in inputs) + max(
+            sum(v.nbytes for v in outputs) - given, 0
+        )
+        if least > self._costs.budget:
+            return None
+        return self._compute(Graph(inputs, graph.ops, outputs), set(graph.outputs))
+
+    def steps(self, graph: Graph, measured: dict[Op, int] | None = None) -> list[Step]:
+        """The passes from splitting on. What the graph gives is needed after it."""
+        costs = self._costs
+        graph = split(graph, costs, in_piece=self._planner.depth > 0, measured=measured)
+        return self._lowered(cut(recomputed(graph, costs), costs, self._kept), graph.outputs)
+
+    def _lowered(self, parts: Sequence[Graph], outputs: Collection[Value]) -> list[Step]:
+        last = {value: at for at, part in enumerate(parts) for value in part.inputs}
+        last.update(dict.fromkeys(outputs, len(parts)))
+        steps: list[Step] = []
+        for at, part in enumerate(parts):
+            later = [*part.outputs, *(value for value in part.inputs if last[value] > at)]
+            op = part.ops[-1]
+            if isinstance(op, Node):
+                steps.append(self._node(op))
+            elif (step := self._compute(part, set(later))).peak_bytes <= self._costs.budget:
+                steps.append(step)
+            elif smaller := halves(part):
+                steps += self._lowered(smaller, later)
+            elif (step := self._compute(part, part.inputs)).peak_bytes <= self._costs.budget:
+                steps.append(step)  # to write over an operand can take a copy of it
+            elif inside := unwrapped(op):
+                graph = Graph(part.inputs, [*part.ops[:-1], *inside], later)
+                steps += self.steps(_giving(prepared(graph, self._costs), later))
+            else:
+                steps += self.steps(Graph(part.inputs, part.ops, later), {op: step.peak_bytes})
+        return steps
+
+    def _compute(self, graph: Graph, later: Collection[Value]) -> Compute:
+        dying = (i for i, v in enumerate(graph.inputs) if v not in later and v not in self._kept)
+        cost = self._planner.measure(graph, tuple(dying))
+        ops = [op for op in graph.ops if not op.free] or list(graph.ops)
+        main = max(ops, key=lambda op: (bool(op.source), footprint(op, {})))
+        again = tuple(sorted({op.name for op in ops if op.recomputed}))
+        names = self._name(graph.inputs), self._name(graph.outputs)
+        return Compute(*names, _label(main, len(graph.ops)), graph, cost, **_about(main, again))
 
     def _name(self, values: Sequence[Value]) -> tuple[TensorId, ...]:
         return tuple(self._ids.setdefault(value, TensorId(len(self._ids))) for value in values)
 
-    def _whole(self, graph: Graph) -> Compute | None:
-        """The graph as one step, unless its inputs and outputs alone show that it cannot fit."""
-        inputs = operands(graph.ops)
-        made = sum(value.nbytes for value in set(graph.outputs).difference(graph.inputs))
-        given = sum(value.nbytes for value in inputs if value not in self._protected)
-        if not graph.ops or sum(v.nbytes for v in inputs) + max(made - given, 0) > self._budget:
-            return None
-        return self._compute(graph.ops, set(graph.outputs))
+    def _node(self, node: Node) -> Step:
+        if isinstance(node, LoopNode):
+            return self._loop(node)
+        head = self._name(node.inputs), self._name(node.outputs), _label(node.origin, 1)
+        about, planner = _about(node.origin), self._planner
+        if isinstance(node, nodes.WhileNode):
+            carried = node.body.inputs[len(node.body.inputs) - len(node.outputs) :]
+            programs = planner.program(node.test, []), planner.program(node.body, carried)
+            return While(*head, *programs, **about)
+        if isinstance(node, nodes.BranchNode):
+            return Branch(*head, self._branches(node.branches), **about)
+        if isinstance(node, nodes.SelectNode):
+            return Select(*head, node.index, **about)
+        return (Take if isinstance(node, nodes.TakeNode) else Reshape)(*head, **about)
 
-    def _compute(self, ops: list[Op], keep: Collection[Value]) -> Compute:
-        inputs = operands(ops)
-        outputs = [value for op in ops for value in op.outputs if value in keep]
-        graph = Graph(inputs, ops, outputs)
-        dying = [i for i, v in enumerate(inputs) if v not in keep and v not in self._protected]
-        cost = self._measure(graph, tuple(dying))
-        return Compute(self._name(inputs), self._name(outputs), _label(ops), graph, cost)
+    def _branches(self, graphs: Sequence[Graph]) -> tuple[Program, ...]:
+        """One that cannot be planned, such as an error check's, fails only if it is taken."""
+        planner, programs = self._planner, list[Program]()
+        for graph in graphs:
+            try:
+                programs.append(planner.program(graph, graph.inputs))
+            except Unfit as unfit:
+                is_last = len(programs) == len(graphs) - 1 and all(p.refuses for p in programs)
+                if planner.refusal is None or not unfit.remedy or is_last:
+                    raise
+                lowering = _Lowering(planner, graph, graph.inputs)
+                programs.append(lowering.refusal(graph, planner.refusal(unfit)))
+        return tuple(programs)
 
-    # Cutting between operations.
-
-    def _steps(
-        self, ops: list[Op], keep: Collection[Value], size: StepSize | None = None
-    ) -> list[Step]:
-        producer = {value: op for op in ops for value in op.outputs}
-        bundles = [bundle(op, producer) for op in ops if not op.glued]
-        size = size or step_size(bundles, self._protected, self._budget)
-        uses = Lifetimes(ops, keep).uses
-        steps: list[Step] = []
-        for group in groups(bundles, keep, size, self._budget):
-            for op in group:
-                uses.subtract(set(op.inputs))
-            later = {v for op in group for v in op.inputs + op.outputs if uses[v]}
-            last = group[-1]
-            if last.step is not None:
-                steps.append(
-                    last.step(self._name(last.inputs), self._name(last.outputs), _label([last]))
-                )
-            elif (step := self._compute(group, later)).peak_bytes <= self._budget:
-                steps.append(step)
-            elif (count := sum(not op.glued for op in group)) > 1:  # the estimate was low
-                middle = [i for i, op in enumerate(group) if not op.glued][count // 2 - 1] + 1
-                needed = later.union(operands(group[middle:]))
-                steps += self._steps(group[:middle], needed, size)
-                steps += self._steps(group[middle:], later, size)
-            else:
-                steps += self._steps(self._rewritten(group, later, step.peak_bytes), later, size)
-        return steps
-
-    # Rewriting the operations that do not fit by themselves.
-
-    def _rewritten(self, ops: list[Op], keep: Collection[Value], measured: int = 0) -> list[Op]:
-        """Operations that each fit. `measured` is the compiler's figure for the last one."""
-        agenda, done = Agenda(ops, keep), []
-        queue = deque(op for op in ops if not op.glued)
-        while queue:
-            op = queue.popleft()
-            if op not in agenda.pending:
-                continue
-            group = bundle(op, agenda.producer)
-            need = max(footprint(group), measured if op is ops[-1] else 0)
-            position = agenda.pending[op]
-            new = None if op.step else self._replacement(op, group, need, agenda)
-            if new is None:
-                agenda.remove(group)
-                done += group
-            else:
-                agenda.add((made for made in new if made not in agenda.pending), position)
-                queue.extendleft(made for made in reversed(new) if not made.glued)
-        return done
-
-    def _replacement(self, op: Op, group: list[Op], need: int, agenda: Agenda) -> list[Op] | None:
-        """What runs in place of `op`, in order, or None if it can run as it is."""
-        if lookup := self._lookup(op, group, need, agenda):
-            return lookup
-        if need <= self._budget:
-            return None
-        if op.name in ("scan", "while", "cond"):
-            agenda.remove([op])
-            if op.name == "scan":
-                return self._loop(split_scan(op), in_piece=self._in_piece)
-            return self._while(op) if op.name == "while" else self._branch(op)
-        chain = best_chain(op, agenda, self._budget)
-        if chain is None and len(group) > 1 and footprint([op]) <= self._budget:
-            return [*_unglue(op, agenda), _afresh(agenda, op)]
-        if chain is None:
-            raise Unfit(op, need, "it cannot run in pieces")
-        if not self._in_piece and self._budget < least_to_split(need):
-            raise Unfit(op, least_to_split(need), "it would take too many pieces")
-        split = split_chain(chain, op, chain.kept(agenda))
-        for member in chain.members:
-            for maker in filter(
-                chain.hoisted.__contains__, map(agenda.producer.get, member.inputs)
-            ):
-                assert maker is not None
-                maker.glued = False
-        agenda.remove(chain.members)
-        return [*chain.hoisted, *self._loop(split, in_piece=True)]
-
-    def _lookup(self, op: Op, group: list[Op], need: int, agenda: Agenda) -> list[Op] | None:
-        if op.name not in ("gather", "slice", "dynamic_slice"):
-            return None
-        table, (result,) = op.inputs[0], op.outputs
-        maker = agenda.producer.get(table)
-        maker = maker if maker is not None and maker.glued else None
-        size = (
-            sum(value.nbytes for value in operands(bundle(maker, agenda.producer)))
-            if maker
-            else table.nbytes
-        )
-        worthwhile = size > self._budget // 4 and result.nbytes * 2 <= table.nbytes
-        if not (worthwhile or (need > self._budget and size > self._budget // 2)):
-            return None
-        if not (table.type.sharding.is_fully_addressable and table.type.size):
-            return None
-        new = row_lookup(op, maker) or selection(op)
-        if new is None:
-            return None
-        agenda.remove([op])
-        if maker is not None and not any(table in made.inputs for made in new):
-            agenda.remove([maker])
-        makers = [made for each in new for made in _unglue(each, agenda)]
-        return makers + new
-
-    def _loop(self, split: Split, *, in_piece: bool) -> list[Op]:
-        size = self._piece_size(split, in_piece)
-        count, rest = divmod(split.extent, size)
-
-        def pieces(value: Value, axis: int) -> Pieces:
-            length = value.shape[axis]
-            return Pieces(axis, range(0, length, length // split.extent * size))
-
-        step = functools.partial(
-            Loop,
-            body=self._body(split, size, in_piece),
-            last=self._body(split, rest, in_piece) if rest else None,
-            count=count,
-            carried=len(split.carries),
-            reads=tuple(None if axis is None else pieces(v, axis) for v, axis in split.inputs),
-            writes=tuple(pieces(*item) for item in split.outputs),
-            reverse=split.reverse,
-        )
-        inputs = split.carries + [value for value, _ in split.inputs]
-        outputs = split.results + [value for value, _ in split.outputs]
-        loop = replace(split.seed, inputs=inputs, outputs=outputs, step=step)
-        return [*split.before, loop, *split.after]
-
-    def _piece_size(self, split: Split, in_piece: bool) -> int:
-        """Large enough to be efficient, and small enough that the next is uploaded meanwhile."""
-        tight = split.fixed_bytes > self._budget * 3 // 4  # then the body is cut or split again
-        share = (self._budget - (0 if tight else split.fixed_bytes)) // 3
-        size = share * split.extent // split.split_bytes if split.split_bytes else 1
-        size = 1 if tight and split.seed.name == "scan" else min(size, -(-split.extent // 2))
-        while size > 1:
-            size -= size % 128 if size > 1024 else size % 8 if size > 64 else 0  # whole tiles
-            if tight:
-                return size
-            graph = split.body(size)
-            planner = _Planner(self._budget, self._measure, in_piece)
-            planner._protected = set(graph.inputs).difference(_consumed(split, graph))
-            whole = planner._whole(ordered(graph))
-            used = (whole.peak_bytes if whole else 2 * self._budget) - split.fixed_bytes
-            if used <= 2 * share:
-                return size
-            size = max(size * share // used, size // 8)
-        return 1
-
-    def _body(self, split: Split, size: int, in_piece: bool) -> Program:
-        graph = split.body(size)
-        return make_program(
-            graph, _consumed(split, graph), self._budget, self._measure, in_piece=in_piece
+    def _loop(self, node: LoopNode) -> Loop:
+        planner = self._planner
+        if node.origin.name != "scan":
+            planner = replace(planner, depth=planner.depth + 1)
+        if planner.depth > _DEEPEST:
+            raise Unfit(
+                node.origin, footprint(node.origin, {}), "its pieces never become small enough"
+            )
+        node = self._resized(node, planner)
+        return Loop(
+            self._name(node.inputs),
+            self._name(node.outputs),
+            _label(node.origin, 1),
+            body=planner.program(node.body, node.consumed(node.body)),
+            last=planner.program(node.last, node.consumed(node.last)) if node.last else None,
+            count=node.count,
+            carried=node.carried,
+            reads=node.reads,
+            writes=node.writes,
+            reverse=node.reverse,
+            **_about(node.origin, node.remade),
         )
 
-    def _inner(
-        self,
-        op: Op,
-        jaxpr: object,
-        inputs: Sequence[Value],
-        outputs: Sequence[TensorType],
-        given: int,
-    ) -> Program:
-        """The program of a branch or a loop, which may donate its last `given` inputs."""
-        graph = placed(graph_of(jaxpr, base_of(op)), [value.type for value in inputs], outputs)
-        consumed = graph.inputs[len(inputs) - given :]
-        return make_program(graph, consumed, self._budget, self._measure, in_piece=self._in_piece)
-
-    def _branch(self, op: Op) -> list[Op]:
-        ops: list[Op] = []
-        inputs = stored(op.inputs, [value.type for value in op.inputs], ops)
-        types = [value.type for value in op.outputs]
-        given = len(inputs) - 1
-        branches = tuple(
-            self._inner(op, b, inputs[1:], types, given) for b in op.params["branches"]
-        )
-        return [*ops, replace(op, inputs=inputs, step=functools.partial(Branch, branches=branches))]
-
-    def _while(self, op: Op) -> list[Op]:
-        ops: list[Op] = []
-        types = [value.type for value in op.outputs]
-        tested, shared = op.params["cond_nconsts"], len(op.inputs) - len(types)
-        inputs = stored(op.inputs, [value.type for value in op.inputs[:shared]] + types, ops)
-        (flag,) = graph_of(op.params["cond_jaxpr"], base_of(op)).outputs
-        if flag.shape:
-            raise Unfit(op, footprint([op]), "a while_loop under vmap cannot be cut")
-        test = self._inner(
-            op, op.params["cond_jaxpr"], inputs[:tested] + inputs[shared:], [flag.type], 0
-        )
-        body = self._inner(op, op.params["body_jaxpr"], inputs[tested:], types, len(types))
-        return [
-            *ops,
-            replace(op, inputs=inputs, step=functools.partial(While, test=test, body=body)),
-        ]
+    def _resized(self, node: LoopNode, planner: Planner) -> LoopNode:
+        """With pieces that the compiler finds small enough to overlap the next one's upload."""
+        costs, best, before = self._costs, node, None
+        room, trial = costs.piece_room(node.fixed_bytes), node
+        while not costs.is_tight(node.fixed_bytes):
+            lowering = _Lowering(planner, trial.body, trial.consumed(trial.body))
+            whole = lowering.whole(prepared(trial.body, costs))
+            if whole is None:
+                break
+            used = whole.peak_bytes - node.fixed_bytes
+            if before is not None and used > before * 0.8:
+                break  # the excess is not the pieces', so it is better to cut the body
+            best, before = trial, used
+            if used <= 2 * room or (smaller := trial.scaled(max(room / used, 1 / 8))) is None:
+                break
+            trial = smaller
+        return best
 
 
-def _consumed(split: Split, body: Graph) -> list[Value]:
-    whole = [False] * len(split.carries) + [axis is None for _, axis in split.inputs]
-    return [value for value, is_whole in zip(body.inputs, whole, strict=True) if not is_whole]
+def _giving(graph: Graph, outputs: Sequence[Value]) -> Graph:
+    """The graph with its outputs as they were named before it was simplified."""
+    copies = [
+        identity(new, old)
+        for new, old in zip(graph.outputs, outputs, strict=True)
+        if new is not old
+    ]
+    return Graph(graph.inputs, [*graph.ops, *copies], outputs)
 
 
-def _unglue(op: Op, agenda: Agenda) -> list[Op]:
-    """Makes the operands of `op` stored values, and returns the operations that make them."""
-    makers = [m for v in dict.fromkeys(op.inputs) if (m := agenda.pending_producer(v)) and m.glued]
-    for maker in makers:
-        maker.glued = False
-    return makers
-
-
-def _afresh(agenda: Agenda, op: Op) -> Op:
-    """A copy of `op`, about which nothing has been measured."""
-    agenda.remove([op])
-    return replace(op)
-
-
-def _label(ops: list[Op]) -> str:
-    main = max(ops, key=lambda op: (not op.glued, bool(op.source), footprint([op])))
-    more = f" and {len(ops) - 1} more" if len(ops) > 1 else ""
+def _label(main: Op, count: int) -> str:
+    more = f" and {count - 1} more" if count > 1 else ""
     return f"{main.name}{more}" + (f" at {main.line.rpartition('/')[2]}" if main.line else "")
+
+
+def _about(main: Op, again: tuple[str, ...] = ()) -> dict[str, Any]:
+    return {"line": main.line.rpartition("/")[2], "recomputes": again}

@@ -62,6 +62,8 @@ class Step:
     inputs: tuple[TensorId, ...]
     outputs: tuple[TensorId, ...]
     label: str  # what it does, and where in the user's code
+    line: str = field(default="", kw_only=True)  # that place alone
+    recomputes: tuple[str, ...] = field(default=(), kw_only=True)  # the operations that it repeats
 
     @property
     def programs(self) -> Sequence[Program]:

@@ -1,44 +1,50 @@
 """Gives each value of a graph a sharding, so that its size is known before anything compiles.
 
 Any choice is correct, since XLA adds the collectives that it needs. A good one follows the axes
-that the table of primitives says correspond.
+that the splitting rules say correspond.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from accelbuf.compat import backend
 from accelbuf.planning.graph import Graph, Op, Value, identity
-from accelbuf.planning.splitting.axes import ways_of
+from accelbuf.planning.primitives import CONTROL
+from accelbuf.planning.splitting.rules import ways_of
 from accelbuf.tensor_type import TensorType
+
+Types = dict[Value, TensorType]
 
 
 def placed(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Graph:
-    """A copy of `graph`, opened, that takes and gives exactly these placements."""
-    graph = graph.opened()
-    for value, type in zip(graph.inputs, inputs, strict=True):
-        value.type = type
+    """The graph as one that takes and gives exactly these placements."""
+    settled = dict(zip(graph.inputs, inputs, strict=True))
     if not any(type.is_sharded for type in (*inputs, *outputs)):
         return graph
-    settled = set(graph.inputs)
-    for position, (value, type) in enumerate(zip(graph.outputs, outputs, strict=True)):
-        if value.literal is None and value not in settled:
-            value.type = type
-        elif value.literal is not None or value.type.sharding != type.sharding:
-            graph.ops.append(identity(value, type))
-            graph.outputs[position] = graph.ops[-1].outputs[0]
-        settled.add(graph.outputs[position])
-    if backend.has_explicit_axes([*inputs, *outputs][0].sharding):
-        return graph  # tracing has placed every value already
-    for op in graph.ops:
-        _forward(op, settled)
-    for op in reversed(graph.ops):
-        _backward(op, settled)
-    return graph
+    ops, results = list(graph.ops), list[Value]()
+    for value, type in zip(graph.outputs, outputs, strict=True):
+        if value.literal is not None or settled.setdefault(value, type).sharding != type.sharding:
+            ops.append(identity(value, Value(type)))
+            settled[ops[-1].outputs[0]] = type
+            results += ops[-1].outputs
+        else:
+            results.append(value)
+    types = {value: value.type for op in ops for value in op.inputs + op.outputs} | settled
+    if not backend.has_explicit_axes([*inputs, *outputs][0].sharding):  # or tracing placed them all
+        links = {op: _links(op, types) for op in ops if op.name not in CONTROL}
+        for op in ops:
+            _forward(op, links[op] if op in links else _links(op, types), types, settled)
+        for op in reversed(ops):
+            _backward(op, links[op] if op in links else _links(op, types), types, settled)
+    names = {v: replace(v, type=type) for v, type in types.items() if type is not v.type}
+    return Graph(graph.inputs, ops, results).renamed(names)
 
 
-def _forward(op: Op, settled: set[Value]) -> None:
-    links = _links(op)
+Link = tuple[Value, int, Value, int]  # an operand and its axis, a result and its axis
+
+
+def _forward(op: Op, links: list[Link], types: Types, settled: Types) -> None:
     for result in (value for value in op.outputs if value not in settled):
         spec: list[Any] = [None] * len(result.shape)
         if op.name == "sharding_constraint":
@@ -47,35 +53,32 @@ def _forward(op: Op, settled: set[Value]) -> None:
         else:
             mine = [link for link in links if link[2] is result]
             for operand, source, _, axis in sorted(mine, key=lambda link: -link[0].type.size):
-                _assign(spec, axis, operand.type.spec[source])
-        result.type = result.type.shaped(result.shape, tuple(spec))
+                _assign(spec, axis, types[operand].spec[source])
+        types[result] = result.type.shaped(result.shape, tuple(spec))
 
 
-def _backward(op: Op, settled: set[Value]) -> None:
+def _backward(op: Op, links: list[Link], types: Types, settled: Types) -> None:
     """A value that is replicated so far takes the sharding of what is made from it."""
-    links = _links(op)
     for operand in op.inputs:
-        if operand not in settled and operand.literal is None and not any(operand.type.spec):
+        if operand not in settled and operand.literal is None and not any(types[operand].spec):
             spec: list[Any] = [None] * len(operand.shape)
             for _, source, result, axis in (link for link in links if link[0] is operand):
-                _assign(spec, source, result.type.spec[axis])
-            operand.type = operand.type.shaped(operand.shape, tuple(spec))
+                _assign(spec, source, types[result].spec[axis])
+            types[operand] = operand.type.shaped(operand.shape, tuple(spec))
 
 
-def _links(op: Op) -> list[tuple[Value, int, Value, int]]:
-    """Axes that correspond: an operand and its axis, a result and its axis."""
-    if op.name == "while" or op.name == "cond" or op.name == "scan":
-        # What goes round a loop, or through a branch, keeps its shape.
-        alike = {value.shape: value for value in op.inputs if any(value.type.spec)}
+def _links(op: Op, types: Types) -> list[Link]:
+    if op.name in CONTROL:  # what goes round a loop, or through a branch, keeps its shape
+        alike = {value.shape: value for value in op.inputs if any(types[value].spec)}
         results = [value for value in op.outputs if value.shape in alike]
         return [(alike[r.shape], axis, r, axis) for r in results for axis in range(len(r.shape))]
     return [
-        (operand, source, result, way.output)
+        (operand, reach.axis, result, axis)
         for way in ways_of(op)
-        if isinstance(way.output, int)
-        for operand, source in zip(op.inputs, way.inputs, strict=True)
-        if source is not None
-        for result in op.outputs
+        if not way.shifts and not way.fold
+        for operand, reach in zip(op.inputs, way.inputs, strict=True)
+        for result, axis in zip(op.outputs, way.outputs, strict=True)
+        if reach is not None and axis is not None
     ]
 
 

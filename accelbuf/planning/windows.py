@@ -9,7 +9,7 @@ from jax import lax
 from accelbuf.dtypes import is_float
 from accelbuf.layout.strided import Axis, Layout
 from accelbuf.planning.graph import Graph, Op, Value
-from accelbuf.planning.splitting.pieces import spliced
+from accelbuf.planning.splicing import spliced
 
 _REDUCERS = {"reduce_sum": lax.add, "reduce_max": lax.max, "reduce_min": lax.min}
 
@@ -53,7 +53,9 @@ def without_window(graph: Graph, position: int, window: Window) -> Graph | None:
         elif op.name == "convert_element_type":  # as in the mean of narrow or integer elements
             unwindowed[op.outputs[0]] = Value(op.outputs[0].type.shaped(layout.shape))
             ops.append(
-                replace(op, inputs=[unwindowed[op.inputs[0]]], outputs=[unwindowed[op.outputs[0]]])
+                replace(
+                    op, inputs=(unwindowed[op.inputs[0]],), outputs=(unwindowed[op.outputs[0]],)
+                )
             )
         elif op.name in _REDUCERS and window.within in op.params["axes"] and _is_plain(op):
             ops += _reduction(op, unwindowed[op.inputs[0]], window)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from jax.sharding import Sharding
@@ -9,6 +10,7 @@ from jax.sharding import Sharding
 from accelbuf.errors import UsageError
 from accelbuf.run.arguments import Chosen, describe, with_statics
 from accelbuf.run.compiler import Compiler
+from accelbuf.run.constants import snapshot
 from accelbuf.run.programs import Programs
 from accelbuf.run.tracing import trace_call
 from accelbuf.tensor_type import tensor_type
@@ -40,14 +42,17 @@ class Binding:
         budget: int,
         compiler: Compiler,
         *,
-        planning: bool = False,
+        spill_dir: Path | None,
     ) -> Programs:
-        """Traces the function for the devices of `base`, wherever its arguments are now."""
+        """Traces the function for the devices of `base`, wherever its arguments are now.
+
+        With no `spill_dir` it is only for a plan, so no data is touched.
+        """
         if self.inplace and not tree[0]:
             raise UsageError(
                 f"Under ab.inplace, {self.name} takes its state as the first argument."
             )
-        leaves, own = describe(self.function, tree, base, planning=planning)
+        leaves, own = describe(self.function, tree, base, planning=spill_dir is None)
         if own.device_set != base.device_set:
             leaves = [
                 replace(x, type=x.type and tensor_type(x.type.shape, x.type.element, base))
@@ -56,6 +61,10 @@ class Binding:
         trace = trace_call(
             self.function, self.name, tree, leaves, base, inplace=self.inplace, budget=budget
         )
+        if spill_dir is not None:
+            own_inputs = trace.graph.inputs[len(trace.stored) + len(trace.plain) :]
+            pairs = zip(trace.constants, own_inputs, strict=True)
+            trace.constants = [snapshot(data, v.type, budget, spill_dir) for data, v in pairs]
         count = len(tree[0])
         donated = [at for at, leaf in enumerate(leaves) if self.donate.has(leaf.argument, count)]
         return Programs(trace, donated, compiler)

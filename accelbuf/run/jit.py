@@ -90,7 +90,8 @@ class Jitted:
     def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised:
         pool._memory.check_open()
         base = self.binding.base(tree, pool._placement)
-        programs = self.binding.programs(tree, base, pool.budget, Compiler(pool.hardware))
+        compiler, folder = Compiler(pool.hardware), pool._memory.spill.folder
+        programs = self.binding.programs(tree, base, pool.budget, compiler, spill_dir=folder)
         return Specialised(programs, pool.budget, pool.hardware)
 
     def _inline(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:

@@ -172,7 +172,7 @@ def plan(
         hardware = buffer._pool.hardware
     machine = hardware_for(hardware, first)
     nbytes = _budget(budget, first, machine)
-    programs = binding.programs(tree, base, nbytes, Compiler(machine), planning=True)
+    programs = binding.programs(tree, base, nbytes, Compiler(machine), spill_dir=None)
     return _plan(programs, jax.tree.leaves(tree), nbytes, machine, moved=moved)
 
 
@@ -195,15 +195,14 @@ def _plan(
                 0 if array.resident else form.type.upload_bytes
             )
         else:
-            fixed = trace.graph.inputs[position].fixed
-            places.append(Place(Imagined(type, resident=fixed, pinned=fixed)))
+            places.append(Place(Imagined(type)))
             form = Form(type)
-            uploads[position] = 0 if fixed or isinstance(value, int | float) else type.upload_bytes
-            lent += [places[-1].array] * (position >= len(trace.stored) and not fixed)
+            uploads[position] = 0 if isinstance(value, int | float) else type.upload_bytes
+            lent += [places[-1].array] * (position >= len(trace.stored))
         forms.append(form)
 
     stored = tuple(forms[: len(trace.stored)])
-    resident_seconds = hardware.call_seconds + compute_seconds(trace.graph.opened(), hardware)
+    resident_seconds = hardware.call_seconds + compute_seconds(trace.graph, hardware)
     make = functools.partial(
         Plan,
         trace.name,

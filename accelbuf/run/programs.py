@@ -1,25 +1,29 @@
 """From a trace to something that runs: one compiled call if that fits, else a cut program."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.layout.lowering import Lowering
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
+from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import footprint
-from accelbuf.planning.graph import Graph, base_of
-from accelbuf.planning.ordering import CONTROL, bundle, ordered
-from accelbuf.planning.planner import Measure, Unfit, least_to_split, make_program
+from accelbuf.planning.graph import Graph
+from accelbuf.planning.keys import graph_key
+from accelbuf.planning.nodes import Unfit
+from accelbuf.planning.planner import Measure, Planner
 from accelbuf.planning.program import Cost, Program
-from accelbuf.planning.shardings import placed
+from accelbuf.planning.refusals import alone, enough_for, estimated_cost
+from accelbuf.planning.splicing import subgraph
 from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role
 from accelbuf.run.compiler import Compiler
 from accelbuf.run.tracing import Trace
 from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import TensorType, tensor_type
+from accelbuf.trees import call_site
 
 _ENDLESS = 2**60
 
@@ -80,7 +84,7 @@ class Programs:
             return trace.graph.evaluate_raw(*inputs)
 
         executable = self._compiler.compile(
-            (trace.graph.key, trace.name, forms),
+            (self._key, trace.name, forms),
             f"the call of {trace.name}",
             function,
             [form.type for form in forms],
@@ -91,80 +95,93 @@ class Programs:
         )
         return executable if executable and executable.peak_bytes <= budget else None
 
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return graph_key(self.trace.graph)
+
     def cut(self, budget: int) -> Program:
         """Raises, before anything runs, if the function cannot fit."""
         try:
             with progress(f"Compiling {self.trace.name}", unit=" steps") as bar:
-                return self._cut(budget, lambda *step: (bar.update(), self._measure(*step))[1])
+                refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
+                return self._cut(budget, self._counting(bar), refusal)
         except Unfit as unfit:
-            raise self._refusal(unfit, budget) from None
+            raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
+
+    def min_budget(self, forms: tuple[Form, ...]) -> int:
+        """Each refusal says what it lacked, so the search climbs from refusal to refusal."""
+        with progress(f"Finding the least budget for {self.trace.name}", unit=" steps") as bar:
+            budget = self._climb(1, estimated_cost)
+            while (whole := self.whole(forms, budget)) is None:
+                try:
+                    self._cut(budget, self._counting(bar))
+                except Unfit as unfit:
+                    budget = _after(unfit, budget)
+                else:
+                    return budget
+        return whole.peak_bytes
+
+    def _cut(
+        self, budget: int, measure: Measure, refusal: Callable[[Unfit], str] | None = None
+    ) -> Program:
+        graph, planner = (
+            self._opened,
+            Planner(Costs(self._compiler.hardware, budget), measure, refusal),
+        )
+        consumed = [graph.inputs[position] for position in self._donatable]
+        return planner.program(graph, consumed, try_whole=self.has_views)
+
+    @functools.cached_property
+    def _opened(self) -> Graph:
+        return subgraph(self.trace.graph, self.inputs, self.outputs)
+
+    def _counting(self, bar: Any) -> Measure:
+        return lambda *step: (bar.update(), self._measure(*step))[1]
 
     def _measure(self, graph: Graph, donatable: tuple[int, ...]) -> Cost:
         executable = self._compiler.compile(
-            graph.key,
-            f"a step with {max(graph.ops, key=lambda op: footprint([op])).name}",
+            graph_key(graph),
+            f"a step with {max(graph.ops, key=lambda op: footprint(op, {})).name}",
             graph.evaluate_raw,
             [value.type for value in graph.inputs],
             [value.type for value in graph.outputs],
-            base=base_of(graph.ops[-1]),
+            base=graph.ops[-1].base,
             donatable=donatable,
         )
         if executable is None:
             return Cost(_ENDLESS, ())
         return Cost(executable.growth, executable.needs.donated, executable)
 
-    def _cut(self, budget: int, cost_of: Measure) -> Program:
-        graph = self._opened
-        room = budget - self._fixed_bytes
-        if room < 0:
-            culprit = (
-                next(op for op in graph.ops if any(value.fixed for value in op.inputs))
-                if graph.ops
-                else None
-            )
-            raise Unfit(
-                culprit, 0, "closed-over arrays stay on the device, so pass them as buffers"
-            )
-        consumed = [graph.inputs[position] for position in self._donatable]
-        return make_program(graph, consumed, room, cost_of, try_whole=self.has_views)
+    def _climb(self, budget: int, measure: Measure) -> int:
+        while True:
+            try:
+                self._cut(budget, measure)
+            except Unfit as unfit:
+                budget = _after(unfit, budget)
+            else:
+                return budget
 
-    @functools.cached_property
-    def _opened(self) -> Graph:
-        return placed(self.trace.graph, self.inputs, self.outputs)
-
-    @property
-    def _fixed_bytes(self) -> int:
-        return sum(value.type.device_bytes for value in self.trace.graph.inputs if value.fixed)
-
-    def min_budget(self, forms: tuple[Form, ...]) -> int:
-        """Each refusal says what it lacked, so the search climbs from refusal to refusal."""
-        graph = ordered(self._opened)
-        producer = {value: op for op in graph.ops for value in op.outputs}
-        special = CONTROL | {"gather", "slice", "dynamic_slice"}  # they may touch far less
-        plain = [op for op in graph.ops if not op.glued and op.name not in special]
-        needs = (least_to_split(footprint(bundle(op, producer))) for op in plain)
-        budget = self._fixed_bytes + max(needs, default=1)
-        with progress(f"Finding the least budget for {self.trace.name}", unit=" steps") as bar:
-            while (whole := self.whole(forms, budget)) is None:
-                try:
-                    self._cut(budget, lambda *step: (bar.update(), self._measure(*step))[1])
-                except Unfit as unfit:
-                    wanted = unfit.need + self._fixed_bytes
-                    budget = wanted if budget < wanted < _ENDLESS else budget * 2
-                else:
-                    return budget
-        return whole.peak_bytes
-
-    def _refusal(self, unfit: Unfit, budget: int) -> OutOfBudgetError:
-        op, least = unfit.op, self.min_budget(self.plain_forms)
-        culprit = "it"
-        if op is not None:
-            arrays = ", ".join(str(value.type) for value in op.inputs[:4] if value.literal is None)
-            results = ", ".join(str(value.type) for value in op.outputs[:4])
-            culprit = f"{op.name}({arrays}) -> {results}" + (f" at {op.line}" if op.line else "")
-        need = format_size(min(unfit.need + self._fixed_bytes, least))
-        return OutOfBudgetError(
-            f"{self.trace.name} cannot run in a budget of {format_size(budget)}: {culprit} needs "
-            f"{need}, and {unfit.reason}. Nothing has run. The smallest that works is "
-            f"budget={suggest_size(least)}."
+    def _refusal(self, unfit: Unfit, budget: int, *, is_branch: bool = False) -> str:
+        """Compiles only what cannot be split, by itself. Estimates do for all that can."""
+        need = alone(unfit.op, self._measure) if unfit.remedy else 0
+        need = max(need if need < _ENDLESS else 0, _after(unfit, budget))
+        enough = (
+            need
+            if is_branch
+            else self._climb(enough_for(self._opened, need, self._measure), estimated_cost)
         )
+        remedy = (
+            f"To run it in this budget, {unfit.remedy}. Otherwise use" if unfit.remedy else "Use"
+        )
+        culprit = f"{unfit.op}" if unfit.op.line else f"{unfit.op} at {call_site()}"
+        state = "Its arguments are as they were" if is_branch else "Nothing has run"
+        return (
+            f"{self.trace.name} {'took a branch that ' * is_branch}cannot run in a budget of "
+            f"{format_size(budget)}: {culprit} needs {format_size(need)}, and "
+            f"{unfit.reason}. {state}. {remedy} budget={suggest_size(enough)}."
+        )
+
+
+def _after(unfit: Unfit, budget: int) -> int:
+    """The next budget that is worth trying."""
+    return unfit.need if budget < unfit.need < _ENDLESS else budget * 2

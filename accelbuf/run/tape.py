@@ -15,7 +15,7 @@ from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import BufferFreedError, DTypeError, LayoutError, StateError, UsageError
-from accelbuf.planning.graph import graph_of
+from accelbuf.planning.importing import graph_of
 from accelbuf.planning.program import FreeOp, TensorId
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import jit

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
 from accelbuf.errors import UsageError
-from accelbuf.planning.graph import IDENTITY, Graph, Value, graph_of
+from accelbuf.planning.graph import Graph
+from accelbuf.planning.importing import graph_of
+from accelbuf.planning.simplifying import without_zeros
 from accelbuf.planning.windows import Window, without_window
 from accelbuf.run.arguments import (
     Leaf,
@@ -21,10 +22,9 @@ from accelbuf.run.arguments import (
     is_plain_array,
     without_statics,
 )
+from accelbuf.run.constants import lifted
 from accelbuf.tensor_type import TensorType, tensor_type
 from accelbuf.trees import dotted
-
-_LARGEST_EMBEDDED = 4096  # bytes; a larger closed-over array is an argument, and is counted
 
 
 @dataclass
@@ -109,16 +109,15 @@ def trace_call(
     if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
         raise UsageError(TRANSFORMED)
 
-    graph = graph_of(jaxpr, base)
+    graph = graph_of(jaxpr, base, types)
     has_buffers = any(leaf.role in (Role.BUFFER, Role.VIEW) for leaf in leaves)
     if not has_buffers and (mesh := _mesh_in(graph)):  # such as an initialiser that shards
         base = NamedSharding(mesh, PartitionSpec())
-        graph = graph_of(jaxpr, base)
         types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
-    for value, type in zip(graph.inputs, types, strict=True):
-        value.type = type
+        graph = graph_of(jaxpr, base, types)
+    graph = without_zeros(graph)
     inputs = dict(zip(dynamic, graph.inputs, strict=True))
-    outputs = graph.outputs[: len(graph.outputs) - len(seen.mutated)]
+    outputs = list(graph.outputs[: len(graph.outputs) - len(seen.mutated)])
     for (path, at), value in zip(seen.mutated, graph.outputs[len(outputs) :], strict=True):
         if value not in outputs and value is not inputs.get(-1 if at is None else at):
             raise UsageError(
@@ -128,7 +127,7 @@ def trace_call(
             )
     changes = [(at, v) for at, v in zip(seen.state, outputs, strict=False) if v is not inputs[at]]
     changes = [(at, v) for at, v in changes if _check_update(name, leaves[at], v.type)]
-    graph.outputs = [value for _, value in changes] + outputs[len(seen.state) :]
+    graph = replace(graph, outputs=[value for _, value in changes] + outputs[len(seen.state) :])
     updated = [at for at, _ in changes]
 
     graph, windows = _reduce_windows(graph.pruned(), dynamic, leaves, budget)
@@ -136,7 +135,8 @@ def trace_call(
     needed = [at for at in dynamic if inputs[at] in used or at in updated]
     stored = [at for at in needed if leaves[at].role is not Role.PLAIN]
     plain = [at for at in needed if leaves[at].role is Role.PLAIN]
-    graph, constants = _lift_constants(replace(graph, inputs=[inputs[at] for at in stored + plain]))
+    graph = replace(graph, inputs=[inputs[at] for at in stored + plain])
+    graph, constants = lifted(graph)
     return Trace(
         name, graph, leaves, stored, plain, constants, updated, windows, base,
         seen.structure, seen.template, seen.slots, seen.names,
@@ -231,32 +231,3 @@ def _reduce_windows(
                 graph, windows[at] = simpler, window
                 break
     return graph, windows
-
-
-def _lift_constants(graph: Graph) -> tuple[Graph, list[Any]]:
-    """Large closed-over arrays become inputs. Small ones are copied into the program."""
-    lifted: dict[int, Value] = {}
-    constants, ops = [], []
-    renamed: dict[Value, Value] = {}
-    for op in graph.ops:
-        source = op.inputs[0] if op.name == IDENTITY else None
-        if source is None or source.literal is None or source.opaque:
-            ops.append(replace(op, inputs=[renamed.get(value, value) for value in op.inputs]))
-        elif source.type.nbytes <= _LARGEST_EMBEDDED and not source.type.element.is_key:
-            ops.append(replace(op, inputs=[replace(source, literal=np.array(source.literal))]))
-        else:
-            data = source.literal
-            if id(data) not in lifted:
-                type = source.type
-                if (
-                    isinstance(data, jax.Array)
-                    and data.sharding.device_set == type.sharding.device_set
-                ):
-                    type = type.shaped(type.shape, tuple(getattr(data.sharding, "spec", ())))
-                lifted[id(data)] = Value(type, fixed=True)
-                constants.append(
-                    type.element.encode(data) if isinstance(data, jax.Array) else np.array(data)
-                )
-            renamed[op.outputs[0]] = lifted[id(data)]
-    outputs = [renamed.get(value, value) for value in graph.outputs]
-    return Graph([*graph.inputs, *lifted.values()], ops, outputs), constants

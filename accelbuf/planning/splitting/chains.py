@@ -1,247 +1,282 @@
-"""Finds the run of operations around an oversized one that can share its pieces."""
+"""Grows the run of operations around one that can share its pieces."""
 
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
 
+from accelbuf.planning.costs import Costs
+from accelbuf.planning.estimate import held_inside
 from accelbuf.planning.graph import Op, Value
-from accelbuf.planning.splitting.axes import CARRY, Way, ways_of
+from accelbuf.planning.splitting.agenda import Agenda
+from accelbuf.planning.splitting.ways import Reach, Way
 
-_MOST_MEMBERS = 256
-_MOST_HOISTED = 64
-_MOST_USERS = 32  # of one value, that are tried as members
-_EFFICIENT_RUN = 16 * 1024  # bytes; shorter runs of a file cost more in calls than in copying
+_MOST_MEMBERS = 8192
+_MOST_HOISTED = 64  # for one operand
+_MOST_USERS = 64  # of one value, that are tried as members
+_DEEPEST = 128
+_MOST_SPREAD = 2
+
+Part = tuple[Value, int | None]  # a value's pieces along an axis, or the whole of it
 
 
-class Agenda:
-    """The operations that are still to be scheduled, and how they are connected."""
+class Made(NamedTuple):
+    """What is known of a value whose pieces the chain makes."""
 
-    def __init__(self, ops: Sequence[Op], keep: Collection[Value]) -> None:
-        self.keep = keep
-        self.pending: dict[Op, int] = {}
-        self.producer: dict[Value, Op] = {}
-        self.users: defaultdict[Value, dict[Op, None]] = defaultdict(dict)
-        for position, op in enumerate(ops):
-            self.add([op], position)
+    rigid: bool = False  # whether it comes from an exact way, so cannot be made at a shift
+    spread: float = 0  # how much more than its own piece it takes to make one, by shifts
 
-    def add(self, ops: Iterable[Op], position: int) -> None:
-        for op in ops:
-            self.pending[op] = position
-            self.producer.update(dict.fromkeys(op.outputs, op))
-            for value in op.inputs:
-                self.users[value][op] = None
 
-    def remove(self, ops: Iterable[Op]) -> None:
-        for op in ops:
-            del self.pending[op]
-            for value in op.inputs:
-                self.users[value].pop(op, None)
+class Totals(NamedTuple):
+    whole: int = 0  # bytes that every piece reads or carries
+    largest_state: int = 0
+    widest: float = 0  # the most bytes that one value has for each index of the seed
+    grain: int = 1
+    least: int = 1
+    order: int = 0
 
-    def pending_producer(self, value: Value) -> Op | None:
-        op = self.producer.get(value)
-        return op if op in self.pending else None
+    @property
+    def fixed(self) -> int:
+        """What a piece needs whatever its size. One state at a time exists twice."""
+        return self.whole + self.largest_state
+
+    @property
+    def smallest(self) -> int:
+        return -(-self.least // self.grain) * self.grain
 
 
 @dataclass
 class Chain:
-    """Operations that run together on one piece after another."""
+    """Operations that run together on one piece after another.
 
-    members: dict[Op, Way] = field(default_factory=dict)  # in an order that can run
-    made: dict[Value, int | str | None] = field(default_factory=dict)  # as `Way.output`
-    taken: dict[tuple[Value, int | None], None] = field(default_factory=dict)
+    Sizes count the seed's indices. A member's *scale* is how many of its own go to one of those.
+    """
+
+    seed: Op
+    extent: int
+    members: dict[tuple[Op, Way | None], Fraction] = field(default_factory=dict)  # in running order
+    owned: dict[Op, Way] = field(default_factory=dict)  # the members that run nowhere else
+    made: dict[Part, Made] = field(default_factory=dict)
+    taken: dict[Part, None] = field(default_factory=dict)
     hoisted: dict[Op, None] = field(default_factory=dict)  # what must run before the loop
-    extent: int = 0  # the most pieces that every split axis divides into
-
-    def copy(self) -> Chain:
-        parts = {
-            name: dict(getattr(self, name)) for name in ("members", "made", "taken", "hoisted")
-        }
-        return replace(self, **parts)  # type: ignore[arg-type]
-
-    @property
-    def fixed_bytes(self) -> int:
-        """What each piece needs whatever its size: whole operands, and accumulators twice."""
-        whole = sum(value.nbytes for value, axis in self.taken if axis is None)
-        return whole + 2 * sum(v.nbytes for v, how in self.made.items() if isinstance(how, str))
-
-    def kept(self, agenda: Agenda) -> list[Value]:
-        """Results that are needed after the loop."""
-        return [
-            value
-            for value in self.made
-            if value in agenda.keep or any(op not in self.members for op in agenda.users[value])
-        ]
+    totals: Totals = field(default_factory=Totals)
+    seed_fixed: int = 0
+    is_cut_short: bool = False  # whether something was left out only for what it holds whole
 
 
-def best_chain(seed: Op, agenda: Agenda, budget: int) -> Chain | None:
-    grower = _Grower(agenda, budget)
-    chains = [grower.grow(seed, way) for way in ways_of(seed)]
-    return min((chain for chain in chains if chain), key=grower.cost, default=None)
+class Grower:
+    """Grows one chain. With `most_fixed`, operations join only while so much is held whole."""
 
-
-class _Grower:
-    def __init__(self, agenda: Agenda, budget: int) -> None:
-        self._agenda, self._budget = agenda, budget
+    def __init__(self, agenda: Agenda, costs: Costs, most_fixed: float) -> None:
+        self._agenda, self._costs, self._most_fixed = agenda, costs, most_fixed
+        self._blocked: set[Op] = set()  # known to need the loop's results
+        self._queue: list[tuple[tuple[int, int], int, Op, Way, Fraction]] = []
+        self._offered: set[tuple[Op, Way]] = set()
+        self._fresh: list[tuple[Value, int, Fraction]] = []  # pieces that have just come to hand
 
     def grow(self, seed: Op, way: Way) -> Chain | None:
-        chain = self._joined(Chain(), seed, way)
-        if chain is None:
+        self._chain = chain = Chain(seed, way.length)
+        if not self._try(seed, way, Fraction(1), shifted=False, depth=0):
             return None
-        most_fixed = max(chain.fixed_bytes + self._budget // 16, self._budget // 3)
-        widest = max(self._widest_unit(chain), self._budget // 8)
-        seen: set[Op] = set()
-        queue: list[tuple[int, int, Op]] = []
+        chain.seed_fixed = chain.totals.fixed
+        most_fixed = max(self._most_fixed, chain.seed_fixed + self._costs.negligible)
+        widest = max(chain.totals.widest * chain.totals.smallest, self._costs.large)
         while len(chain.members) < _MOST_MEMBERS:
-            for op in self._neighbours(chain):
-                if op not in seen:
-                    seen.add(op)
-                    heapq.heappush(queue, (self._agenda.pending[op], len(seen), op))
-            grown = None
-            while queue and grown is None:
-                op = heapq.heappop(queue)[-1]
-                options = (self._joined(chain, op, way) for way in ways_of(op))
-                grown = next(
-                    (
-                        option
-                        for option in options
-                        if option
-                        and self._shares(chain, option)
-                        and option.fixed_bytes <= most_fixed
-                        and self._widest_unit(option) <= widest
-                    ),
-                    None,
-                )
-            if grown is None:
+            while self._fresh:
+                self._offer_readers(*self._fresh.pop())
+            if not self._queue:
                 break
-            chain = grown
+            *_, op, way, scale = heapq.heappop(self._queue)
+            mark = self._mark()
+            if op not in chain.owned and self._try(op, way, scale, shifted=False, depth=0):
+                is_crowded = chain.totals.fixed > most_fixed
+                chain.is_cut_short |= is_crowded
+                if is_crowded or chain.totals.widest * chain.totals.smallest > widest:
+                    self._undo(mark)
         return chain
 
-    def cost(self, chain: Chain) -> float:
-        """Bytes moved for each byte that the chain's operations work on."""
-        split = [(value, axis) for value, axis in chain.taken if axis is not None]
-        stored = [
-            (v, how) for v in chain.kept(self._agenda) if isinstance(how := chain.made[v], int)
-        ]
-        widest = self._widest_unit(chain) * chain.extent
-        pieces = 2 + max(sum(v.nbytes for v, _ in split + stored), widest) * 3 // max(
-            self._budget, 1
-        )
-        moved = 0.0
-        for value, axis in split + stored + stored:
-            run = value.type.nbytes / max(math.prod(value.shape[:axis]), 1) / pieces
-            strided = math.prod(value.shape[:axis]) > 1
-            moved += value.nbytes * (1 + min(pieces, _EFFICIENT_RUN / max(run, 1)) * strided)
-        fixed = chain.fixed_bytes
-        moved += fixed * (pieces if fixed > self._budget // 2 else 1)
-        moved += 2 * sum(v.nbytes for op in chain.hoisted if op.glued for v in op.outputs)
-        work = sum(v.nbytes for op in chain.members if not op.glued for v in op.inputs + op.outputs)
-        too_coarse = self._widest_unit(chain) > self._budget // 2
-        return moved / max(work, 1) * (4 if too_coarse else 1)
+    def _offer_readers(self, value: Value, axis: int, scale: Fraction) -> None:
+        """Queues the operations that could read a piece which the chain has in hand."""
+        agenda = self._agenda
+        for op in itertools.islice(agenda.users[value], _MOST_USERS):
+            for way in agenda.ways(op):
+                pairs = zip(op.inputs, way.inputs, strict=True)
+                reach = next((r for v, r in pairs if v is value and r and r.axis == axis), None)
+                if reach is None or (op, way) in self._offered:
+                    continue
+                self._offered.add((op, way))
+                own = scale / reach.pace
+                if not agenda.is_remade(op):
+                    heapq.heappush(
+                        self._queue, (agenda.pending[op], len(self._offered), op, way, own)
+                    )
+                else:
+                    made = zip(op.outputs, way.outputs, strict=True)
+                    self._fresh += [(v, at, own) for v, at in made if at is not None]
 
-    def _is_large(self, value: Value) -> bool:
-        return value.nbytes > self._budget // 8
+    def _try(self, op: Op, way: Way | None, scale: Fraction, *, shifted: bool, depth: int) -> bool:
+        """Adds `op`, and whichever of its producers can come too; or changes nothing."""
+        mark = self._mark()
+        if self._may_join(op, way, scale, shifted) and self._join(op, way, scale, shifted, depth):
+            return True
+        self._undo(mark)
+        return False
 
-    def _widest_unit(self, chain: Chain) -> int:
-        split = [value for value, axis in chain.taken if axis is not None]
-        split += [value for value, how in chain.made.items() if isinstance(how, int)]
-        return max((value.nbytes for value in split), default=0) // chain.extent
+    def _may_join(self, op: Op, way: Way | None, scale: Fraction, shifted: bool) -> bool:
+        chain = self._chain
+        if way is not None and ((way.exact and shifted) or way.order * chain.totals.order < 0):
+            return False
+        if self._agenda.is_remade(op):
+            return way is None or way.fold is None
+        if way is None or op in chain.hoisted or op in chain.owned:
+            return False
+        # Its results are stored, so it must be about as long as the seed. The last piece takes up
+        # the difference.
+        excess = abs(way.length / scale - chain.extent)
+        is_near = excess * chain.totals.widest <= self._costs.negligible
+        return is_near and excess <= chain.extent // 4 and (op is chain.seed or not op.effectful)
 
-    def _neighbours(self, chain: Chain) -> Iterable[Op]:
-        """Operations that read a piece which the chain has in hand."""
-        values = [value for value, how in chain.made.items() if isinstance(how, int)]
-        values += [v for v, axis in chain.taken if axis is not None and self._is_large(v)]
-        for value in values:
-            for _, op in zip(range(_MOST_USERS), self._agenda.users[value], strict=False):
-                while op.glued:
-                    (op,) = self._agenda.users[op.outputs[0]]  # noqa: PLW2901
-                if op not in chain.members:
-                    yield op
-
-    def _shares(self, chain: Chain, grown: Chain) -> bool:
-        return any(
-            value in chain.made or (axis is not None and (value, axis) in chain.taken)
-            for op, way in grown.members.items()
-            if op not in chain.members
-            for value, axis in zip(op.inputs, way.inputs, strict=True)
-        )
-
-    def _joined(self, chain: Chain, op: Op, way: Way) -> Chain | None:
-        """The chain with `op` in it, and whichever of its producers can come too."""
-        if op in chain.hoisted or op in chain.members or len(chain.members) > _MOST_MEMBERS:
-            return None
-        chain = chain.copy()
-        split = [
-            (v, axis) for v, axis in zip(op.inputs, way.inputs, strict=True) if axis is not None
-        ]
-        split += [(value, way.output) for value in op.outputs if isinstance(way.output, int)]
-        for value, axis in split:
-            shards = value.type.shards(value.type.spec[axis])
-            # A process has only its own shards, so it cannot regroup them into pieces.
-            if value.literal is not None or (shards > 1 and not value.type.is_complete):
-                return None
-            chain.extent = math.gcd(chain.extent, value.shape[axis] // shards)
-        if split and chain.extent < 2:
-            return None
-        for position, (value, wanted) in enumerate(zip(op.inputs, way.inputs, strict=True)):
-            is_carry = position == 0 and way.output == CARRY
-            supplied = self._supplied(chain, value, wanted, is_carry=is_carry)
-            if supplied is None:
-                return None
-            chain = supplied
-        if op in chain.hoisted:
-            return None
-        chain.members[op] = way
-        chain.made.update(dict.fromkeys(op.outputs, way.output))
-        return chain
-
-    def _supplied(
-        self, chain: Chain, value: Value, axis: int | None, *, is_carry: bool
-    ) -> Chain | None:
-        if value.literal is not None:
-            return chain
-        if value in chain.made:
-            return chain if chain.made[value] == axis and not is_carry else None
-        maker = self._agenda.pending_producer(value)
-        if maker is not None:
-            ways = []
-            if axis is not None and (maker.glued or self._is_large(value)):
-                ways = [way for way in ways_of(maker) if way.output == axis]
-            elif maker.glued and not is_carry:
-                ways = [Way((None,) * len(maker.inputs), None)]
-            for way in ways if self._depth < _MOST_HOISTED else ():
-                self._depth += 1
-                joined = self._joined(chain, maker, way)
-                self._depth -= 1
-                if joined:
-                    return joined
-            if not self._hoist(chain, maker):
-                return None
-        if not is_carry:
-            chain.taken[value, axis] = None
-        return chain
-
-    _depth = 0
-
-    def _hoist(self, chain: Chain, op: Op) -> bool:
-        """Moves `op` and what it needs ahead of the loop, unless any of it needs the loop."""
-        stack, most = [op], len(chain.hoisted) + _MOST_HOISTED
-        while stack:
-            top = stack[-1]
-            if (
-                top in chain.members
-                or top.effectful
-                or top.step
-                or len(chain.hoisted) + len(stack) > most
-            ):
-                return False
-            makers = map(self._agenda.pending_producer, top.inputs)
-            waiting = next((m for m in makers if m is not None and m not in chain.hoisted), None)
-            if waiting is None:
-                chain.hoisted[stack.pop()] = None
+    def _join(self, op: Op, way: Way | None, scale: Fraction, shifted: bool, depth: int) -> bool:
+        chain, rigid, spread = self._chain, way is not None and way.exact, 0.0
+        reaches = way.inputs if way else (None,) * len(op.inputs)
+        # What is needed whole goes first: once an operation is a member it cannot be hoisted.
+        for at in sorted(range(len(reaches)), key=lambda at: reaches[at] is not None):
+            value, reach = op.inputs[at], reaches[at]
+            if way is not None and at in way.seeds:
+                made = Made() if self._hoist(value) else None
+            elif way is None or reach is None:
+                made = self._supply(value, None, scale, False, depth)
             else:
+                own = scale * reach.pace
+                made = self._supply(value, reach.axis, own, shifted or way.shifts, depth)
+                if made and way.shifts:
+                    made = made._replace(spread=made.spread + self._spread(value, reach))
+            if made is None or (made.spread > _MOST_SPREAD and op is not chain.seed):
+                return False
+            rigid, spread = rigid or made.rigid, max(spread, made.spread)
+        if op in chain.hoisted and not self._agenda.is_remade(op):
+            return False
+        chain.members[op, way] = scale
+        if way is None:
+            chain.made.update({(value, None): Made() for value in op.outputs})
+            return True
+        if not self._agenda.is_remade(op):
+            chain.owned[op] = way
+        for value, axis in zip(op.outputs, way.outputs, strict=True):
+            if axis is not None:
+                chain.made[value, axis] = Made(rigid, spread)
+                self._fresh.append((value, axis, scale))
+        return self._count(op, way, scale)
+
+    def _spread(self, value: Value, reach: Reach) -> float:
+        """A shift by a few elements widens the piece. One by many needs a second piece."""
+        maker = self._agenda.maker(value)
+        if maker is None:
+            return 0
+        halo = value.nbytes / value.shape[reach.axis] * float(abs(reach.offset) + reach.window - 1)
+        return min(halo / max(self._costs.large, 1), 1)
+
+    def _count(self, op: Op, way: Way, scale: Fraction) -> bool:
+        """Brings the totals up to date. Returns whether there can still be two pieces."""
+        chain, totals = self._chain, self._chain.totals
+        inputs = [(v, r) for v, r in zip(op.inputs, way.inputs, strict=True) if r]
+        outputs = list(zip(op.outputs, way.outputs, strict=True))
+        split = [(v, r.axis, scale * r.pace) for v, r in inputs]
+        split += [(v, axis, scale) for v, axis in outputs if axis is not None]
+        grain, widest = math.lcm(totals.grain, (scale / way.grain).denominator), totals.widest
+        for value, axis, each in split:
+            grain = math.lcm(grain, (each / value.type.shards(value.type.spec[axis])).denominator)
+            if not self._is_unstored(value):
+                widest = max(widest, value.nbytes / value.shape[axis] * float(each))
+        states = [value.nbytes for value, axis in outputs if axis is None]
+        halos = sum(v.nbytes * max(int(r.window - r.pace), 0) // v.shape[r.axis] for v, r in inputs)
+        inside = held_inside(op) if way.run is None else 0  # a turn's own needs, if split by turns
+        chain.totals = Totals(
+            totals.whole + sum(states) + int(halos),
+            max(totals.largest_state, max(states, default=0) + inside),
+            widest,
+            grain,
+            max(totals.least, math.ceil(way.least / scale)),
+            totals.order or way.order,
+        )
+        return 2 * chain.totals.smallest <= chain.extent
+
+    def _is_unstored(self, value: Value) -> bool:
+        maker = self._agenda.maker(value)
+        return maker is not None and maker.free
+
+    def _supply(
+        self, value: Value, axis: int | None, scale: Fraction, shifted: bool, depth: int
+    ) -> Made | None:
+        """Makes an operand available to each piece: from a member, or from before the loop."""
+        chain = self._chain
+        if (value, axis) in chain.taken or (value.literal is not None and axis is None):
+            return Made()
+        made, maker = chain.made.get((value, axis)), self._agenda.maker(value)
+        if made is not None and not (made.rigid and shifted):
+            return made
+        is_small = value.nbytes <= self._costs.negligible and not self._agenda.is_remade(maker)
+        if not (is_small and self._hoist(value)):
+            if made is None and maker and self._pull(maker, value, axis, scale, shifted, depth):
+                return chain.made[value, axis]
+            if not self._hoist(value):
+                return None
+        chain.taken[value, axis] = None
+        if axis is None:
+            chain.totals = chain.totals._replace(whole=chain.totals.whole + value.nbytes)
+        elif value.nbytes > self._costs.negligible:
+            self._fresh.append((value, axis, scale))
+        return Made()
+
+    def _pull(
+        self, op: Op, value: Value, axis: int | None, scale: Fraction, shifted: bool, depth: int
+    ) -> bool:
+        ways: list[Way | None] = [None] if op.free else []
+        if axis is not None:
+            at = op.outputs.index(value)
+            ways = [way for way in self._agenda.ways(op) if way.outputs[at] == axis]
+        return depth < _DEEPEST and any(
+            self._try(op, way, scale, shifted=shifted, depth=depth + 1) for way in ways
+        )
+
+    def _hoist(self, value: Value) -> bool:
+        """Moves what makes `value` ahead of the loop, unless any of that needs the loop."""
+        chain, agenda = self._chain, self._agenda
+        first = agenda.maker(value)
+        stack, found = [first] if first and first not in chain.hoisted else [], dict[Op, None]()
+        while stack:
+            op = stack[-1]
+            if op in chain.owned or op in self._blocked or op is chain.seed or op.effectful:
+                self._blocked.update(each for each in stack if each not in chain.owned)
+                return False
+            if len(found) + len(stack) > _MOST_HOISTED and not agenda.is_remade(op):
+                return False
+            makers = filter(None, map(agenda.maker, op.inputs))
+            if waiting := next(
+                (m for m in makers if m not in chain.hoisted and m not in found), None
+            ):
                 stack.append(waiting)
+            else:
+                found[stack.pop()] = None
+        chain.hoisted.update(found)
         return True
+
+    # A failed attempt is undone by dropping what each table gained since it began.
+
+    def _tables(self) -> list[dict]:  # type: ignore[type-arg]
+        chain = self._chain
+        return [chain.members, chain.owned, chain.made, chain.taken, chain.hoisted]
+
+    def _mark(self) -> tuple[list[int], int, Totals]:
+        return list(map(len, self._tables())), len(self._fresh), self._chain.totals
+
+    def _undo(self, mark: tuple[list[int], int, Totals]) -> None:
+        lengths, fresh, self._chain.totals = mark
+        for table, length in zip(self._tables(), lengths, strict=True):
+            while len(table) > length:
+                table.popitem()
+        del self._fresh[fresh:]

@@ -1,56 +1,80 @@
-"""Slices and row look-ups of a large array, as steps that move only what they select."""
+"""Slices, reshapes and row look-ups of a large array, as nodes that move only what they select."""
 
-import functools
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from accelbuf.planning.graph import Op, Value
-from accelbuf.planning.program import Select, Take
-from accelbuf.planning.splitting.pieces import spliced, stored
+from accelbuf.planning.nodes import ReshapeNode, SelectNode, TakeNode
+from accelbuf.planning.splicing import spliced, stored
+from accelbuf.planning.splitting.rules import RULES
+from accelbuf.planning.splitting.rules.indexing import MODES, as_int32
+
+VIEWS = frozenset({"dynamic_slice", "reshape", "rev", "slice", "squeeze"})
+SELECTIONS = frozenset({"dynamic_slice", "gather", "slice"})
 
 
-def selection(op: Op) -> list[Op] | None:
-    """The operation as a view, if it is a slice."""
-    if op.name not in ("slice", "dynamic_slice"):
+def can_look_up(op: Op) -> bool:
+    table = op.inputs[0].type
+    is_understood = RULES[op.name].params.issuperset(op.params)
+    return is_understood and table.sharding.is_fully_addressable and table.size > 0
+
+
+def view(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
+    """The operation as a view, if it is one."""
+    if op.name not in VIEWS or not can_look_up(op):
         return None
-    index = None
-    if op.name == "slice":
-        strides = op.params["strides"] or (1,) * len(op.outputs[0].shape)
-        index = tuple(map(slice, op.params["start_indices"], op.params["limit_indices"], strides))
     ops: list[Op] = []
-    inputs = stored(op.inputs, [value.type for value in op.inputs], ops)
-    return [*ops, replace(op, inputs=inputs, step=functools.partial(Select, index=index))]
+    inputs = tuple(stored(value, producer, ops) for value in op.inputs)
+    if op.name in ("reshape", "squeeze"):
+        if op.inputs[0].type.is_sharded or (op.name == "reshape" and op.params.get("dimensions")):
+            return None
+        return [*ops, ReshapeNode("view", inputs, op.outputs, source=op.source, origin=op)]
+    axes, index = range(len(op.outputs[0].shape)), None
+    if op.name == "slice":
+        strides = op.params["strides"] or [1 for _ in axes]
+        index = tuple(map(slice, op.params["start_indices"], op.params["limit_indices"], strides))
+    elif op.name == "rev":
+        index = tuple(slice(None, None, -1 if a in op.params["dimensions"] else 1) for a in axes)
+    return [*ops, SelectNode("view", inputs, op.outputs, source=op.source, origin=op, index=index)]
 
 
-def row_lookup(op: Op, maker: Op | None) -> list[Op] | None:
-    """The operation as a `Take`, if it gathers whole rows. `maker` is glued to its table."""
-    if op.name != "gather":
-        return None
+def takes_rows(op: Op) -> bool:
+    if op.name != "gather" or not can_look_up(op) or op.params["mode"] not in MODES:
+        return False
+    (table, indices), numbers = op.inputs, op.params["dimension_numbers"]
+    return bool(
+        (numbers.start_index_map, numbers.collapsed_slice_dims) == ((0,), (0,))
+        and not numbers.operand_batching_dims
+        and op.params["slice_sizes"][1:] == table.shape[1:]
+        and numbers.offset_dims == tuple(range(len(indices.shape) - 1, len(op.outputs[0].shape)))
+    )
+
+
+def row_lookup(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
+    """For a gather that `takes_rows`."""
     (table, indices), (output,) = op.inputs, op.outputs
-    numbers, batch = op.params["dimension_numbers"], len(indices.shape) - 1
-    if (
-        (numbers.start_index_map, numbers.collapsed_slice_dims) != ((0,), (0,))
-        or numbers.operand_batching_dims
-        or op.params["slice_sizes"][1:] != table.shape[1:]
-        or numbers.offset_dims != tuple(range(batch, len(output.shape)))
-    ):
-        return None
     # A cast or a decoding of the table is done to the rows instead.
-    rowwise = maker and maker.name in ("decode_blocks", "convert_element_type") and table.shape[1:]
-    source = maker.inputs[0] if maker and rowwise else table
-    rows = Value(source.type.shaped(indices.shape[:-1] + source.shape[1:], output.type.spec))
+    maker = producer.get(table)
+    is_cast = maker and maker.free and maker.name in ("decode_blocks", "convert_element_type")
+    cast = maker if is_cast and table.shape[1:] else None
+    source = cast.inputs[0] if cast else table
 
     def finish(found: Any, at: Any) -> list[Any]:
-        found = maker.apply([found])[0] if maker and rowwise else found
+        found = cast.apply([found])[0] if cast else found
         if op.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
             return [found]
-        at = at[..., 0] if at.dtype.itemsize >= 4 else at[..., 0].astype(np.int32)
-        exists = lax.broadcast_in_dim((at >= 0) & (at < table.shape[0]), found.shape, range(batch))
+        row = at[..., 0] if at.dtype.itemsize >= 4 else as_int32(at[..., 0])
+        exists = (row >= 0) & (row < table.shape[0])
+        exists = lax.broadcast_in_dim(exists, found.shape, range(row.ndim))
         return [lax.select(exists, found, jnp.full_like(found, op.params["fill_value"]))]
 
-    take = replace(op, inputs=[source, indices], outputs=[rows], step=Take)
-    return [take, *spliced(finish, [rows, indices], [output], op)]
+    ops: list[Op] = []
+    inputs = stored(source, producer, ops), stored(indices, producer, ops)
+    rows = Value(source.type.shaped(indices.shape[:-1] + source.shape[1:], output.type.spec))
+    after = spliced(finish, [rows, inputs[1]], [output], op)
+    if after[0].inputs == (rows,) and after[0].function and rows.type is output.type:
+        rows, after = output, []
+    return [*ops, TakeNode("take", inputs, (rows,), source=op.source, origin=op), *after]

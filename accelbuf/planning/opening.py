@@ -1,0 +1,80 @@
+"""Opens calls and wrappers, so that the later passes see the operations inside."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from accelbuf.compat import jaxprs
+from accelbuf.planning import primitives
+from accelbuf.planning.control import Scan, inner
+from accelbuf.planning.graph import Graph, Op, identity
+from accelbuf.planning.importing import trace
+from accelbuf.planning.splitting.ways import RULES
+
+
+def without_calls(graph: Graph) -> Graph:
+    """Calls matter to XLA, so they stay in a function that fits. They are opened to cut it."""
+    return graph.rewritten(_inside_call).pruned()
+
+
+def _inside_call(op: Op) -> Sequence[Op] | None:
+    if op.name == "jit" or op.name in primitives.CHECKPOINTS:
+        jaxpr = op.params["jaxpr"]
+    elif op.name == "cond" and op.params.get("branches_platforms"):
+        device = next(iter(op.base.device_set))
+        jaxpr = op.params["branches"][jaxprs.branch_for(device, op.params["branches_platforms"])]
+        op = replace(op, inputs=op.inputs[1:])
+    elif op.name == "scan" and not op.params["length"]:
+        return _no_turns(op)
+    else:
+        return None
+    again = op.recomputed or op.params.get("differentiated", False)
+    return _in_place_of(op, inner(op, jaxpr), recomputed=again)
+
+
+def _no_turns(op: Op) -> list[Op]:
+    scan = Scan.of(op)
+    empty = op.outputs[scan.carried :]
+    made = trace(lambda: [jaxprs.zeros(value.type.struct()) for value in empty], [], op)
+    return [*map(identity, scan.parts(op.inputs)[1], op.outputs), *made.inlined([], empty)]
+
+
+def unwrapped(op: Op) -> list[Op] | None:
+    """The operations that a primitive's own implementation comes to, if that is JAX code."""
+    is_known = op.name in RULES or op.name in primitives.LIMITS or jaxprs.is_sparse(op.primitive)
+    if op.primitive is None or op.effectful or is_known:
+        return None
+    if any(value.opaque for value in op.inputs + op.outputs):
+        return None
+    if op.name == "optimization_barrier" or (op.name == "device_put" and _moves_nothing(op)):
+        return list(map(identity, op.inputs, op.outputs))
+    if op.name == "device_put":
+        return None
+    # Any failure means only that the implementation needs real arrays, so is not JAX code.
+    with contextlib.suppress(Exception):
+        run = functools.partial(jaxprs.implementation, op.primitive, op.params)
+        graph = without_calls(trace(run, [value.type for value in op.inputs], op))
+        is_alike = _forms(graph.outputs) == _forms(op.outputs)
+        if is_alike and not any(_repeats(each, op) or each.effectful for each in graph.ops):
+            return _in_place_of(op, graph, recomputed=op.recomputed)
+    return None
+
+
+def _moves_nothing(op: Op) -> bool:
+    return all(device is None for device in op.params["devices"])
+
+
+def _repeats(found: Op, op: Op) -> bool:
+    """Whether the implementation only binds its primitive again, as a built-in one does."""
+    return found.primitive is op.primitive and found.params == op.params
+
+
+def _forms(values: Sequence[Any]) -> list[Any]:
+    return [(value.shape, value.dtype) for value in values]
+
+
+def _in_place_of(op: Op, graph: Graph, *, recomputed: bool) -> list[Op]:
+    ops = graph.inlined(op.inputs, op.outputs)
+    return [replace(each, recomputed=True) for each in ops] if recomputed else ops

@@ -1,0 +1,55 @@
+"""Finds a budget that is enough, without compiling the program that would run in it."""
+
+import math
+from collections.abc import Iterator
+
+from accelbuf.hardware import CPU
+from accelbuf.planning.control import graphs_in
+from accelbuf.planning.costs import Costs
+from accelbuf.planning.estimate import footprint, peak
+from accelbuf.planning.graph import Graph, Op, operands
+from accelbuf.planning.opening import unwrapped, without_calls
+from accelbuf.planning.planner import Measure
+from accelbuf.planning.primitives import LIMITS
+from accelbuf.planning.program import Cost
+from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
+from accelbuf.planning.splitting.rules import RULES, ways_of
+
+_MOST_SCRATCH = 16  # times its operands and results; no smaller operation is worth compiling
+
+
+def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
+    """A `Measure` that asks no compiler."""
+    inputs = sum(value.nbytes for value in graph.inputs)
+    return Cost(max(peak(graph.ops, graph.outputs) - inputs, 0), ())
+
+
+def alone(op: Op, measure: Measure) -> int:
+    """What the operation takes as a step by itself."""
+    if any(value.opaque for value in op.inputs + op.outputs):
+        return footprint(op, {})
+    graph = Graph(operands([op]), [op], op.outputs)
+    return sum(value.nbytes for value in graph.inputs) + measure(graph, ()).growth
+
+
+def enough_for(graph: Graph, budget: int, measure: Measure) -> int:
+    """`budget`, raised to hold the scratch memory of every operation that may have to run whole."""
+    for op in sorted(_stubborn(graph), key=lambda op: -footprint(op, {})):
+        if footprint(op, {}) * _MOST_SCRATCH > budget:
+            batch = math.prod(way.length for way in ways_of(op))
+            budget = max(budget, min(need := alone(op, measure), 2 * need // batch))
+    return budget
+
+
+def _stubborn(graph: Graph) -> Iterator[Op]:
+    for op in without_calls(graph).rewritten(unwrapped).ops:
+        for inner in graphs_in(op):
+            yield from _stubborn(inner)
+        has_rule = op.name in RULES and op.name not in LIMITS
+        if not has_rule and not (op.name in DECOMPOSITIONS and _can_shrink(op)):
+            yield op
+
+
+def _can_shrink(op: Op) -> bool:
+    """Whether it would be decomposed in a budget that is just too small for it."""
+    return DECOMPOSITIONS[op.name].choose(op, Costs(CPU, footprint(op, {}))) is not None

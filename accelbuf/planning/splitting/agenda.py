@@ -1,0 +1,80 @@
+"""The operations that the splitting pass has yet to place, and how they are connected."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from accelbuf.planning.graph import Graph, Op, Value, sources
+from accelbuf.planning.primitives import CONTROL
+from accelbuf.planning.splitting.rules import RULES, ways_of
+from accelbuf.planning.splitting.ways import Way
+
+
+class Agenda:
+    """A *deferred* operation is made anew by each loop that reads its result, as a free one is.
+
+    If something turns out to need that result stored, the operation is *forced* back.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.keep = set(graph.outputs)
+        self.producer: dict[Value, Op] = {}
+        self.pending: dict[Op, tuple[int, int]] = {}  # each one's place in the order
+        self.deferred: set[Op] = set()
+        self.forced: set[Op] = set()
+        self.users: defaultdict[Value, dict[Op, None]] = defaultdict(dict)
+        self._ways: dict[Op, list[Way]] = {}
+        self._count = itertools.count()
+        for position, op in enumerate(graph.ops):
+            self.add([op], position)
+
+    def add(self, ops: Iterable[Op], position: int) -> None:
+        for op in ops:
+            self.pending[op] = position, next(self._count)
+            self.producer.update(dict.fromkeys(op.outputs, op))
+            for value in op.inputs:
+                self.users[value][op] = None
+
+    def remove(self, op: Op) -> None:
+        del self.pending[op]
+        self._ways.pop(op, None)
+        for value in op.inputs:
+            self.users[value].pop(op, None)
+
+    def force(self, op: Op) -> None:
+        self.deferred.discard(op)
+        self.forced.add(op)
+
+    def ways(self, op: Op) -> list[Way]:
+        if op not in self._ways:
+            self._ways[op] = ways_of(op)
+        return self._ways[op]
+
+    def maker(self, value: Value) -> Op | None:
+        """What makes the value, unless that has been placed."""
+        op = self.producer.get(value)
+        return op if op in self.pending else None
+
+    def makers(self, op: Op) -> list[Op]:
+        """What has to be placed before `op`."""
+        return list(dict.fromkeys(filter(None, map(self.maker, sources(op, self.producer)))))
+
+    def is_remade(self, op: Op | None) -> bool:
+        return op is not None and (op.free or op in self.deferred)
+
+    def readers(self, value: Value) -> Iterator[Op]:
+        """What still needs the value, itself or through operations that are made anew."""
+        stack, seen = [value], set()
+        while stack:
+            for op in self.users[stack.pop()]:
+                if op not in seen:
+                    seen.add(op)
+                    if self.is_remade(op):
+                        stack += op.outputs
+                    else:
+                        yield op
+
+
+def is_repeatable(op: Op) -> bool:
+    """Whether running it again gives the same bits and does nothing else. Callbacks may not."""
+    return op.name in RULES and op.name not in CONTROL and not op.effectful

@@ -1,0 +1,200 @@
+"""Weighs the chains that could hold an operation: what each would store, and what it would cost."""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from accelbuf.planning.costs import Costs
+from accelbuf.planning.estimate import held_inside, peak
+from accelbuf.planning.graph import Op, Value, sources
+from accelbuf.planning.splitting.agenda import Agenda, is_repeatable
+from accelbuf.planning.splitting.chains import Chain, Grower
+from accelbuf.planning.splitting.ways import Reach
+
+_MOST_DEFERRED = 64  # operations behind one value
+_MOST_REREADS = 3  # later readers are likely to share a loop, so no more than these are counted
+
+
+@dataclass(frozen=True)
+class Choice:
+    chain: Chain
+    stored: list[tuple[Value, int]]  # written piece by piece
+    folded: list[Op]  # whose folds are needed
+    deferred: list[Op]  # cheaper to compute again, where they are read, than to store
+    fixed: int
+    pieces: float
+    seconds: float  # beyond the arithmetic itself
+    work: float  # the seconds that its operations would take to move if each ran by itself
+    is_coarse: bool  # whether even the smallest piece has to be split again
+
+    @property
+    def rate(self) -> float:
+        return self.seconds / self.work
+
+
+def choices(seed: Op, agenda: Agenda, costs: Costs, measured: int = 0) -> list[Choice]:
+    """`measured` is the compiler's figure for the seed, if the estimate proved low."""
+    found = []
+    for way in agenda.ways(seed):
+        # Either what is held whole stays resident, or it is uploaded again for every piece.
+        for most_fixed in (costs.budget - costs.segment, math.inf):
+            chain = Grower(agenda, costs, most_fixed).grow(seed, way)
+            found += [_weighed(chain, agenda, costs, measured)] if chain else []
+            if not (chain and chain.is_cut_short):
+                break
+    return found
+
+
+def _weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int) -> Choice:
+    needed = {
+        value
+        for op in chain.owned
+        for value in op.outputs
+        if value in agenda.keep or any(r not in chain.owned for r in agenda.readers(value))
+    }
+    deferred, later = _deferred(chain, needed, agenda, costs)
+    results = [
+        (op, value, axis)
+        for op, way in chain.owned.items()
+        for value, axis in zip(op.outputs, way.outputs, strict=True)
+        if value in needed and op not in deferred
+    ]
+    stored = [(value, axis) for _, value, axis in results if axis is not None]
+    wanted = {op for op, _, axis in results if axis is None}
+    folded = [op for op in chain.owned if op in wanted or op.effectful]
+    moved = [(value, axis) for value, axis in chain.taken if axis is not None] + stored
+
+    swept = _swept(chain)
+    nbytes = sum(swept[value] for value, _ in moved)
+    fixed, working = _needs(chain, needed, swept, measured)
+    is_dominant = any(v.nbytes > costs.dominant for v, axis in chain.taken if axis is None)
+    if is_dominant and not any(op.name == "gather" for op in chain.owned):
+        working = min(working, 4 * nbytes)  # that operand is split inside each piece
+    pieces = costs.pieces(fixed, working, nbytes)
+    by_turns = any(op.name == "scan" and way.run is None for op, way in chain.owned.items())
+    if by_turns and (costs.is_tight(fixed) or not moved):
+        pieces = chain.extent  # only with one turn to a piece can the body be cut
+    seconds = later + costs.turning(pieces, fixed)
+    seconds += sum(
+        costs.moving_pieces(v, axis, pieces) * swept[v] / max(v.nbytes, 1) for v, axis in moved
+    )
+    seconds += sum(costs.running(op) for op, _ in chain.members if op in agenda.deferred)
+    unstored = (value for value, _ in chain.taken if agenda.is_remade(agenda.maker(value)))
+    seconds += sum(costs.spilling(value.nbytes) for value in unstored)
+    is_coarse = pieces * chain.totals.smallest > 3 * chain.extent
+    work = sum(work_of(op, agenda, costs) for op in chain.owned)
+    seconds *= 2 if is_coarse else 1
+    return Choice(chain, stored, folded, deferred, fixed, pieces, seconds, work, is_coarse)
+
+
+def work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
+    """The seconds that an operation's arrays would take to move, if it ran by itself."""
+    nbytes = sum(value.nbytes for value in (*sources(op, agenda.producer), *op.outputs))
+    pieces, gathering = costs.pieces(0, nbytes, nbytes), []
+    for way in agenda.ways(op):
+        axes = [*(reach and reach.axis for reach in way.inputs), *way.outputs]
+        split = [
+            pair for pair in zip(op.inputs + op.outputs, axes, strict=True) if pair[1] is not None
+        ]
+        seconds = sum(
+            costs.moving_pieces(v, axis or 0, pieces) - costs.moving(v.nbytes) for v, axis in split
+        )
+        gathering.append(seconds)
+    return costs.moving(max(nbytes, 1)) + min(gathering, default=0)
+
+
+def _swept(chain: Chain) -> Counter[Value]:
+    """The bytes of each split value that the pieces cover: under a slice, not all of it."""
+    swept: Counter[Value] = Counter()
+    for (op, way), scale in chain.members.items():
+        if way is not None:
+            reaches = [
+                *way.inputs,
+                *(None if axis is None else Reach(axis) for axis in way.outputs),
+            ]
+            for value, reach in zip(op.inputs + op.outputs, reaches, strict=True):
+                if reach is not None:
+                    share = min(
+                        float(chain.extent * scale * reach.pace / value.shape[reach.axis]), 1
+                    )
+                    swept[value] = max(swept[value], int(value.nbytes * share))
+    return swept
+
+
+def _needs(
+    chain: Chain, needed: set[Value], swept: Counter[Value], measured: int
+) -> tuple[int, int]:
+    """What each piece needs whatever its size, and what one piece of everything would add."""
+    ops = list({op: None for op, _ in chain.members})
+    fixed, working = chain.totals.fixed, peak(ops, needed, swept.__getitem__)
+    working += max((held_inside(op) for op, way in chain.owned.items() if way.run), default=0)
+    # A cast or a decoding that feeds a product is built, although it is never stored.
+    cast = (op for op in ops if op.free and op.name in ("convert_element_type", "decode_blocks"))
+    working += max((swept[op.outputs[0]] for op in cast), default=0)
+    if chain.seed.name == "scan" and chain.owned[chain.seed].run is None:
+        fixed = max(fixed, measured - working)
+    return fixed, max(working, measured - fixed)
+
+
+def _deferred(
+    chain: Chain, needed: set[Value], agenda: Agenda, costs: Costs
+) -> tuple[list[Op], float]:
+    """The members to compute again rather than store, and the seconds that this will take."""
+    deferred: dict[Op, None] = {}
+    stored: set[Op] = set()
+    seconds = 0.0
+    for op in chain.owned:
+        if results := [value for value in op.outputs if value in needed]:
+            outside = (r for v in results for r in agenda.readers(v) if r not in chain.owned)
+            readers = list(itertools.islice(outside, _MOST_REREADS))
+            nbytes = sum(value.nbytes for value in results)
+            can_defer = nbytes > costs.segment and agenda.keep.isdisjoint(results)
+            can_defer = can_defer and all(_can_remake(reader, agenda) for reader in readers)
+            found = _remaking(op, chain, needed, stored, agenda, costs) if can_defer else None
+            if found and found[1] * len(readers) < costs.moving(nbytes) * (1 + len(readers)):
+                deferred.update(dict.fromkeys(found[0]))
+                seconds += found[1]
+            else:
+                stored.add(op)
+    return list(deferred), seconds
+
+
+def _can_remake(reader: Op, agenda: Agenda) -> bool:
+    """Whether a reader is likely to make its operands in a loop of its own."""
+    can_split = reader.name == "sort" or bool(agenda.ways(reader))  # a long sort starts with runs
+    return is_repeatable(reader) and reader.name != "gather" and can_split
+
+
+def _remaking(
+    op: Op, chain: Chain, needed: set[Value], stored: set[Op], agenda: Agenda, costs: Costs
+) -> tuple[list[Op], float] | None:
+    """The members that it takes to make the results of `op` again, and the seconds."""
+    cone, loaded, stack = {op: None}, set(), [op]
+    while stack:
+        top = stack.pop()
+        has_state = top in chain.owned and chain.owned[top].fold is not None
+        if (
+            has_state
+            or top in agenda.forced
+            or not is_repeatable(top)
+            or len(cone) > _MOST_DEFERRED
+        ):
+            return None
+        for value in sources(top, agenda.producer):
+            maker = agenda.maker(value)
+            if maker in stored and value not in needed:
+                return None
+            if (
+                maker is None
+                or maker in stored
+                or not (maker in chain.owned or maker in agenda.deferred)
+            ):
+                loaded.add(value)
+            elif maker not in cone:
+                cone[maker] = None
+                stack.append(maker)
+    if sum(value.nbytes for value in loaded if (value, None) in chain.taken) > costs.dominant:
+        return None
+    seconds = sum(map(costs.running, cone)) + costs.moving(sum(value.nbytes for value in loaded))
+    return [each for each in cone if each in chain.owned], seconds

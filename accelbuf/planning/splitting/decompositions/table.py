@@ -1,0 +1,37 @@
+"""The table of decompositions."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from accelbuf.planning.costs import Costs
+from accelbuf.planning.graph import Op
+from accelbuf.planning.splicing import Function, spliced
+
+Chooser = Callable[[Op, Costs], Function | None]
+"""Gives the function to run in place of an operation, or None if it has none for this one."""
+
+
+class Decomposition(NamedTuple):
+    choose: Chooser
+    params: frozenset[str]  # those that it understands
+
+
+DECOMPOSITIONS: dict[str, Decomposition] = {}
+
+
+def decomposition(*names: str, params: str = "") -> Callable[[Chooser], Chooser]:
+    def enter(choose: Chooser) -> Chooser:
+        DECOMPOSITIONS.update(
+            dict.fromkeys(names, Decomposition(choose, frozenset(params.split())))
+        )
+        return choose
+
+    return enter
+
+
+def decomposed(op: Op, costs: Costs) -> list[Op] | None:
+    found = DECOMPOSITIONS.get(op.name)
+    if found is None or not found.params.issuperset(op.params):
+        return None
+    function = found.choose(op, costs)
+    return None if function is None else spliced(function, op.inputs, op.outputs, op)

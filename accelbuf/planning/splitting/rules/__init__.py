@@ -1,0 +1,15 @@
+"""The splitting rules. Importing a file enters its rules in the table."""
+
+from accelbuf.planning.splitting.rules import (  # noqa: F401
+    batches,
+    control,
+    indexing,
+    products,
+    reductions,
+    shapes,
+    streaming,
+    windows,
+)
+from accelbuf.planning.splitting.ways import RULES, ways_of
+
+__all__ = ["RULES", "ways_of"]

@@ -1,0 +1,176 @@
+"""The splitting pass: replaces whatever does not fit by loops, views and smaller operations."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from operator import attrgetter
+
+from accelbuf.planning import primitives
+from accelbuf.planning.costs import Costs
+from accelbuf.planning.estimate import Lifetimes, footprint
+from accelbuf.planning.graph import Graph, Op, Value, sources, with_free
+from accelbuf.planning.nodes import Node, Unfit
+from accelbuf.planning.splicing import stored
+from accelbuf.planning.splitting import lookups
+from accelbuf.planning.splitting.agenda import Agenda
+from accelbuf.planning.splitting.branches import followed
+from accelbuf.planning.splitting.choices import Choice, choices, work_of
+from accelbuf.planning.splitting.decompositions import decomposed
+from accelbuf.planning.splitting.loops import loop_of
+
+
+def split(
+    graph: Graph, costs: Costs, *, in_piece: bool = False, measured: Mapping[Op, int] | None = None
+) -> Graph:
+    """An equal graph whose operations each fit, by the estimate or by the `measured` figure."""
+    return _Splitter(graph, costs, in_piece, measured or {}).run()
+
+
+class _Splitter:
+    def __init__(self, graph: Graph, costs: Costs, in_piece: bool, measured: Mapping[Op, int]):
+        self._graph, self._costs, self._in_piece, self._measured = graph, costs, in_piece, measured
+        self._agenda = Agenda(graph)
+        self._excess, self._crowded = _crowding(graph, costs)
+        self._tried: set[Op] = set()  # for a loop that only relieves crowding
+
+    def run(self) -> Graph:
+        agenda, placed = self._agenda, []
+        stack = list(reversed(self._graph.ops))
+        while stack:
+            op = stack[-1]
+            if op not in agenda.pending or agenda.is_remade(op):
+                stack.pop()
+            elif waiting := [maker for maker in agenda.makers(op) if maker not in agenda.deferred]:
+                stack += reversed(waiting)
+            elif (new := self._replacement(op)) is not None:
+                position, _ = agenda.pending[op]
+                if op not in agenda.deferred:
+                    agenda.remove(op)
+                agenda.add(new, position)
+                stack += reversed(new)
+            elif deferred := agenda.makers(op):
+                for maker in deferred:
+                    agenda.force(maker)
+            else:
+                agenda.remove(op)
+                placed.append(op)
+        ops = with_free(placed, agenda.producer)
+        return Graph(self._graph.inputs, ops, self._graph.outputs).pruned()
+
+    def _replacement(self, op: Op) -> list[Op] | None:
+        """What runs in place of `op`, or None if it can run as it is."""
+        agenda, costs = self._agenda, self._costs
+        if isinstance(op, Node):
+            return None
+        estimate = footprint(op, agenda.producer)
+        need = max(estimate, self._measured.get(op, 0))
+        if (lookup := self._plain_lookup(op, need)) is not None:
+            return lookup
+        if need <= costs.budget:
+            return self._by_choice(op) if agenda.makers(op) else self._for_crowding(op)
+        least = costs.least_to_split(estimate)
+        if costs.budget < least and op.name not in primitives.CONTROL and not self._in_piece:
+            raise Unfit(op, least, "it would take too many pieces")
+        best = min(choices(op, agenda, costs, self._measured.get(op, 0)), key=_rate, default=None)
+        has_table = lookups.takes_rows(op) and op.inputs[0].nbytes > costs.large
+        if has_table and (best is None or self._lookup_rate(op) < best.rate):
+            return lookups.row_lookup(op, agenda.producer)
+        held = math.inf if best is None else best.chain.seed_fixed  # by every piece
+        is_heavy = costs.is_tight(held) if op.name in primitives.CONTROL else held > costs.segment
+        if is_heavy and (smaller := decomposed(op, costs)) is not None:
+            return smaller
+        if op.name in ("cond", "while") and is_heavy:
+            return followed(op, agenda.producer)
+        if best is not None:
+            return self._loop(best)
+        return lookups.view(op, agenda.producer) or self._without_free(op, need)
+
+    def _plain_lookup(self, op: Op, need: int) -> list[Op] | None:
+        """A view or a look-up, where it is clear that nothing would move less."""
+        agenda, costs = self._agenda, self._costs
+        if not op.inputs or not op.outputs:
+            return None
+        table, result = op.inputs[0], op.outputs[0]
+        maker, is_at_hand = agenda.maker(table), self._is_at_hand(table)
+        if op.name not in lookups.SELECTIONS or result.nbytes * 2 > table.nbytes:
+            return lookups.view(op, agenda.producer) if need > costs.budget and is_at_hand else None
+        held = sources(maker, agenda.producer) if maker and maker.free else [table]
+        if sum(value.nbytes for value in held) <= costs.segment:
+            return None
+        if op.name == "slice" and not is_at_hand and (loop := self._by_choice(op)) is not None:
+            return loop  # which makes only that part of the table
+        if lookups.takes_rows(op):
+            return lookups.row_lookup(op, agenda.producer)
+        return lookups.view(op, agenda.producer)
+
+    def _is_at_hand(self, value: Value) -> bool:
+        """Whether it is stored, or is a view of what is."""
+        maker = self._agenda.maker(value)
+        return not maker or (
+            maker.free and maker.name in lookups.VIEWS and self._is_at_hand(maker.inputs[0])
+        )
+
+    def _lookup_rate(self, op: Op) -> float:
+        rows = op.inputs[1].type.size
+        return self._costs.moving_rows(op.outputs[0].nbytes, rows) / work_of(
+            op, self._agenda, self._costs
+        )
+
+    def _without_free(self, op: Op, need: int) -> list[Op]:
+        """The last resort: to store the operands that were to be made on the spot."""
+        ops: list[Op] = []
+        producer = self._agenda.producer
+        names = {v: stored(v, producer, ops) for v in op.inputs if v in producer}
+        if ops and footprint(op, {}) <= self._costs.budget:
+            return [*ops, op.reading(names)]
+        raise Unfit(op, need, *primitives.LIMITS.get(op.name, primitives.UNKNOWN_LIMIT))
+
+    def _by_choice(self, op: Op) -> list[Op] | None:
+        """For an operation that fits, but reads what was deferred."""
+        best = min(choices(op, self._agenda, self._costs), key=_rate, default=None)
+        return None if best is None or best.is_coarse else self._loop(best)
+
+    def _for_crowding(self, op: Op) -> list[Op] | None:
+        """A loop around operations that each fit, if it keeps their results from piling up."""
+        if op in self._tried or self._crowded.isdisjoint(op.outputs):
+            return None
+        found = choices(op, self._agenda, self._costs)
+        self._tried.update(member for choice in found for member in choice.chain.owned)
+        usable = [c for c in found if not (c.is_coarse or self._costs.is_tight(c.fixed))]
+        best = max(usable, key=self._gain, default=None)
+        return self._loop(best) if best and self._gain(best) > 0 else None
+
+    def _gain(self, choice: Choice) -> float:
+        leaving = {value for value, _ in choice.stored}
+        leaving.update(v for op in (*choice.folded, *choice.deferred) for v in op.outputs)
+        made = (value for op in choice.chain.owned for value in op.outputs)
+        spared = sum(v.nbytes for v in made if v in self._crowded and v not in leaving)
+        return self._costs.spilling(min(spared, self._excess)) - choice.seconds
+
+    def _loop(self, choice: Choice) -> list[Op]:
+        agenda = self._agenda
+        ops = loop_of(choice, agenda.producer)
+        agenda.deferred.update(choice.deferred)
+        for op in choice.chain.owned:
+            if op not in agenda.deferred and op is not choice.chain.seed:
+                agenda.remove(op)
+        return ops
+
+
+_rate = attrgetter("rate")
+
+
+def _crowding(graph: Graph, costs: Costs) -> tuple[int, set[Value]]:
+    """By how much the intermediate values overflow at worst, and those that wait through that."""
+    lifetimes, outputs = Lifetimes(graph.ops, graph.outputs), set(graph.outputs)
+    alive = lifetimes.alive(lambda value: value not in outputs)
+    room = costs.budget - costs.segment
+    overflows = [0, *itertools.accumulate(nbytes > room for nbytes in alive)]
+    made = {value: at for at, op in enumerate(lifetimes.ops) for value in op.outputs}
+    crowded = {
+        value
+        for at, op in enumerate(lifetimes.ops)
+        for value in lifetimes.reads[op]
+        if value in made and overflows[at] > overflows[made[value] + 1]
+    }
+    return max(alive, default=0) - room, crowded

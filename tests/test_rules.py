@@ -1,0 +1,129 @@
+"""Every way of every splitting rule gives pieces that together equal the whole."""
+
+import contextlib
+import gc
+import itertools
+import os
+import zlib
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from generators import GENERATORS, Draw
+from jax.extend.core import Primitive
+
+from accelbuf.hardware import CPU
+from accelbuf.planning import importing, primitives
+from accelbuf.planning.costs import Costs
+from accelbuf.planning.graph import Graph, operands, read
+from accelbuf.planning.simplifying import with_known_starts
+from accelbuf.planning.splitting.agenda import Agenda
+from accelbuf.planning.splitting.choices import choices
+from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
+from accelbuf.planning.splitting.loops import loop_of
+from accelbuf.planning.splitting.rules import RULES, ways_of
+from accelbuf.planning.streaming import streamed
+from cutting import graph_for, interpret
+from support import assert_close, host, run_python
+
+ROUNDS = 25 if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else 1
+QUICK = {"xla_backend_optimization_level": 0}  # to compile
+AMPLE = Costs(CPU, 2**40)
+RICH = ("gather", "scatter", "scatter-add", "conv_general_dilated", "scan", "while", "dot_general")
+
+
+def installed():
+    return {item.name for item in gc.get_objects() if isinstance(item, Primitive)}
+
+
+def cases(name):
+    """Graphs, their arguments, and an operation of that name in each that has ways."""
+    draw, failures = Draw(zlib.crc32(name.encode())), 0
+    while failures < 200:
+        graph = Graph([], [], [])
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError, ZeroDivisionError):
+            function, *args = GENERATORS[name](draw)
+            jax.jit(function).lower(*args)
+            graph = with_known_starts(graph_for(function, *args))
+        graph = (
+            streamed(graph, Costs(CPU, 0))
+            if RULES[name].ways.__module__.endswith("streaming")
+            else graph
+        )
+        found = [op for op in graph.ops if op.name == name and ways_of(op)]
+        failures = 0 if found else failures + 1
+        if found:
+            yield function, graph, args, draw.pick(found), draw
+
+
+def in_pieces(op, draw):
+    """For each way, a graph that runs only `op` as a loop, with pieces of any size."""
+    alone = Graph(operands([op]), [op], op.outputs)
+    agenda = Agenda(alone)
+    for choice in choices(op, agenda, AMPLE):
+        uneven = replace(choice, pieces=draw.pick([1.5, 2, 2.4, 3.3]))
+        yield Graph(alone.inputs, loop_of(uneven, agenda.producer), alone.outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(RULES))
+def test_pieces_equal_the_whole(name):
+    own = name in ("identity", "shifted_sum", "shifted_dot", "centred_squares")
+    if not own and name not in installed():
+        pytest.skip("this JAX has no such primitive")
+    count = ROUNDS * (1 if name in primitives.ELEMENTWISE else 8 if name in RICH else 3)
+    ran = 0
+    for function, graph, args, op, draw in itertools.islice(cases(name), count):
+        loops = list(in_pieces(op, draw))
+
+        def both(*args, graph=graph, op=op, loops=loops):
+            known = dict(zip(graph.inputs, args, strict=True))
+            for each in graph.ops:
+                known.update(zip(each.outputs, each.apply(read(known, each.inputs)), strict=True))
+            pieces = [interpret(loop, *read(known, loop.inputs)) for loop in loops]
+            return read(known, op.outputs), pieces, read(known, graph.outputs)
+
+        whole, pieces, results = jax.jit(both, compiler_options=QUICK)(*args)
+        if own:
+            assert_close(results, jax.tree.leaves(jax.jit(function)(*args)), 1e-3)
+        for found in pieces:
+            is_narrow = any(value.dtype == jnp.bfloat16 for value in op.inputs + op.outputs)
+            pair = host((found, whole))
+            pair = jax.tree.map(np.zeros_like, pair) if name == "empty" else pair  # arbitrary
+            assert_close(*pair, 2**-6 if is_narrow else 1e-4)
+        ran += len(loops)
+    assert ran > 0
+
+
+def test_every_rule_has_a_generator():
+    assert sorted(set(RULES) - set(GENERATORS)) == []
+
+
+def test_every_primitive_of_this_jax_is_classified():
+    script = """
+        import gc, jax, jax.scipy.linalg, jax.scipy.special, jax.experimental.sparse
+        from jax.extend.core import Primitive
+        print(*{item.name for item in gc.get_objects() if isinstance(item, Primitive)})
+    """
+    kinds = RULES, DECOMPOSITIONS, primitives.LIMITS, primitives.WRAPPERS, primitives.CHECKPOINTS
+    assert sorted(set(run_python(script).split()).difference(*kinds, importing.CALLS)) == []
+
+
+def test_a_parameter_that_a_rule_does_not_know_means_no_split():
+    (op,) = graph_for(jnp.negative, np.ones(8)).ops
+    assert ways_of(op) and not ways_of(replace(op, params={"rounding": "stochastic"}))
+
+
+def test_another_librarys_primitive_does_not_get_the_rule_of_its_namesake():
+    namesake = Primitive("neg")
+    namesake.def_abstract_eval(lambda x: x)
+    assert not ways_of(*graph_for(namesake.bind, np.ones(8)).ops)
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_only_default_keys_are_independent(impl):
+    keys = jax.random.split(jax.random.key(0, impl=impl), 8)
+    graph = graph_for(jax.vmap(lambda key: jax.random.bits(jax.random.fold_in(key, 1), (4,))), keys)
+    assert not any(ways_of(op) for op in graph.ops if op.name in ("random_bits", "random_fold_in"))
