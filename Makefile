@@ -49,7 +49,8 @@ test-tpu: .venv-tpu-oldest/ready .venv-tpu-newest/ready
 	done
 
 soak: .venv/test
-	HYPOTHESIS_PROFILE=soak .venv/bin/python $(PYTEST) tests/test_model.py tests/test_views.py tests/test_files.py
+	HYPOTHESIS_PROFILE=soak .venv/bin/python $(PYTEST) tests/test_model.py tests/test_views.py \
+		tests/test_files.py tests/test_rules.py tests/test_programs.py
 
 bench: .venv/examples .venv/plot
 	.venv/bin/python -m benchmarks $(ARGS)

@@ -107,8 +107,8 @@ class CutCall:
             layout = buffer._layout and raw_layout(buffer, trace.windows.get(at))
             places.append(Place(buffer._storage, layout))
         for value in [leaves[at] for at in trace.plain] + trace.constants:
-            type, fixed = self._programs.inputs[len(places)], trace.graph.inputs[len(places)].fixed
-            places.append(Place(_stand_in(memory, value, type, cleanup, fixed=fixed)))
+            type = self._programs.inputs[len(places)]
+            places.append(Place(_stand_in(memory, value, type, cleanup)))
         return places
 
     def _room(
@@ -134,16 +134,10 @@ class CutCall:
 
 
 def _stand_in(
-    memory: Memory, value: Any, type: TensorType, cleanup: contextlib.ExitStack, *, fixed: bool
+    memory: Memory, value: Any, type: TensorType, cleanup: contextlib.ExitStack
 ) -> Storage:
-    """A storage for the length of a call, over a caller's array. A `fixed` one stays resident."""
+    """A storage for the length of a call, over a caller's array."""
     raw = value if isinstance(value, Medium) else intake.raw_array(value, "An argument")[0]
-    name = "a closed-over array" if fixed else None
-    if fixed and placing.can_borrow(raw, type):
-        storage = placing.borrow(memory, type, raw, name)  # type: ignore[arg-type]
-    else:
-        storage = placing.register(memory, type, name, lent(raw))
+    storage = placing.register(memory, type, None, lent(raw))
     cleanup.callback(placing.release, storage)
-    if fixed:
-        cleanup.callback(placing.unpin, storage, placing.pin(storage))
     return storage
