@@ -1,5 +1,6 @@
 """Element types, and JAX's rules for narrowing to them."""
 
+import contextlib
 import enum
 from typing import Any, TypeAlias
 
@@ -16,7 +17,11 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class TPUDataType(enum.Enum):
-    """A JAX element type. Members work wherever a dtype does, in NumPy and JAX too."""
+    """A JAX element type. Members work wherever a dtype does, in NumPy and JAX too.
+
+    >>> np.zeros(2, ab.TPUDataType.BFLOAT16).dtype.name
+    'bfloat16'
+    """
 
     BOOL = "bool"
     INT1 = "int1"
@@ -122,3 +127,13 @@ def narrow(values: HostArray, dtype: np.dtype[Any], what: str) -> HostArray:
         f"{what} holds {culprit}, which does not fit {dtype}. Use a wider type (64-bit types "
         "need jax.config.update('jax_enable_x64', True)), or cast it yourself."
     )
+
+
+def narrow_into(out: HostArray, values: HostArray, what: str) -> None:
+    """`narrow`, into an array of the same shape."""
+    if out.dtype.char in "fd" and values.dtype.char in "fd":
+        # The processor flags an overflow, which saves two passes in search of one.
+        with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+            np.copyto(out, values)
+            return
+    np.copyto(out, narrow(values, out.dtype, what))

@@ -14,12 +14,12 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from accelbuf.buffers import intake
+from accelbuf.buffers import array_likes, intake
 from accelbuf.buffers.buffer import TPUTensorBuffer, tier_named
 from accelbuf.buffers.scope import Scope
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
-from accelbuf.dtypes import HostArray, canonical
+from accelbuf.dtypes import HostArray, Shape, canonical
 from accelbuf.errors import OutOfBudgetError, UsageError
 from accelbuf.hardware import Hardware, hardware_for
 from accelbuf.layout.element import Element
@@ -52,6 +52,10 @@ class MemoryPool(Tabular):
     the device has free, and `host_budget=0` spills straight to disk. `device` is the default
     placement. `hardware` is the machine to plan for, by default the device's own kind; on a CPU, an
     accelerator's is a rehearsal. A pool is thread-safe, and a context manager that closes it.
+
+    >>> with ab.MemoryPool("200MiB", host_budget="1GiB") as pool:
+    ...     ab.jit(jnp.sum)(pool.put(np.ones(4))).item()
+    4.0
     """
 
     def __init__(
@@ -116,6 +120,10 @@ class MemoryPool(Tabular):
         `device` is a device, a sharding, or a tree of them. With `donate`, JAX arrays are taken
         over without a copy, and are deleted once every leaf is in. This pool's own buffers, and
         leaves that are not arrays, stay as they are.
+
+        >>> pool = ab.MemoryPool("1MiB")
+        >>> pool.put({"w": np.ones((2, 3))}, residency="host")
+        {'w': <TPUTensorBuffer 'w' float32[2,3], 24 B, host>}
         """
         tier = tier_named(residency)
         self._check_usable("put")
@@ -129,6 +137,7 @@ class MemoryPool(Tabular):
                 places = per_leaf(device, tree, "device")
                 for at, place in enumerate(counted(places, "Putting arrays")):
                     leaf, label = leaves[at], dotted(paths[at][0], name) or None
+                    array_likes.check_not_table(leaf, f"Leaf {label!r}" if label else "The value")
                     if intake.is_foreign_array(leaf) and getattr(leaf, "_pool", None) is not self:
                         given = donate and isinstance(leaf, jax.Array) and id(leaf) not in donors
                         made[at] = self._store(leaf, label, place, tier, borrow=given)
@@ -143,19 +152,34 @@ class MemoryPool(Tabular):
     def _store(
         self, leaf: Any, name: str | None, place: Any, tier: Residency, *, borrow: bool
     ) -> Storage:
-        raw: HostArray | jax.Array
         if isinstance(leaf, TPUTensorBuffer):
-            raw = reading.to_host(leaf._use(), leaf._raw)
-            shape, element, name = leaf.shape, leaf._storage.type.element, name or leaf.name
-        else:
-            raw, shape, element = intake.raw_array(leaf, f"Array {name!r}" if name else "The array")
+            name = name or leaf.name
+        shape, element, source = self._source(leaf, name, tier)
         own = getattr(leaf, "sharding", None)
         if place is None and isinstance(own, NamedSharding):
             place = own
         type = self._type(shape, element, place, tier, name)
-        if borrow and tier is Residency.DEVICE and placing.can_borrow(raw, type):
-            return placing.borrow(self._memory, type, raw, name)  # type: ignore[arg-type]
-        return placing.create(self._memory, type, Source.of(raw), tier, name)
+        if borrow and tier is Residency.DEVICE and placing.can_borrow(source.array, type):
+            return placing.borrow(self._memory, type, source.array, name)  # type: ignore[arg-type]
+        return placing.create(self._memory, type, source, tier, name)
+
+    def _source(
+        self, leaf: Any, name: str | None, tier: Residency
+    ) -> tuple[Shape, Element, Source]:
+        what = f"Array {name!r}" if name else "The array"
+        if isinstance(leaf, TPUTensorBuffer):
+            storage, layout = leaf._use(), leaf._raw
+            # Reading may wait for room in the other pool, which no upload here may wait for.
+            if tier is Residency.DEVICE and leaf.size_bytes <= self.budget * len(jax.devices()):
+                source = Source.of(reading.to_host(storage, layout))
+            else:
+                source = Source(reading.in_chunks(storage, layout))
+            return leaf.shape, storage.type.element, source
+        if array_likes.is_read_in_parts(leaf):
+            values = array_likes.sliced(leaf, what, most_kept=self.host_budget // 2)
+            return values.shape, Element(values.dtype), Source.reading(values, values.whole)
+        raw, shape, element = intake.raw_array(leaf, what)
+        return shape, element, Source.of(raw)
 
     def zeros(
         self,
@@ -166,7 +190,12 @@ class MemoryPool(Tabular):
         device: Any = None,
         residency: str = "device",
     ) -> TPUTensorBuffer:
-        """A buffer of zeros, made where it is to live."""
+        """A buffer of zeros, made where it is to live.
+
+        >>> pool = ab.MemoryPool("1MiB")
+        >>> pool.zeros((1024, 1024), residency="disk")
+        <TPUTensorBuffer float32[1024,1024], 4 MiB, disk>
+        """
         return self.full(shape, 0, dtype, name=name, device=device, residency=residency)
 
     def full(
@@ -179,9 +208,22 @@ class MemoryPool(Tabular):
         device: Any = None,
         residency: str = "device",
     ) -> TPUTensorBuffer:
-        """A buffer of `value`, made where it is to live. Off the device it may be of any size."""
+        """A buffer of `value`, made where it is to live. Off the device it may be of any size.
+
+        >>> pool = ab.MemoryPool("1MiB")
+        >>> pool.full(3, 7, "int8").to_host()
+        array([7, 7, 7], dtype=int8)
+        """
         tier, shape = tier_named(residency), checked_shape(shape)
         self._check_usable("full")
+        if array_likes.is_read_in_parts(value):
+            dtype = None if dtype is None else canonical(dtype)
+            values = array_likes.sliced(value, "The fill value", dtype=dtype)
+            layout = Layout.dense(intake.fitted(values.shape, shape)).broadcast(shape)
+            type = self._type(shape, Element(values.dtype), device, tier, name)
+            with deferred:
+                source = Source.reading(values, layout)
+                return TPUTensorBuffer(self, placing.create(self._memory, type, source, tier, name))
         element = Element(canonical(np.asarray(value).dtype if dtype is None else dtype))
         fill = np.array(intake.assigned(value, element, "The fill value"))
         fill = fill.reshape(intake.fitted(fill.shape, shape))
@@ -198,11 +240,24 @@ class MemoryPool(Tabular):
             return TPUTensorBuffer(self, placing.create(self._memory, type, source, tier, name))
 
     def scope(self) -> Scope:
-        """A context manager that frees the buffers made inside, but for `scope.keep(tree)`."""
+        """A context manager that frees the buffers made inside, but for `scope.keep(tree)`.
+
+        >>> pool = ab.MemoryPool("1MiB")
+        >>> with pool.scope() as scope:
+        ...     scratch, kept = pool.zeros(4), scope.keep(pool.zeros(4))
+        >>> scratch.residency == "freed", kept.residency == "freed"
+        (True, False)
+        """
         return Scope(self._memory)
 
     def stats(self, device: Device | None = None) -> Stats:
-        """The pool's figures now. Device figures are of the fullest device unless one is named."""
+        """The pool's figures now. Device figures are of the fullest device unless one is named.
+
+        >>> pool = ab.MemoryPool("1MiB")
+        >>> buffer = pool.put(np.ones(256, np.float32))
+        >>> pool.stats().bytes_to_device
+        1024
+        """
         memory = self._memory
         if device is not None and not isinstance(device, jax.Device):
             raise UsageError(f"{device!r} is not a device. Give one of jax.devices().")
@@ -232,7 +287,13 @@ class MemoryPool(Tabular):
             self._memory.reset_figures()
 
     def timeline(self) -> Timeline:
-        """Memory in each tier, and transfers, over time. Holds the latest 20,000 events."""
+        """Memory in each tier, and transfers, over time. Holds the latest 20,000 events.
+
+        >>> pool = ab.MemoryPool("1MiB")
+        >>> buffer = pool.put(np.ones(256, np.float32))
+        >>> pool.timeline().events[0].kind
+        'upload'
+        """
         with self._memory:
             return Timeline(self.budget, tuple(map(Event._make, self._memory.events)))
 

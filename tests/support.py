@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import tracemalloc
 import weakref
 from pathlib import Path
 
@@ -151,3 +152,15 @@ def in_threads(count, work):
         assert not thread.is_alive(), "deadlock"
     if errors:
         raise errors[0]
+
+
+@contextlib.contextmanager
+def ram_within(nbytes):
+    """Fails if Python and NumPy allocate more than `nbytes` at any one time in the block."""
+    tracemalloc.start()
+    try:
+        yield
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak <= nbytes, f"took {peak / MiB:.0f} MiB"

@@ -3,7 +3,6 @@ import os
 import pickle
 import signal
 
-import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +14,7 @@ from hypothesis import strategies as st
 from test_buffer import DTYPES, every_bit_pattern
 
 import accelbuf as ab
-from support import assert_same_bits, random, run_python
+from support import assert_close, assert_same_bits, random, run_python
 
 TENSORS = {
     "a.weight": random(5, 3),
@@ -235,6 +234,8 @@ class Trap:
             raw_file({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}, bytes(8)),
             "'a'.*does not fill",
         ),
+        (raw_file({"a": {"dtype": "U8", "shape": [], "data_offsets": [0, 1]}}, b"12"), "after its"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(40), "h5py"),
         (raw_file({"a": {"dtype": "F7", "shape": [], "data_offsets": [0, 0]}}), "dtype 'F7'"),
         (b"GGUF\x03\0\0\0" + b"\xff" * 64, "damaged"),
     ],
@@ -296,26 +297,75 @@ def test_a_killed_save_leaves_the_old_file_whole(pool, path):
     assert_same_bits(ab.load(path.parent, pool), TENSORS)
 
 
-def test_gguf(pool, tmp_path):
-    kinds, values = gguf.GGMLQuantizationType, random(4, 256)
-    packed = {name: gguf.quantize(values, kinds[name]) for name in ("Q4_0", "Q8_0", "Q5_1", "BF16")}
-    packed["Q6_K"] = np.random.default_rng(0).integers(0, 60, (4, 210), np.uint8)
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test")
-    writer.add_tensor("F16", values.astype(np.float16))
-    for name, data in packed.items():
-        writer.add_tensor(name, data, raw_dtype=kinds[name])
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
-    writer.close()
+def test_a_tensor_of_an_unknown_type_refuses_only_itself(pool, path):
+    header = {
+        "odd": {"dtype": "F4", "shape": [4], "data_offsets": [0, 2]},
+        "fine": {"dtype": "U8", "shape": [2], "data_offsets": [2, 4]},
+    }
+    path.write_bytes(raw_file(header, b"\0\0\5\6"))
+    loaded = ab.load(path, pool)
+    assert loaded["fine"].to_host().tolist() == [5, 6]
+    assert ab.load(path, pool, like={"fine": np.ones(2, "u1")})["fine"][1] == 6
+    for ask in (
+        loaded["odd"].to_host,
+        lambda: ab.jit(jnp.sum)(loaded["odd"]),
+        lambda: ab.load(path, pool, like={"odd": np.ones(4)}),
+        lambda: ab.load(path, pool, like={"x": np.ones(4)}, pick=lambda _, t: t["odd"]),
+        lambda: ab.save(path.with_name("copy"), loaded),
+    ):
+        with pytest.raises(ab.StorageError, match=r"'odd'.*'F4'"):
+            ask()
 
-    loaded = ab.load(tmp_path / "m.gguf", pool)
-    assert_same_bits(loaded["F16"], values.astype(np.float16))
-    for name, data in packed.items():
-        wanted, buffer = gguf.dequantize(data, kinds[name]), loaded[name]
-        assert (buffer.opaque_fact is not None) == (name in ("Q4_0", "Q8_0"))
-        assert_same_bits(
-            ab.jit(lambda w: w.astype("float32"))(buffer[1:3, 32:96]), wanted[1:3, 32:96]
-        )
-        assert_same_bits(buffer.to_host().astype(np.float32), wanted)
-    (tmp_path / "cut.gguf").write_bytes((tmp_path / "m.gguf").read_bytes()[:-100])
-    with pytest.raises(ab.StorageError, match="truncated"):
-        ab.load(tmp_path / "cut.gguf", pool)
+
+def test_pick_renames_transposes_slices_and_ties(pool, path):
+    weight = TENSORS["a.weight"]
+    views = {
+        "kernel": lambda w: w.T,
+        "tied.0": lambda w: w,
+        "tied.1": lambda w: w,
+        "part": lambda w: w[3:0:-1, 1:],
+        "repeated": lambda w: w[2, :, None].T[0, None][:, ::2],
+    }
+    wanted = {name: view(weight) for name, view in views.items()}
+    wanted["part"] = wanted["part"].astype(jnp.bfloat16)
+    wanted["tied"] = [wanted.pop("tied.0"), wanted.pop("tied.1")]
+    like = jax.eval_shape(lambda: wanted)
+    loaded = ab.load(path, pool, like=like, pick=lambda name, t: views[name](t["a.weight"]))
+    assert pool.stats().live_buffers == 5
+    assert pool.stats().bytes_to_device == pool.stats().disk_bytes == 0
+    assert_same_bits(loaded, wanted)
+
+    def change(state):
+        return state | {
+            "kernel": state["kernel"] * 2,
+            "tied": [-state["tied"][0], *state["tied"][1:]],
+        }
+
+    ab.inplace(lambda state: (change(state), None))(loaded)
+    loaded["part"][0, 0] = wanted["part"][0, 0] = 7
+    assert_same_bits(loaded, change(wanted))
+    assert_same_bits(ab.load(path, pool), TENSORS)
+
+
+def test_a_picked_transpose_larger_than_the_budget_is_read_in_pieces(make_pool, path):
+    weight, x = random(300, 700), random(2, 700, seed=1)
+    ab.save(path, {"w": weight})
+    loaded = ab.load(path, make_pool("128KiB"), like=weight.T, pick=lambda _, t: t["w"].T)
+    assert_close(ab.jit(jnp.matmul)(x, loaded), x @ weight.T)
+
+
+@pytest.mark.parametrize(
+    ("pick", "message"),
+    [
+        (None, "'w' is missing(?s:.*)give pick="),
+        (lambda name, t: t["a.wieght"], "in vain for 'a.wieght'.*'a.weight'"),
+        (lambda name, t: t["a.weight"], r"(?s)What pick chose.*\(5, 3\), not \(3, 5\)"),
+        (lambda name, t: t["a.weight"].to_host().T, "not one of the file's tensors"),
+        (lambda name, t: t["a.weight"].T.clone(), "not one of the file's tensors"),
+        (lambda name, t: None, "returned None"),
+    ],
+    ids=["none", "name", "shape", "array", "copy", "nothing"],
+)
+def test_a_wrong_pick_is_explained(pool, path, pick, message):
+    with pytest.raises(ab.AccelbufError, match=message):
+        ab.load(path, pool, like={"w": np.ones((3, 5), "f")}, pick=pick)

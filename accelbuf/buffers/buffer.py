@@ -5,26 +5,30 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterator
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import jax
 import numpy as np
 
-from accelbuf.buffers import intake
+from accelbuf.buffers import array_likes, intake
 from accelbuf.buffers.handle import Handle
 from accelbuf.compat import jaxprs
 from accelbuf.dtypes import HostArray, Shape, TPUDataType
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, StateError, UsageError
 from accelbuf.layout.blocks import BlockQuantFact
+from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout, integers
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device.admission import check_usable
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
+from accelbuf.memory.tiers.media import CHUNK, Source
 from accelbuf.render.table import Table
 from accelbuf.sizes import format_size
-from accelbuf.tensor_type import TensorType, placement
+from accelbuf.tensor_type import Box, TensorType, placement, spread, tensor_type
 from accelbuf.trees import call_site
+
+Target = TypeVar("Target")
 
 TRANSFORMED = (
     "JAX's transformations cannot see through buffers. Put them inside: write "
@@ -34,7 +38,12 @@ TRANSFORMED = (
 
 @runtime_checkable
 class OwnedDeviceTensor(Protocol):
-    """What buffers, views, quantised buffers and cached tensors have in common."""
+    """What buffers, views, quantised buffers and cached tensors have in common.
+
+    >>> pool = ab.MemoryPool("1MiB")
+    >>> isinstance(pool.zeros(3)[1:], ab.OwnedDeviceTensor)
+    True
+    """
 
     @property
     def datum_type(self) -> TPUDataType: ...
@@ -55,16 +64,45 @@ class OwnedDeviceTensor(Protocol):
 
 
 class TPUTensorBuffer(Handle):
-    """An array in a pool, or a view of one. It is a pytree leaf, and `ab.jit` computes on it."""
+    """An array in a pool, or a view of one. It is a pytree leaf, and `ab.jit` computes on it.
+
+    >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6).reshape(2, 3))
+    >>> buffer[0] = 9
+    >>> ab.jit(jnp.sum)(buffer[:, 1]).item()
+    13
+    """
 
     __slots__ = ()
 
     # Reading.
 
-    def to_host(self) -> HostArray:
-        """A new NumPy array of the values. Waits for them, and moves nothing between tiers."""
-        storage = self._use()
-        return storage.type.element.decode_on_host(reading.to_host(storage, self._raw))
+    @overload
+    def to_host(self, *, out: None = None) -> HostArray: ...
+    @overload
+    def to_host(self, *, out: Target) -> Target: ...
+    def to_host(self, *, out: Any = None) -> Any:
+        """A new NumPy array of the values. Waits for them, and moves nothing between tiers.
+
+        With `out`, they are written into that array or array-like instead, a few megabytes at a
+        time, and it is returned.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(3))
+        >>> buffer.to_host()
+        array([0, 1, 2], dtype=int32)
+        >>> buffer.to_host(out=np.lib.format.open_memmap("out.npy", "w+", "float64", (3,)))
+        memmap([0., 1., 2.])
+        """
+        storage, raw = self._use(), self._raw
+        element = storage.type.element
+        if out is None:
+            return element.decode_on_host(reading.to_host(storage, raw))
+
+        def read(box: Box) -> HostArray:
+            return reading.to_host(storage, raw.indexed(box))
+
+        shape = raw.shape if element.is_key else self.shape
+        array_likes.write_into(out, shape, lambda box: element.read_decoded(box, read))
+        return out
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -72,7 +110,12 @@ class TPUTensorBuffer(Handle):
         return np.asarray(self.to_host(), dtype)
 
     def device_buffer(self) -> jax.Array:
-        """A copy that is the caller's own: inside the budget while it is made, then outside."""
+        """A copy that is the caller's own: inside the budget while it is made, then outside.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> buffer[:3].device_buffer()
+        Array([0, 1, 2], dtype=int32)
+        """
         storage = self._use()
         if self._layout:
             reading.check_complete(storage)
@@ -97,7 +140,12 @@ class TPUTensorBuffer(Handle):
         raise AttributeError("__jax_array__")
 
     def get_bytes_slice(self, offset: int, length: int) -> bytes:
-        """Bytes of the storage, little-endian, whatever the view. Only that range moves."""
+        """Bytes of the storage, little-endian, whatever the view. Only that range moves.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> buffer.get_bytes_slice(4, 2).hex()
+        '0100'
+        """
         storage = self._use()
         start, length = integers((offset, length), "A byte range")
         if start < 0 or length < 0 or start + length > storage.type.nbytes:
@@ -119,7 +167,14 @@ class TPUTensorBuffer(Handle):
     # Copies and views.
 
     def clone(self) -> TPUTensorBuffer:
-        """An independent, dense buffer: on the device if this one is and it fits, else below."""
+        """An independent, dense buffer: on the device if this one is and it fits, else below.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> copy = buffer.clone()
+        >>> buffer[0] = 9
+        >>> copy[0].item()
+        0
+        """
         return self._copied(self._type)
 
     def _copied(self, type: TensorType) -> TPUTensorBuffer:
@@ -144,7 +199,12 @@ class TPUTensorBuffer(Handle):
         return self._pool._pickled(self)
 
     def reshaped(self, shape: Any, *, copy: bool | None = None) -> TPUTensorBuffer:
-        """The elements in row-major order as `shape`: a view where NumPy gives one, else a copy."""
+        """The elements in row-major order as `shape`: a view where NumPy gives one, else a copy.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> buffer.reshaped((2, -1)).shape
+        (2, 3)
+        """
         target = self._view.resolved(shape)
         layout = None if copy else self._view.reshaped(target)
         if layout is not None:
@@ -213,6 +273,9 @@ class TPUTensorBuffer(Handle):
                     source._use(), element.raw_layout(dense), type, Residency.DEVICE
                 )
                 cleanup.callback(placing.release, values)
+            elif (staged := self._staged(value, target, rows)) is not None:
+                values = staged
+                cleanup.callback(placing.release, staged)
             else:
                 values = self._host_values(source, value, target, rows)
             if layout.size and (rows is None or rows.size):
@@ -228,6 +291,29 @@ class TPUTensorBuffer(Handle):
             and (source.dtype, source.opaque_fact) == (self.dtype, None)
             and mine.type.device_bytes + source._type.device_bytes <= mine.memory.budget
         )
+
+    def _staged(self, value: Any, target: Shape, rows: HostArray | None) -> Storage | None:
+        """A converted copy of a large value, made in parts, and kept within `host_budget`.
+
+        So a value that does not fit the dtype is found before anything is written.
+        """
+        type, what = self._storage.type, "The value written"
+        if isinstance(value, TPUTensorBuffer):
+            is_large = value.size * value.dtype.itemsize > CHUNK
+            value = Decoded(value) if is_large and not value._storage.type.element.is_key else None
+        is_ready = isinstance(value, np.ndarray) and value.dtype == type.raw_dtype
+        if is_ready or type.element.is_key or not array_likes.is_read_in_parts(value):
+            return None
+        values = array_likes.sliced(value, what, dtype=type.raw_dtype)
+        shape = intake.fitted(values.shape, target)
+        layout: Layout | None = Layout.dense(shape)
+        if rows is not None:
+            shape = (rows.size, *target[rows.ndim :])
+            layout = layout and layout.broadcast(target).reshaped(shape)
+        if layout is None:  # it repeats over some axes of the index, and not over others
+            return None
+        own = tensor_type(shape, Element(type.raw_dtype), spread(type.sharding))
+        return placing.create(self._storage.memory, own, Source.reading(values, layout), None)
 
     def _host_values(
         self, source: TPUTensorBuffer | None, value: Any, target: Shape, rows: HostArray | None
@@ -246,13 +332,18 @@ class TPUTensorBuffer(Handle):
         values = intake.host_array(values).reshape(shape)
         if rows is None:
             return values
-        spread = np.broadcast_to(values, type.element.raw_shape(target))
-        return spread.reshape(rows.size, *spread.shape[rows.ndim :])
+        full = np.broadcast_to(values, type.element.raw_shape(target))
+        return full.reshape(rows.size, *full.shape[rows.ndim :])
 
     # Residency.
 
     def move_to(self, target: Any) -> Self:
-        """Moves the storage to a residency, a device or a sharding. Blocks, and may evict."""
+        """Moves the storage to a residency, a device or a sharding. Blocks, and may evict.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> buffer.move_to("disk")
+        <TPUTensorBuffer int32[6], 24 B, disk>
+        """
         storage = self._use()
         with deferred:
             if isinstance(target, str):
@@ -262,12 +353,23 @@ class TPUTensorBuffer(Handle):
         return self
 
     def prefetch(self) -> Self:
-        """Starts an upload in the background. If it fails, the buffer stays where it is."""
+        """Starts an upload in the background. If it fails, the buffer stays where it is.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> ab.jit(jnp.sum)(buffer.move_to("host").prefetch()).item()
+        15
+        """
         self._pool._prefetch(self._use())
         return self
 
     def pinned(self) -> contextlib.AbstractContextManager[jax.Array]:
-        """Keeps the storage on the device, and lends its array until the scope ends or a write."""
+        """Keeps the storage on the device, and lends its array until the scope ends or a write.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> with buffer.pinned() as array:
+        ...     print(array * 2)
+        [ 0  2  4  6  8 10]
+        """
         return _Pin(self)
 
     def as_ptr(self) -> int:
@@ -281,7 +383,13 @@ class TPUTensorBuffer(Handle):
         return operator.index(placing.lend(storage).unsafe_buffer_pointer())
 
     def free(self) -> None:
-        """Gives the memory back to JAX now, ending every view. Freeing a view ends only that."""
+        """Gives the memory back to JAX now, ending every view. Freeing a view ends only that.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> buffer.free()
+        >>> buffer.residency == "freed"
+        True
+        """
         fate = f"was freed at {call_site()}"
         if self._layout is None:
             placing.free(self._storage, fate)
@@ -296,6 +404,20 @@ class TPUTensorBuffer(Handle):
         )
         columns = ["dtype", "shape", ">size", "residency", "device"]
         return Table(title, columns, [[*facts, self.residency, devices]]).html()
+
+
+class Decoded:
+    """A buffer as an array-like, whose slices may split blocks. It takes boxes only."""
+
+    def __init__(self, buffer: TPUTensorBuffer) -> None:
+        self._buffer, self.shape, self.dtype = buffer, buffer.shape, buffer.dtype
+
+    def __getitem__(self, box: Box | slice) -> HostArray:
+        storage, raw = self._buffer._use(), self._buffer._raw
+        return storage.type.element.read_decoded(
+            box if isinstance(box, tuple) else (box,),
+            lambda part: reading.to_host(storage, raw.indexed(part)),
+        )
 
 
 class _Pin:
@@ -330,7 +452,11 @@ class _Pin:
 
 
 def is_array(value: Any) -> bool:
-    """Whether `value` is a buffer or an array. A filter for `eqx.partition` and its like."""
+    """Whether `value` is a buffer or an array. A filter for `eqx.partition` and its like.
+
+    >>> ab.is_array(ab.MemoryPool("1MiB").zeros(2)), ab.is_array(2.0)
+    (True, False)
+    """
     return isinstance(value, TPUTensorBuffer | jax.Array | np.ndarray | np.generic)
 
 

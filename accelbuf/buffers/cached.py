@@ -30,6 +30,12 @@ class CachedTensor(TPUTensorBuffer):
 
     The host is the authority, so evicting the twin copies nothing. The host array is outside
     `host_budget`, and never spills.
+
+    >>> table = ab.CachedTensor(np.zeros((4, 2)), ab.MemoryPool("1MiB"))
+    >>> with table.scoped_mut(3) as row:
+    ...     row[:] = 1
+    >>> ab.jit(jnp.sum)(table).item()
+    2.0
     """
 
     __slots__ = ("_host", "_twin")

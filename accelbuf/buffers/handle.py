@@ -12,10 +12,12 @@ from accelbuf.buffers.intake import tracing
 from accelbuf.buffers.number_like import NumberLike
 from accelbuf.buffers.scope import note, open_scopes
 from accelbuf.dtypes import Shape, TPUDataType
-from accelbuf.errors import BufferFreedError, DTypeError, UsageError
+from accelbuf.errors import BufferFreedError, DTypeError, LayoutError, UsageError
 from accelbuf.layout.blocks import BlockQuantFact
 from accelbuf.layout.strided import Layout, integers
 from accelbuf.memory.books.storage import Residency, Storage
+from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.operations import placing
 from accelbuf.sizes import format_size
 from accelbuf.tensor_type import TensorType
 
@@ -133,15 +135,30 @@ class Handle(NumberLike):
     # Views. None of these moves data, runs anything or takes device memory.
 
     def restrided(self, strides: Any) -> TPUTensorBuffer:
-        """A view with the same shape and offset, and new strides."""
+        """A view with the same shape and offset, and new strides.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6).reshape(2, 3))
+        >>> buffer.restrided((1, 2)).to_host().tolist()
+        [[0, 2, 4], [1, 3, 5]]
+        """
         return self.as_strided(self.shape, strides, self.offset)
 
     def as_strided(self, shape: Any, strides: Any, offset: int = 0) -> TPUTensorBuffer:
-        """A view with any strides, from the start of the storage. It must stay in bounds."""
+        """A view with any strides, from the start of the storage. It must stay in bounds.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> buffer.as_strided((3,), (2,), offset=1).to_host().tolist()
+        [1, 3, 5]
+        """
         return self._viewed(Layout.checked(shape, strides, offset, self._storage.type.size))
 
     def transpose(self, *axes: Any) -> TPUTensorBuffer:
-        """A view with its axes in the order given, or reversed."""
+        """A view with its axes in the order given, or reversed.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6).reshape(2, 3))
+        >>> buffer.transpose().strides
+        (1, 3)
+        """
         order = axes[0] if len(axes) == 1 else axes or None
         return self._viewed(
             self._view.transposed(None if order is None else integers(order, "Axes"))
@@ -152,16 +169,33 @@ class Handle(NumberLike):
         return self.transpose()
 
     def broadcast_to(self, shape: Any) -> TPUTensorBuffer:
-        """A view that repeats its elements, by NumPy's rules."""
+        """A view that repeats its elements, by NumPy's rules.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> buffer.broadcast_to((1000, 6)).strides
+        (0, 1)
+        """
         return self._viewed(self._view.broadcast(shape))
 
     def sliding_window(self, size: int, axis: int = -1, step: int = 1) -> TPUTensorBuffer:
-        """A view of windows along `axis`, `step` apart. A new last axis runs through each."""
+        """A view of windows along `axis`, `step` apart. A new last axis runs through each.
+
+        >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
+        >>> buffer.sliding_window(4, step=2).to_host().tolist()
+        [[0, 1, 2, 3], [2, 3, 4, 5]]
+        """
         return self._viewed(self._view.windowed(size, axis, step))
 
     def _viewed(self, layout: Layout) -> TPUTensorBuffer:
         storage = self._storage
-        storage.type.element.raw_layout(layout)  # refuses to split a block
+        try:
+            storage.type.element.raw_layout(layout)
+        except LayoutError:  # it would split a block
+            self._check()
+            with deferred:
+                if (decoded := placing.decoded_from_file(storage)) is None:
+                    raise
+                return self._pool._handle(decoded, layout)
         with storage.memory:
             self._check()
             storage.references += 1

@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from accelbuf.buffers import array_likes
 from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray, Shape, canonical, is_integer, narrow
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, UsageError
 from accelbuf.layout.element import Element
+from accelbuf.memory.tiers.boxed import dtype_of
+from accelbuf.memory.tiers.media import Medium
 
 tracing: contextvars.ContextVar[bool] = contextvars.ContextVar("accelbuf.tracing", default=False)
 """Whether `ab.jit` is tracing a function in this context."""
@@ -17,7 +20,9 @@ tracing: contextvars.ContextVar[bool] = contextvars.ContextVar("accelbuf.tracing
 
 def is_foreign_array(value: Any) -> bool:
     is_exporter = hasattr(type(value), "__dlpack__")
-    return is_exporter or isinstance(value, np.generic | jax.Array)
+    return (
+        is_exporter or isinstance(value, np.generic | jax.Array) or array_likes.is_array_like(value)
+    )
 
 
 def raw_array(value: Any, what: str) -> tuple[HostArray | jax.Array, Shape, Element]:
@@ -29,6 +34,9 @@ def raw_array(value: Any, what: str) -> tuple[HostArray | jax.Array, Shape, Elem
             raise UsageError(f"{what} is a JAX array that was deleted or donated.")
         element = Element.of(value)
         return element.encode(value), value.shape, element
+    if array_likes.is_array_like(value) or _needs_converting(value, what):
+        values = array_likes.whole(array_likes.sliced(value, what))
+        return values, values.shape, Element(values.dtype)
     values = host_array(value, what)
     try:
         dtype = canonical(values.dtype)
@@ -37,9 +45,30 @@ def raw_array(value: Any, what: str) -> tuple[HostArray | jax.Array, Shape, Elem
     return narrow(values, dtype, what), values.shape, Element(dtype)
 
 
+def lendable(value: Any, what: str, most_kept: int) -> HostArray | jax.Array | Medium:
+    """The raw data of an array, for reading parts of it. Nothing large is read or converted yet.
+
+    `most_kept` bounds the bytes of an array-like's decoded chunks that wait for the next read.
+    """
+    if isinstance(value, Medium):
+        return value
+    is_ready = isinstance(value, np.ndarray) and value.flags.c_contiguous
+    if array_likes.is_read_in_parts(value) and (not is_ready or _needs_converting(value, what)):
+        return array_likes.sliced(value, what, most_kept=most_kept)
+    return raw_array(value, what)[0]
+
+
+def _needs_converting(value: Any, what: str) -> bool:
+    is_large = array_likes.is_read_in_parts(value)
+    return is_large and array_likes.own_type(value, what)[1] != value.dtype
+
+
 def host_array(value: Any, what: str = "The array") -> HostArray:
     """Any array or number as a NumPy array, shared with it where possible."""
     check_unmasked(value, what)
+    if array_likes.is_array_like(value):
+        return array_likes.whole(array_likes.sliced(value, what, dtype=dtype_of(value)))
+    array_likes.check_not_table(value, what)
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
         return backend.to_numpy(value)
     if isinstance(value, np.ndarray | jax.Array) or not hasattr(type(value), "__dlpack__"):
@@ -93,7 +122,7 @@ def fitted(given: Shape, target: Shape) -> Shape:
 def row_numbers(index: Any, shape: Shape) -> HostArray:
     """An index array as row numbers from 0, all in bounds."""
     check_unmasked(index, "The index")
-    rows = np.asarray(index)
+    rows = host_array(index) if array_likes.is_array_like(index) else np.asarray(index)
     if not shape or (rows.size and not is_integer(rows.dtype)):
         raise BadIndexError(
             f"Rows of shape {shape} cannot be chosen by an array of {rows.dtype}. Give integers "

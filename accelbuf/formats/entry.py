@@ -2,8 +2,13 @@
 
 from typing import NamedTuple
 
-from accelbuf.dtypes import Shape
+import numpy as np
+
+from accelbuf.dtypes import HostArray, Shape
+from accelbuf.errors import StorageError
 from accelbuf.layout.element import Element
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.tiers.boxed import Viewed
 from accelbuf.memory.tiers.media import Sequential
 
 
@@ -13,3 +18,29 @@ class Entry(NamedTuple):
     shape: Shape
     element: Element
     source: Sequential
+    layout: Layout | None = None  # where its raw elements lie in the source, if not in order
+
+    @property
+    def in_order(self) -> Sequential:
+        source = self.source
+        return source if self.layout is None else Viewed(source, self.layout, source.dtype)
+
+
+class Unreadable(Sequential):
+    """Stands for a tensor of a type that cannot be read, so that the rest of its file can be."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(np.dtype(np.uint8))
+        self.reason = reason
+
+    def read_run(self, start: int, out: HostArray) -> None:
+        raise StorageError(self.reason)
+
+
+def unreadable(shape: Shape, reason: str) -> Entry:
+    source = Unreadable(reason)
+    return Entry(shape, Element(source.dtype), source)
+
+
+class Lone(dict[str, Entry]):
+    """The entries of a format that holds one array, which has the empty name."""

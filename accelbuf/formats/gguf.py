@@ -1,100 +1,91 @@
-"""GGUF files, through the `gguf` package. It parses the header; the data is read like any other."""
+"""GGUF files, whole or split. The `gguf` package knows the types, and decodes the rarer ones."""
 
 import functools
-from collections.abc import Callable
+import math
+import re
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from accelbuf.dtypes import HostArray
-from accelbuf.errors import StorageError
-from accelbuf.formats.entry import Entry
-from accelbuf.layout.blocks import BLOCK_BYTES, unpack
+from accelbuf.errors import MissingFileError, StorageError
+from accelbuf.formats.entry import Entry, unreadable
+from accelbuf.formats.gguf_header import Header, Tensor, read_header
 from accelbuf.layout.element import Element
 from accelbuf.memory.tiers.files import FileRegion, OpenFile
-from accelbuf.memory.tiers.media import CHUNK, Sequential
+from accelbuf.memory.tiers.packing import Recoded
 
-MAGIC = b"GGUF"
+PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _PLAIN: dict[str, Any] = {"F16": "f2", "F32": "f4", "F64": "f8", "BF16": ml_dtypes.bfloat16}
 _PLAIN |= {"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
-
-
-class Decoded(Sequential):
-    """Blocks of `size` values in `width` bytes, decoded to float32 as they are read."""
-
-    def __init__(
-        self, packed: Sequential, size: int, width: int, decode: Callable[[HostArray], Any]
-    ) -> None:
-        super().__init__(_FLOAT32)
-        self._packed, self._size, self._width, self._decode = packed, size, width, decode
-
-    def read_run(self, start: int, out: HostArray) -> None:
-        step = CHUNK // _FLOAT32.itemsize
-        for at in range(0, out.size, step):
-            part = out[at : at + step]
-            first, skipped = divmod(start + at, self._size)
-            blocks = np.empty((-(-(skipped + part.size) // self._size), self._width), _BYTE)
-            self._packed.read_run(first * self._width, blocks.reshape(-1))
-            part[...] = self._decode(blocks).reshape(-1)[skipped : skipped + part.size]
-
-
-def unpacked(entry: Entry) -> Entry:
-    """A Q4_0, Q8_0 or Q8_1 tensor as plain float32."""
-    format = entry.element.format
-    assert format is not None
-    source = Decoded(
-        entry.source, 32, BLOCK_BYTES[format], functools.partial(unpack, format=format)
-    )
-    return Entry(entry.shape, Element(_FLOAT32), source)
+_PACKED = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 
 
 def read_entries(file: OpenFile) -> dict[str, Entry]:
+    """The tensors of the file, or of the whole set that it is a part of."""
+    entries: dict[str, Entry] = {}
+    for part, header in _parts(file):
+        if repeated := entries.keys() & header.tensors.keys():
+            raise StorageError(f"{part.path} repeats tensor {min(repeated)!r} of another part.")
+        entries |= {name: _entry(part, name, tensor) for name, tensor in header.tensors.items()}
+    return entries
+
+
+def _parts(file: OpenFile) -> list[tuple[OpenFile, Header]]:
+    given = read_header(file)
+    count, numbered = given.numbers.get("split.count", 1), PART.search(file.path.name)
+    if count in (0, 1):  # merging parts leaves a count of zero
+        return [(file, given)]
+    if numbered is None or int(numbered[2]) != count:
+        raise MissingFileError(
+            f"{file.path} is one of {count} parts, and its name does not lead to the others. Put "
+            f"them in one folder, with names such as model-00001-of-{count:05}.gguf."
+        )
+    parts = []
+    for index in range(count):
+        path = file.path.with_name(PART.sub(rf"-{index + 1:05}-of-\2", file.path.name))
+        if not path.exists():
+            raise MissingFileError(
+                f"{file.path} is one of {count} parts, and {path.name} is missing. Download it too."
+            )
+        part = file if path == file.path else OpenFile(path)
+        header = given if part is file else read_header(part)
+        expected = given.numbers | {"split.no": index}
+        keys = "split.no", "split.count", "split.tensors.count"
+        if any(header.numbers.get(key) != expected.get(key) for key in keys):
+            raise StorageError(f"{path} is not part {index + 1} of this set. Download it again.")
+        parts.append((part, header))
+    return parts
+
+
+def _entry(file: OpenFile, name: str, tensor: Tensor) -> Entry:
     try:
         import gguf
     except ImportError as error:
         raise StorageError(
             f"{file.path} is a GGUF file, which needs `pip install gguf`."
         ) from error
-    _check_counts(file)
+    shape, what = tensor.shape, f"Tensor {name!r} of {file.path}"
+    remedy = "Upgrade the gguf package, or choose a file of another type."
+    if math.prod(filter(None, shape)) >= 2**59:
+        raise StorageError(f"{what} is damaged: it has shape {shape}.")
+    if tensor.kind not in gguf.GGML_QUANT_SIZES:
+        return unreadable(shape, f"{what} has the unknown type {tensor.kind}. {remedy}")
+    kind = gguf.GGMLQuantizationType(tensor.kind)
+    size, width = gguf.GGML_QUANT_SIZES[kind]
+    if (shape[-1] if shape else 1) % size:
+        raise StorageError(f"{what} is damaged: shape {shape} is not whole {kind.name} blocks.")
+    if tensor.position + math.prod(shape) // size * width > file.size:
+        raise StorageError(f"{file.path} is truncated inside tensor {name!r}. Download it again.")
+    source = FileRegion(file, tensor.position, np.dtype(_PLAIN.get(kind.name, _BYTE)))
+    if kind.name in _PLAIN:
+        return Entry(shape, Element(source.dtype), source)
+    if kind.name in _PACKED:
+        return Entry(shape, Element(_FLOAT32, format=kind.name), source)
+    decode = functools.partial(gguf.dequantize, qtype=kind)
     try:
-        reader = gguf.GGUFReader(file.path)
-    except Exception as error:
-        raise StorageError(f"{file.path} is a truncated or damaged GGUF file: {error}.") from error
-    if reader.byte_order != "I":
-        raise StorageError(f"{file.path} is big-endian. Convert it with gguf-convert-endian.")
-    entries = {}
-    for tensor in reader.tensors:
-        kind, shape = tensor.tensor_type, tuple(int(size) for size in reversed(tensor.shape))
-        if tensor.data_offset + tensor.n_bytes > file.size:
-            raise StorageError(
-                f"{file.path} is truncated inside tensor {tensor.name!r}. Download it again."
-            )
-        dtype = np.dtype(_PLAIN.get(kind.name, _BYTE))
-        source: Sequential = FileRegion(file, int(tensor.data_offset), dtype)
-        element = Element(dtype if kind.name in _PLAIN else _FLOAT32)
-        if kind.name in ("Q4_0", "Q8_0"):
-            element = Element(_FLOAT32, format=kind.name)
-        elif kind.name not in _PLAIN:
-            size, width = gguf.GGML_QUANT_SIZES[kind]
-            decode = functools.partial(gguf.dequantize, qtype=kind)
-            try:
-                decode(np.zeros((1, width), _BYTE))
-            except NotImplementedError:
-                raise StorageError(
-                    f"Tensor {tensor.name!r} of {file.path} is {kind.name}, which the gguf package "
-                    "cannot decode. Upgrade that, or choose a file of another type."
-                ) from None
-            source = Decoded(source, size, width, decode)
-        entries[tensor.name] = Entry(shape, element, source)
-    return entries
-
-
-def _check_counts(file: OpenFile) -> None:
-    """The package would loop for as long as a damaged header tells it to."""
-    if file.size < 24 or int(np.frombuffer(file.read_bytes(8, 16), "<u8").max()) * 12 > file.size:
-        raise StorageError(
-            f"{file.path} is a truncated, damaged or big-endian GGUF file: its header lists more "
-            f"entries than its {file.size:,} bytes can hold."
-        )
+        decode(np.zeros((1, width), _BYTE))
+    except NotImplementedError:
+        return unreadable(shape, f"{what} is {kind.name}, which cannot be decoded. {remedy}")
+    return Entry(shape, Element(_FLOAT32), Recoded(source, _FLOAT32, width, size, decode))

@@ -1,6 +1,7 @@
 """`ab.load`."""
 
 import difflib
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,25 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from accelbuf.buffers.array_likes import is_array_like
 from accelbuf.buffers.buffer import TPUTensorBuffer, is_array
 from accelbuf.dtypes import canonical, is_float
-from accelbuf.errors import DTypeError, LayoutError, StorageError
-from accelbuf.formats.entry import Entry
-from accelbuf.formats.gguf import unpacked
+from accelbuf.errors import DTypeError, LayoutError, StorageError, UsageError
+from accelbuf.formats.entry import Entry, Lone, Unreadable
+from accelbuf.formats.leaves import is_scalar
 from accelbuf.formats.locating import find_entries
 from accelbuf.layout.element import Element
 from accelbuf.memory.books.storage import Residency
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing
 from accelbuf.memory.tiers.files import Cast
+from accelbuf.memory.tiers.media import Sequential
+from accelbuf.memory.tiers.packing import unpacking
 from accelbuf.pool import MemoryPool
-from accelbuf.run.arguments import is_number
+from accelbuf.tensor_type import spread
 from accelbuf.trees import dotted, per_leaf
 
+Pick = Callable[[str, dict[str, TPUTensorBuffer]], TPUTensorBuffer]
 _MOST_LISTED = 20
 
 
@@ -32,14 +37,25 @@ def load(
     pool: MemoryPool,
     *,
     like: Any = None,
+    pick: Pick | None = None,
     dtype: Any = None,
     device: Any = None,
 ) -> Any:
-    """Buffers over a safetensors file, shard index or folder, or a GGUF file. Reads only headers.
+    """Buffers over a safetensors, GGUF, `.npy` or `.npz` checkpoint. Reads only headers.
 
-    Returns a dict by name, or the structure and dtypes of the tree `like`. `dtype` casts the
-    floats as they are read; quantised tensors stay packed. `device` is a device, a sharding or a
-    tree of them. The file is never written, and must not be overwritten while its buffers live.
+    Returns a dict by name, one buffer for `.npy`, or the structure and dtypes of the tree `like`.
+    `pick(name, tensors)` chooses each leaf of `like`: one of the file's buffers, or a view of one.
+    `dtype` casts the floats as they are read; quantised tensors stay packed. `device` is a device,
+    a sharding or a tree of them. The file is never written, and must not be overwritten while its
+    buffers live.
+
+    >>> pool = ab.MemoryPool("1MiB")
+    >>> ab.save("model.safetensors", {"fc.weight": np.ones((4, 2))})
+    >>> ab.load("model.safetensors", pool)
+    {'fc.weight': <TPUTensorBuffer 'fc.weight' float32[4,2], 32 B, disk>}
+    >>> like = {"kernel": jax.ShapeDtypeStruct((2, 4), jnp.bfloat16)}
+    >>> ab.load("model.safetensors", pool, like=like, pick=lambda name, t: t["fc.weight"].T)
+    {'kernel': <TPUTensorBuffer 'kernel' bfloat16[2,4], 16 B, disk>}
     """
     pool._check_usable("load")
     floats = None if dtype is None else canonical(dtype)
@@ -47,61 +63,119 @@ def load(
         raise DTypeError(
             f"dtype={floats} is not a floating-point type. Use `like` for other casts."
         )
-    entries = find_entries(Path(path).expanduser())
-    tree = dict.fromkeys(entries, True) if like is None else like
+    if pick is not None and (like is None or not callable(pick)):
+        raise UsageError("pick is a function that fills the leaves of `like`. Give both.")
+    file = Path(path).expanduser()
+    entries = find_entries(file, pool._memory.spill.folder)
+    if all(isinstance(entry.source, Unreadable) for entry in entries.values()):
+        _check_readable(entries.values())
+    whole = True if isinstance(entries, Lone) else dict.fromkeys(entries, True)
+    tree = whole if like is None else like
     paths, structure = jax.tree.flatten_with_path(tree)
     names, leaves = [dotted(keys) for keys, _ in paths], [leaf for _, leaf in paths]
     wanted = {at for at, leaf in enumerate(leaves) if like is None or _has_shape(leaf)}
     if like is not None:
-        _check_matches(path, entries, {names[at]: leaves[at] for at in sorted(wanted)})
+        asked = {names[at]: leaves[at] for at in sorted(wanted)}
+        if pick is not None:
+            entries = entries | _picked(path, pool, entries, asked, pick)
+        _check_readable(entries[name] for name in asked if name in entries)
+        _check_matches(path, entries, asked, has_picked=pick is not None)
     for at, place in enumerate(per_leaf(device, tree, "device")):
         name, leaf = names[at], leaves[at]
         if at in wanted:
-            entry = _converted(name, entries[name], None if like is None else leaf, floats)
+            label = name or file.name
+            entry = _converted(label, entries[name], None if like is None else leaf, floats)
             own = getattr(leaf, "sharding", None)
             chosen = own if place is None and isinstance(own, NamedSharding) else place
-            type = pool._type(entry.shape, entry.element, chosen, Residency.DISK, name)
-            with deferred:
-                leaves[at] = TPUTensorBuffer(
-                    pool, placing.register(pool._memory, type, name, entry.source)
-                )
-        elif is_number(leaf) and name in entries and not entries[name].shape:
+            leaves[at] = _buffer(pool, label, entry, chosen)
+        elif is_scalar(leaf) and name in entries and not entries[name].shape:
             value = np.empty(1, entries[name].source.dtype)
-            entries[name].source.read_run(0, value)
+            entries[name].in_order.read_run(0, value)
             leaves[at] = value.item()  # such as a step count
     return jax.tree.unflatten(structure, leaves)
 
 
+def _buffer(pool: MemoryPool, name: str, entry: Entry, place: Any) -> TPUTensorBuffer:
+    type = pool._type(entry.shape, entry.element, place, Residency.DISK, name)
+    with deferred:
+        return TPUTensorBuffer(pool, placing.register(pool._memory, type, name, entry.in_order))
+
+
+def _picked(
+    path: Any, pool: MemoryPool, entries: dict[str, Entry], names: Iterable[str], pick: Pick
+) -> dict[str, Entry]:
+    """For each name, the part of the file that `pick` chooses."""
+    place, picked = spread(pool._placement), {}
+    tensors = {n: _buffer(pool, n, _converted(n, e, None, None), place) for n, e in entries.items()}
+    for name in names:
+        try:
+            chosen = pick(name, tensors)
+        except KeyError as error:
+            key = error.args[0] if error.args else None
+            if not isinstance(key, str) or key in tensors:
+                raise
+            raise MismatchError(
+                f"For {name!r}, pick looked in vain for {key!r}{_nearest(key, list(tensors))}. "
+                f"To see the names, print list(ab.load({str(path)!r}, pool))."
+            ) from error
+        source = chosen._use().disk if isinstance(chosen, TPUTensorBuffer) else None
+        if not (isinstance(source, Sequential) and source.is_users_file):
+            raise UsageError(
+                f"For {name!r}, pick returned {chosen!r}, which is not one of the file's tensors "
+                "or a view of one. Slice, transpose or reshape it there, and compute anything "
+                "else afterwards, with ab.jit."
+            )
+        type = chosen._storage.type
+        layout = None if chosen._raw == type.raw_layout else chosen._raw
+        picked[name] = Entry(chosen.shape, type.element, source, layout)
+    return picked
+
+
+def _check_readable(entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if isinstance(entry.source, Unreadable):
+            raise StorageError(entry.source.reason)
+
+
+def _nearest(name: str, names: list[str]) -> str:
+    close = difflib.get_close_matches(name, names[:2000], 1)
+    return f" (the file has {close[0]!r})" if close else ""
+
+
 def _has_shape(leaf: Any) -> bool:
-    return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    return is_array(leaf) or is_array_like(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def _converted(name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None) -> Entry:
     element = entry.element
     if like is not None and Element(like.dtype).is_key:
-        return Entry(like.shape, Element(like.dtype), entry.source)
+        return entry._replace(shape=like.shape, element=Element(like.dtype))
+    if element.is_key and like is not None:
+        return entry._replace(shape=like.shape, element=Element(element.raw_dtype))
     if element.is_key:
-        return (
-            entry if like is None else Entry(like.shape, Element(element.raw_dtype), entry.source)
-        )
+        return entry
     if element.format:
         if like is None or floats is not None or like.dtype == element.dtype:
             return entry
-        entry = unpacked(entry)
+        entry = Entry(
+            entry.shape, Element(element.dtype), unpacking(entry.in_order, element.format)
+        )
     target = canonical(element.dtype if like is None else like.dtype)
     target = floats if floats is not None and is_float(target) else target
     if target == entry.source.dtype:
         return entry
-    return Entry(entry.shape, Element(target), Cast(entry.source, target, f"Tensor {name!r}"))
+    cast = Cast(entry.source, target, f"Tensor {name!r}")
+    return entry._replace(element=Element(target), source=cast)
 
 
-def _check_matches(path: Any, entries: dict[str, Entry], wanted: dict[str, Any]) -> None:
+def _check_matches(
+    path: Any, entries: dict[str, Entry], wanted: dict[str, Any], *, has_picked: bool
+) -> None:
     missing = [name for name in wanted if name not in entries]
     unclaimed = [name for name in entries if name not in wanted]
     problems = []
     for name in missing[:_MOST_LISTED]:
-        close = difflib.get_close_matches(name, unclaimed[:2000], 1)
-        problems.append(f"{name!r} is missing" + (f" (the file has {close[0]!r})" if close else ""))
+        problems.append(f"{name!r} is missing{_nearest(name, unclaimed)}")
     wrong = []
     for name, leaf in wanted.items():
         if entry := entries.get(name):
@@ -118,7 +192,12 @@ def _check_matches(path: Any, entries: dict[str, Entry], wanted: dict[str, Any])
     if problems := problems + wrong[:_MOST_LISTED]:
         more = len(missing) + len(wrong) - len(problems)
         lines = "".join(f"\n  {line}" for line in problems + [f"and {more} more"] * bool(more))
-        raise MismatchError(f"{path} does not match `like`:{lines}")
+        if has_picked:
+            raise MismatchError(f"What pick chose from {path} does not match `like`:{lines}")
+        raise MismatchError(
+            f"{path} does not match `like`:{lines}\nTo rename, transpose, slice or tie tensors, "
+            "give pick=lambda name, tensors: ..., which returns a tensor or a view for each name."
+        )
 
 
 class MismatchError(StorageError, LayoutError):

@@ -4,20 +4,26 @@ import json
 from pathlib import Path, PureWindowsPath
 
 from accelbuf.errors import MissingFileError, StorageError
-from accelbuf.formats import gguf, safetensors
+from accelbuf.formats import gguf, gguf_header, npy, safetensors
 from accelbuf.formats.entry import Entry
 from accelbuf.memory.tiers.files import OpenFile
 
 
-def find_entries(path: Path) -> dict[str, Entry]:
+def find_entries(path: Path, spill_dir: Path) -> dict[str, Entry]:
     if path.is_dir():
         return _folder(path)
-    return _index(path) if path.suffix.lower() == ".json" else _file(path)
-
-
-def _file(path: Path) -> dict[str, Entry]:
+    if path.suffix.lower() == ".json":
+        return _index(path)
     file = OpenFile(path)
-    is_gguf = file.read_bytes(0, min(file.size, 4)) == gguf.MAGIC
+    start = file.read_bytes(0, min(file.size, len(npy.MAGIC)))
+    if start == npy.MAGIC:
+        return npy.read_array(file)
+    archive = npy.read_archive(file, spill_dir) if start.startswith(npy.ZIP_MAGICS) else None
+    return _checkpoint(file) if archive is None else archive
+
+
+def _checkpoint(file: OpenFile) -> dict[str, Entry]:
+    is_gguf = file.read_bytes(0, min(file.size, 4)) == gguf_header.MAGIC
     return gguf.read_entries(file) if is_gguf else safetensors.read_entries(file)
 
 
@@ -32,6 +38,10 @@ def _folder(folder: Path) -> dict[str, Entry]:
             path.name for path in files if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")
         ]
         hint = f" {pickles[0]} is likely a pickle, which accelbuf never loads." if pickles else ""
+        if any((folder / name).exists() for name in ("zarr.json", ".zarray", ".zgroup")):
+            hint = " It is a Zarr store: open it with zarr.open, and pass the array itself."
+        if (folder / "_CHECKPOINT_METADATA").exists():
+            hint = " It is an Orbax checkpoint: restore it with ab.orbax_handler(pool)."
         raise MissingFileError(f"{folder} holds no .safetensors or .gguf file.{hint}")
     if suffix.endswith(".json"):
         if len(found) > 1:
@@ -39,10 +49,13 @@ def _folder(folder: Path) -> dict[str, Entry]:
                 f"{folder} holds several shard indexes, {[p.name for p in found]}. Load one."
             )
         return _index(found[0])
-    _check_numbering(found)
+    if suffix == ".gguf":  # any part of a split file brings the others
+        found = list({gguf.PART.sub("-part", path.name): path for path in found}.values())
+    else:
+        _check_numbering(found)
     entries: dict[str, Entry] = {}
     for path in found:
-        more = _file(path)
+        more = _checkpoint(OpenFile(path))
         if repeated := entries.keys() & more.keys():
             raise StorageError(
                 f"{folder} holds tensor {min(repeated)!r} in {path.name} and in another file too, "
@@ -82,7 +95,7 @@ def _index(path: Path) -> dict[str, Entry]:
                 f"{path} points outside its folder, to {shard!r}, so it is not loaded."
             )
         try:
-            contents[shard] = _file(path.parent.joinpath(*name.parts))
+            contents[shard] = _checkpoint(OpenFile(path.parent.joinpath(*name.parts)))
         except MissingFileError:
             raise MissingFileError(
                 f"{path} lists the shard {shard!r}, which is missing. Download it too."

@@ -10,8 +10,8 @@ import numpy as np
 
 from accelbuf.dtypes import Shape, TPUDataType, is_float
 from accelbuf.errors import StorageError
-from accelbuf.formats.entry import Entry
-from accelbuf.layout.blocks import BLOCK, BLOCK_BYTES
+from accelbuf.formats.entry import Entry, unreadable
+from accelbuf.layout.blocks import FORMATS
 from accelbuf.layout.element import Element
 from accelbuf.memory.tiers.files import Cast, FileRegion, OpenFile
 from accelbuf.memory.tiers.media import Sequential
@@ -90,6 +90,11 @@ def read_entries(file: OpenFile) -> dict[str, Entry]:
             end = last
         if 8 + length + end > file.size:
             raise _truncated(file, 8 + length + end)
+        if extra := file.size - (8 + length + end):
+            raise StorageError(
+                f"{file.path} has {extra:,} bytes after its last tensor, so it is damaged, as by "
+                "a download that was resumed wrongly. Download or copy it again."
+            )
         return {
             name: _entry(file, 8 + length + spans[name][0], name, fields, notes.get(name, {}))
             for name, fields in header.items()
@@ -119,10 +124,6 @@ def _notes(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _span(name: str, fields: dict[str, Any]) -> tuple[int, int]:
     shape, (first, last) = fields["shape"], fields["data_offsets"]
-    if fields["dtype"] not in _CODES:
-        raise ValueError(
-            f"tensor {name!r} has dtype {fields['dtype']!r}, which accelbuf does not read"
-        )
     if type(shape) is not list or len(shape) > _MOST_AXES:
         raise ValueError(f"tensor {name!r} has no shape, or more than {_MOST_AXES} axes")
     if (
@@ -130,7 +131,8 @@ def _span(name: str, fields: dict[str, Any]) -> tuple[int, int]:
         or math.prod(filter(None, shape)) >= 2**59
     ):
         raise ValueError(f"tensor {name!r} has a size or an offset that is out of range")
-    if math.prod(shape) * _CODES[fields["dtype"]].itemsize != last - first:
+    dtype = _CODES.get(fields["dtype"])
+    if last < first or (dtype is not None and math.prod(shape) * dtype.itemsize != last - first):
         raise ValueError(f"tensor {name!r} of shape {shape} does not fill its {last - first} bytes")
     return first, last
 
@@ -138,10 +140,14 @@ def _span(name: str, fields: dict[str, Any]) -> tuple[int, int]:
 def _entry(
     file: OpenFile, position: int, name: str, fields: dict[str, Any], note: dict[str, Any]
 ) -> Entry:
-    stored, dtype = tuple(fields["shape"]), _CODES[fields["dtype"]]
+    stored, dtype = tuple(fields["shape"]), _CODES.get(fields["dtype"])
+    if dtype is None:
+        what = f"Tensor {name!r} of {file.path} has dtype {fields['dtype']!r}"
+        return unreadable(stored, f"{what}, which accelbuf does not read. Convert or omit it.")
     shape, element = stored, Element(dtype, bool(note.get("weak")))
     if "format" in note:
-        shape = (*stored[:-1], stored[-1] // BLOCK_BYTES[note["format"]] * BLOCK)
+        size, width = FORMATS[note["format"]]
+        shape = (*stored[:-1], stored[-1] // width * size)
         element = Element(np.dtype(np.float32), format=note["format"])
     elif "key" in note:
         element = Element.of_key(note["key"])
@@ -171,6 +177,10 @@ def impostor(start: bytes) -> str | None:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer. Fetch the real file with `git lfs pull`"
+    if start.startswith((b"\x89HDF", b"CDF\x01", b"CDF\x02")):
+        return "it is HDF5 or netCDF. Open it with h5py or xarray, and pass the dataset itself"
+    if start.startswith((b"PAR1", b"ARROW1")):
+        return "it is a Parquet or Arrow table. Read it with pyarrow, and convert with to_numpy()"
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         return "it is an HTML page, such as a failed download leaves. Download the raw file"
     if start.startswith((b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range(2, 6)))):

@@ -1,9 +1,13 @@
 """`ab.save`."""
 
+import contextlib
+import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -11,45 +15,47 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from accelbuf.buffers import intake
-from accelbuf.buffers.buffer import TPUTensorBuffer
-from accelbuf.compat import backend
-from accelbuf.dtypes import HostArray, Shape, canonical
-from accelbuf.errors import AccelbufError, StorageError, UsageError
-from accelbuf.formats.safetensors import encode_header, stored_form
-from accelbuf.layout.element import Element
-from accelbuf.memory.operations import reading
-from accelbuf.memory.tiers.media import chunks, part_of
+from accelbuf.dtypes import is_integer
+from accelbuf.errors import AccelbufError, StorageError
+from accelbuf.formats import npy, safetensors
+from accelbuf.formats.leaves import Tensor, tensors_of
+from accelbuf.memory.tiers.media import chunks
 from accelbuf.render.progress import progress
-from accelbuf.run.arguments import is_number
-from accelbuf.tensor_type import Box
-from accelbuf.trees import dotted
 
-Tensor = tuple[Shape, Element, Callable[[Box], HostArray]]
+Advance = Callable[[int], object]
 
 
 def save(path: str | PathLike[str], tree: Any) -> None:
     """Writes the arrays, buffers and numbers of `tree` as safetensors, under dotted paths.
 
-    Each is read in small parts from wherever it lives. The file appears whole or not at all, so
-    it may be the one that the buffers were loaded from.
+    A name that ends in `.npy` or `.npz` gets NumPy's format. Each array is read in small parts
+    from wherever it lives. The file appears whole or not at all, so it may be the one that the
+    buffers were loaded from.
+
+    >>> ab.save("ones.npy", ab.MemoryPool("1MiB").full(3, 1.0))
+    >>> np.load("ones.npy")
+    array([1., 1., 1.], dtype=float32)
     """
-    tensors: dict[str, Tensor] = {}
-    for keys, leaf in jax.tree.flatten_with_path(tree)[0]:
-        if intake.is_foreign_array(leaf) or is_number(leaf):
-            name = dotted(keys)
-            if name in tensors or name == "__metadata__":
-                raise UsageError(
-                    f"Two leaves would be saved as {name!r}, or the name is reserved. Rename one."
-                )
-            tensors[name] = _tensor(name, leaf)
-    forms = {name: stored_form(shape, element) for name, (shape, element, _) in tensors.items()}
-    forms = dict(sorted(forms.items(), key=lambda item: -item[1][1].itemsize))  # keeps all aligned
-    target = Path(path).expanduser()
+    tensors, target = tensors_of(tree), Path(path).expanduser()
     if target.is_dir():
         raise StorageError(
             f"{target} is a folder. Give a file name, such as {target / 'model.safetensors'}."
         )
+    write = {".npy": _write_npy, ".npz": _write_npz}.get(target.suffix.lower(), _write_safetensors)
+    if write is _write_npy and not (tensors and jax.tree_util.all_leaves([tree])):
+        warnings.warn(
+            f"A .npy file holds one array, so {target} is written as safetensors, which np.load "
+            "cannot read. Give one array, or end the name in .npz or .safetensors.",
+            stacklevel=2,
+        )
+        write = _write_safetensors
+    total = sum(math.prod(t.element.raw_shape(t.shape)) * _width(t) for t in tensors.values())
+    with _replacing(target) as file, progress(f"Saving {target.name}", total) as bar:
+        write(file, tensors, bar.update)
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[IO[bytes]]:
     # A link is replaced, not followed: in a Hugging Face cache it leads to a shared, hashed blob.
     temporary = target.with_name(f".accelbuf-{uuid.uuid4().hex}.tmp")
     try:
@@ -58,7 +64,9 @@ def save(path: str | PathLike[str], tree: Any) -> None:
             with temporary.open("xb") as file:
                 if target.exists():
                     shutil.copymode(target, temporary)
-                _write(file, target.name, tensors, forms)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
@@ -71,35 +79,46 @@ def save(path: str | PathLike[str], tree: Any) -> None:
         ) from error
 
 
-def _tensor(name: str, leaf: Any) -> Tensor:
-    if isinstance(leaf, TPUTensorBuffer):
-        storage, layout = leaf._use(), leaf._raw
-        return (
-            leaf.shape,
-            storage.type.element,
-            lambda box: reading.to_host(storage, layout.indexed(box)),
-        )
-    if isinstance(leaf, jax.Array):
-        raw, shape, element = intake.raw_array(leaf, f"Array {name!r}")
-        handle = backend.second_handle(raw)  # type: ignore[arg-type]
-        return shape, element, lambda box: part_of(handle, box)
-    values = intake.host_array(
-        leaf, f"Array {name!r}"
-    )  # never narrowed: a file can hold 64-bit types
-    canonical(values.dtype)
-    dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
-    return values.shape, Element(dtype), lambda box: values[(*box, ...)].astype(dtype, copy=False)
+def _write_safetensors(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) -> None:
+    forms = {name: safetensors.stored_form(t.shape, t.element) for name, t in tensors.items()}
+    forms = dict(sorted(forms.items(), key=lambda item: -item[1][1].itemsize))  # keeps all aligned
+    file.write(safetensors.encode_header(forms))
+    for name, (_, dtype, _) in forms.items():
+        tensor = tensors.pop(name)  # so that any host copy goes once written
+        for box in chunks(tensor.element.raw_shape(tensor.shape), _width(tensor)):
+            part = tensor.read(box)
+            _write_values(file, part, None if part.dtype.kind == "c" else dtype)
+            advance(part.nbytes)
 
 
-def _write(file: IO[bytes], label: str, tensors: dict[str, Tensor], forms: dict[str, Any]) -> None:
-    file.write(encode_header(forms))
-    total = sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype, _ in forms.values())
-    with progress(f"Saving {label}", total) as bar:
-        for name, (_, dtype, _) in forms.items():
-            shape, element, read = tensors.pop(name)  # so that any host copy goes once written
-            for box in chunks(element.raw_shape(shape), element.raw_dtype.itemsize):
-                part = read(box)
-                part = np.ascontiguousarray(part, None if part.dtype.kind == "c" else dtype)
-                bar.update(file.write(part.reshape(-1).view(np.uint8).data))
-    file.flush()
-    os.fsync(file.fileno())
+def _write_npz(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in list(tensors):
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                _write_npy(member, {name: tensors.pop(name)}, advance)
+
+
+def _write_npy(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) -> None:
+    """What NumPy has no type for is widened, exactly, to one that it has."""
+    ((shape, element, read),) = tensors.values()
+    dtype, raw_bytes = (
+        element.dtype,
+        math.prod(element.raw_shape(shape)) * element.raw_dtype.itemsize,
+    )
+    if element.is_key:
+        shape, dtype = element.raw_shape(shape), element.raw_dtype
+    if dtype.type.__module__ != "numpy":
+        dtype = np.dtype(np.int8 if is_integer(dtype) else np.float32)
+    file.write(npy.encode_header(shape, dtype))
+    for box in chunks(shape, dtype.itemsize):
+        values = element.read_decoded(box, read)
+        _write_values(file, values, dtype)
+        advance(raw_bytes * values.size // max(math.prod(shape), 1))
+
+
+def _write_values(file: IO[bytes], values: Any, dtype: np.dtype[Any] | None) -> None:
+    file.write(np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data)
+
+
+def _width(tensor: Tensor) -> int:
+    return tensor.element.raw_dtype.itemsize

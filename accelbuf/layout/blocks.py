@@ -1,7 +1,7 @@
-"""ggml's block formats: 32 values and a float16 scale a block, little-endian."""
+"""ggml's block formats: a few bits a value, with scales in each block, little-endian."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,14 +10,26 @@ from jax.interpreters import mlir
 
 from accelbuf.dtypes import HostArray, Shape
 from accelbuf.errors import DTypeError
+from accelbuf.layout import k_quants
 
-BLOCK = 32
-BLOCK_BYTES = {"Q4_0": 18, "Q8_0": 34, "Q8_1": 36}
+
+class Block(NamedTuple):
+    size: int  # values
+    width: int  # bytes
+
+
+PACKABLE = {"Q4_0": Block(32, 18), "Q8_0": Block(32, 34), "Q8_1": Block(32, 36)}
+FORMATS = PACKABLE | {"Q4_K": Block(256, 144), "Q5_K": Block(256, 176), "Q6_K": Block(256, 210)}
+_K_DECODERS = {"Q4_K": k_quants.q4_k, "Q5_K": k_quants.q5_k, "Q6_K": k_quants.q6_k}
 
 
 @dataclass(frozen=True, slots=True)
 class BlockQuantFact:
-    """Says that a buffer is packed: in which format, and the shape of its decoded values."""
+    """Says that a buffer is packed: in which format, and the shape of its decoded values.
+
+    >>> ab.quantize(np.ones(64), "Q4_0", ab.MemoryPool("1MiB")).opaque_fact
+    BlockQuantFact(format='Q4_0', shape=(64,))
+    """
 
     format: str
     shape: Shape
@@ -53,23 +65,25 @@ def pack(values: HostArray, format: str) -> HostArray:
 def unpack(packed: Any, format: str) -> Any:
     """Decodes the last axis, on the host for a NumPy array and as XLA ops for a traced one."""
     xp = np if isinstance(packed, np.ndarray) else jax.numpy
-    width = BLOCK_BYTES[format]
+    size, width = FORMATS[format]
     count = packed.shape[-1] // width
     blocks = packed.reshape(*packed.shape[:-1], count, width)
-    bits = blocks[..., :1].astype(np.uint16) | blocks[..., 1:2].astype(np.uint16) << 8
+    if format in _K_DECODERS:
+        return _K_DECODERS[format](xp, blocks).reshape(*packed.shape[:-1], count * size)
     # Codes stay unsigned until they are floats. On CPU, JAX 0.10 and later lose the sign of a cast
     # from uint8 to int8 that is fused into a sum.
     if format == "Q4_0":
         pairs = blocks[..., 2:]
         codes, zero = xp.concatenate([pairs & 15, pairs >> 4], -1), 8
     else:
-        codes, zero = blocks[..., width - BLOCK :] ^ 128, 128
-    values = (codes.astype(np.float32) - zero) * bits.view(np.float16).astype(np.float32)
-    return values.reshape(*packed.shape[:-1], count * BLOCK)
+        codes, zero = blocks[..., width - size :] ^ 128, 128
+    values = (codes.astype(np.float32) - zero) * k_quants.half(blocks, 0)
+    return values.reshape(*packed.shape[:-1], count * size)
 
 
 def _decoded_type(packed: Any, *, format: str) -> Any:
-    shape = (*packed.shape[:-1], packed.shape[-1] // BLOCK_BYTES[format] * BLOCK)
+    size, width = FORMATS[format]
+    shape = (*packed.shape[:-1], packed.shape[-1] // width * size)
     return packed.update(shape=shape, dtype=np.dtype(np.float32))
 
 

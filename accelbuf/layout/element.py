@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from accelbuf.dtypes import HostArray, Shape, is_key
 from accelbuf.errors import LayoutError
-from accelbuf.layout.blocks import BLOCK, BLOCK_BYTES, decode_p, unpack
+from accelbuf.layout.blocks import FORMATS, decode_p, unpack
 from accelbuf.layout.strided import Axis, Layout
 
 
@@ -45,30 +46,31 @@ class Element:
 
     def raw_shape(self, shape: Shape) -> Shape:
         if self.format:
-            return (*shape[:-1], shape[-1] // BLOCK * BLOCK_BYTES[self.format])
+            size, width = FORMATS[self.format]
+            return (*shape[:-1], shape[-1] // size * width)
         return shape + _key_form(self.dtype)[1] if self.is_key else shape
 
     def raw_layout(self, layout: Layout) -> Layout:
         if self.format:
-            return self._packed_layout(layout, BLOCK_BYTES[self.format])
+            return self._packed_layout(layout, *FORMATS[self.format])
         if not self.is_key:
             return layout
         key = Layout.dense(_key_form(self.dtype)[1])
         axes = [Axis(size, stride * key.size) for size, stride in layout.axes]
         return Layout.of(axes + key.axes, layout.offset * key.size)
 
-    def _packed_layout(self, layout: Layout, width: int) -> Layout:
+    def _packed_layout(self, layout: Layout, block: int, width: int) -> Layout:
         *outer, last = layout.axes or [Axis(1, 1)]
         figures = [layout.offset, last.size, *(stride for size, stride in outer if size > 1)]
-        if (last.stride != 1 and last.size) or any(figure % BLOCK for figure in figures):
+        if (last.stride != 1 and last.size) or any(figure % block for figure in figures):
             raise LayoutError(
                 f"A view of shape {layout.shape}, strides {layout.strides} and offset "
-                f"{layout.offset} would split a {self.format} block of {BLOCK} values. Slice whole "
+                f"{layout.offset} would split a {self.format} block of {block} values. Slice whole "
                 "rows or blocks, or pass the buffer to ab.jit and take the view there."
             )
-        axes = [Axis(size, stride // BLOCK * width) for size, stride in outer]
-        axes.append(Axis(last.size // BLOCK * width, 1))
-        return Layout.of(axes, layout.offset // BLOCK * width)
+        axes = [Axis(size, stride // block * width) for size, stride in outer]
+        axes.append(Axis(last.size // block * width, 1))
+        return Layout.of(axes, layout.offset // block * width)
 
     def decode(self, raw: Any) -> Any:
         """The values that a function sees."""
@@ -80,6 +82,17 @@ class Element:
         """Keys stay as their data, since NumPy has no key type."""
         values: HostArray = unpack(raw, self.format) if self.format else raw
         return values
+
+    def read_decoded(
+        self, box: tuple[slice, ...], read: Callable[[tuple[slice, ...]], HostArray]
+    ) -> HostArray:
+        """A box of what `decode_on_host` gives, from a reader of raw boxes. It may split blocks."""
+        if not self.format:
+            return read(box)
+        (size, width), last = FORMATS[self.format], box[-1]
+        first, end = last.start // size, -(-last.stop // size)
+        values = self.decode_on_host(read((*box[:-1], slice(first * width, end * width))))
+        return values[..., last.start - first * size : last.stop - first * size]
 
     def encode(self, values: Any) -> Any:
         return jax.random.key_data(values) if self.is_key else values

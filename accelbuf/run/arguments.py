@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from accelbuf.buffers import intake
+from accelbuf.buffers import array_likes, intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import canonical
 from accelbuf.errors import UsageError
@@ -129,6 +129,8 @@ def signature(leaf: Any, structure: Any, position: int) -> Hashable:
         return leaf.aval, leaf.committed and leaf.sharding
     if is_number(leaf) and not in_equinox_module(structure)[position]:
         return (leaf.__class__,)
+    if array_likes.is_array_like(leaf):
+        return np.ndarray, *array_likes.own_type(leaf, "An argument")
     return Static, leaf.__class__, leaf
 
 
@@ -180,15 +182,20 @@ def describe(
                 element = Element(canonical(value.dtype), element.weak)
             type = tensor_type(value.shape, element, shardings[at] or base)
             leaves.append(Leaf(Role.BUFFER if planning else Role.PLAIN, label, key, type))
+        elif array_likes.is_array_like(value):
+            shape, dtype = array_likes.own_type(value, f"Argument {label}")
+            type = tensor_type(shape, Element(dtype), base)
+            leaves.append(Leaf(Role.BUFFER if planning else Role.PLAIN, label, key, type))
         elif is_number(value) and not in_equinox_module(structure)[at]:
             element = Element.of(jax.typeof(value))
             leaves.append(Leaf(Role.PLAIN, label, key, tensor_type((), element, base)))
-        elif intake.is_foreign_array(value) or not isinstance(value, Hashable):
-            raise UsageError(
-                f"Argument {label} is a {value.__class__.__name__}, which is neither a NumPy or "
-                "JAX array nor hashable. Put an array in the pool first, with pool.put."
-            )
         else:
+            array_likes.check_not_table(value, f"Argument {label}")
+            if intake.is_foreign_array(value) or not isinstance(value, Hashable):
+                raise UsageError(
+                    f"Argument {label} is a {value.__class__.__name__}, which is neither a NumPy "
+                    "or JAX array nor hashable. Put an array in the pool first, with pool.put."
+                )
             leaves.append(Leaf(Role.STATIC, label, key))
     return leaves, base
 
@@ -200,6 +207,8 @@ def plain_argument(leaf: Any) -> Any:
         return np.array(raw) if np.may_share_memory(raw, leaf) else raw
     if isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype):
         return jax.random.key_data(leaf)
+    if array_likes.is_array_like(leaf):
+        return intake.raw_array(leaf, "An argument")[0]
     return leaf
 
 

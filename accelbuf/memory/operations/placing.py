@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Sharding
 
 from accelbuf.errors import StateError, UsageError
+from accelbuf.layout.element import Element
 from accelbuf.memory.books.calls import Upload
 from accelbuf.memory.books.state import DROPPED, Memory
 from accelbuf.memory.books.storage import Residency, Storage
@@ -15,7 +16,8 @@ from accelbuf.memory.device import kernels, moves
 from accelbuf.memory.device.admission import Needs, admit, check_usable
 from accelbuf.memory.device.launch import bring_in, launch
 from accelbuf.memory.interrupts import deferred
-from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.tiers.media import Medium, Sequential
+from accelbuf.memory.tiers.packing import unpacking
 from accelbuf.tensor_type import TensorType, tensor_type
 
 # A function that returns a new storage expects its caller to defer Ctrl-C until it owns it.
@@ -47,6 +49,17 @@ def create(
             with memory.holding(storage, exclusive=True):
                 moves.copy_down(storage, tier, blank=source is None)
     return storage
+
+
+def decoded_from_file(storage: Storage) -> Storage | None:
+    """A read-only twin of a packed tensor in a user's file, which decodes it on the host."""
+    type, packed = storage.type, storage.disk
+    if not (type.element.format and isinstance(packed, Sequential) and packed.is_users_file):
+        return None
+    plain = tensor_type(type.shape, Element(type.element.dtype), type.sharding)
+    twin = register(storage.memory, plain, storage.name, unpacking(packed, type.element.format))
+    twin.read_only = "is a view of a packed tensor, so it cannot be changed. clone() it first"
+    return twin
 
 
 def can_borrow(array: object, type: TensorType) -> bool:

@@ -20,7 +20,7 @@ from accelbuf.memory.device.launch import bring_in, launch
 from accelbuf.memory.device.read_ahead import ReadAhead
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing
-from accelbuf.memory.tiers.media import InMemory, Medium, Source, inside
+from accelbuf.memory.tiers.media import Fill, InMemory, Medium, Source, chunks, inside
 from accelbuf.tensor_type import Box, TensorType, tensor_type
 
 
@@ -85,6 +85,17 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
         finally:
             placing.release(part)
     return out
+
+
+def in_chunks(storage: Storage, layout: Layout) -> Fill:
+    """Reads boxes of the raw `layout` a few megabytes at a time, from whichever tier has them."""
+
+    def fill(box: Box, out: HostArray) -> None:
+        part = layout.indexed(box)
+        for chunk in chunks(part.shape, out.itemsize):
+            np.copyto(inside(out, chunk), to_host(storage, part.indexed(chunk)))
+
+    return fill
 
 
 def copy_view(

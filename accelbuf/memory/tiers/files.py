@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from accelbuf.dtypes import HostArray, narrow
+from accelbuf.dtypes import HostArray, narrow_into
 from accelbuf.errors import MissingFileError, StorageError
 from accelbuf.memory.tiers.media import CHUNK, Sequential
 from accelbuf.sizes import GiB
@@ -94,4 +94,4 @@ class Cast(Sequential):
         for at in range(0, out.size, step):
             part = stored[: out.size - at]
             self._source.read_run(start + at, part)
-            out[at : at + step] = narrow(part, self.dtype, self._what)
+            narrow_into(out[at : at + step], part, self._what)

@@ -74,6 +74,10 @@ class Source(Medium):
         handle = functools.cache(lambda: backend.second_handle(values))
         return Source(lambda box, out: np.copyto(out, part_of(handle(), box)), values)
 
+    @staticmethod
+    def reading(medium: Medium, whole: Layout) -> "Source":
+        return Source(functools.partial(medium.read_box, whole))
+
     def read(self, layout: Layout, out: HostArray) -> None:
         raise NotImplementedError
 
@@ -126,7 +130,7 @@ class Sequential(Medium):
             self.read(needed, distinct)
             np.copyto(out, view.over(distinct.reshape(-1)))
             return
-        for start, axes, part in _spans(layout.first, layout.core(), _in_core_order(layout, out)):
+        for start, axes, part in _spans(layout.first, layout.core(), in_core_order(layout, out)):
             if axes is None:
                 self.read_run(start, part.reshape(-1))
             else:
@@ -137,7 +141,7 @@ class Sequential(Medium):
     def write(self, layout: Layout, values: HostArray) -> None:
         if not layout.size:
             return
-        ordered = _in_core_order(layout, values)
+        ordered = in_core_order(layout, values)
         for start, axes, part in _spans(layout.first, layout.core(), ordered):
             if axes is None:
                 self.write_run(start, part.reshape(-1))
@@ -191,7 +195,7 @@ def part_of(array: jax.Array, box: Box) -> HostArray:
     return inside(np.asarray(array), box)
 
 
-def _in_core_order(layout: Layout, array: HostArray) -> HostArray:
+def in_core_order(layout: Layout, array: HostArray) -> HostArray:
     """A view of `array` whose axes are those of `layout.core()`."""
     order = layout.order()
     index = [

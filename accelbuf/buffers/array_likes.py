@@ -1,0 +1,96 @@
+"""Arrays that may not fit in memory: memmaps, and whatever has a shape, a dtype and slicing."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from accelbuf.dtypes import HostArray, Shape, canonical, narrow_into
+from accelbuf.errors import DTypeError, LayoutError, UsageError
+from accelbuf.memory.tiers.boxed import Sliced, dtype_of, shape_of, tile_of, tiles
+from accelbuf.memory.tiers.media import CHUNK, chunks
+from accelbuf.render.progress import progress
+from accelbuf.tensor_type import Box
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether it is read by slicing. NumPy, JAX and DLPack arrays have quicker ways."""
+    kind = type(value)
+    return (
+        hasattr(kind, "__getitem__")
+        and not hasattr(kind, "__dlpack__")
+        and not isinstance(value, np.generic | jax.Array | jax.core.Tracer)
+        and kind.__module__.partition(".")[0] not in ("jax", "jaxlib")
+        and isinstance(getattr(value, "shape", None), tuple | list)
+        and dtype_of(value) is not None
+    )
+
+
+def is_read_in_parts(value: Any) -> bool:
+    """True of array-likes, and of NumPy arrays that are too large to convert in one go."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes > CHUNK and not isinstance(value, np.ma.MaskedArray | np.matrix)
+    return is_array_like(value)
+
+
+def own_type(value: Any, what: str) -> tuple[Shape, np.dtype[Any]]:
+    """Its shape, and the dtype that JAX would use for it."""
+    try:
+        return shape_of(value, what), canonical(dtype_of(value))
+    except DTypeError as error:
+        raise DTypeError(f"{what}: {error}") from None
+
+
+def sliced(value: Any, what: str, *, dtype: Any = None, most_kept: int = 0) -> Sliced:
+    """A reader of `value` as `dtype`, by default the one that JAX would use."""
+    own = own_type(value, what)[1]
+    return Sliced(value, own if dtype is None else dtype, what, most_kept)
+
+
+def whole(source: Sliced) -> HostArray:
+    values = np.empty(source.shape, source.dtype)
+    source.read(source.whole, values)
+    return values
+
+
+def check_not_table(value: Any, what: str) -> None:
+    kind = type(value)
+    if hasattr(kind, "column_names"):
+        conversion = 'table["name"].to_numpy() for a column, or table.to_pandas().to_numpy()'
+    elif hasattr(kind, "to_dataarray"):
+        conversion = 'dataset["name"] for a variable, or dict(dataset) for all'
+    elif hasattr(kind, "to_numpy") and not (is_array_like(value) or hasattr(kind, "__dlpack__")):
+        conversion = "its to_numpy()"
+    else:
+        return
+    raise UsageError(f"{what} is a {kind.__name__}, not an array. Give {conversion}.")
+
+
+def write_into(target: Any, shape: Shape, read: Callable[[Box], HostArray]) -> None:
+    """Fills `target` in parts that follow its own chunks, so that each is written once."""
+    is_array = isinstance(target, np.ndarray) or is_array_like(target)
+    if not (is_array and hasattr(target, "__setitem__")):
+        raise UsageError(
+            f"out is a {type(target).__name__}. Give a NumPy array or a writable array-like, such "
+            "as a memmap or an HDF5 or Zarr array."
+        )
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
+        raise UsageError("out is read-only. Open a memmap with mode 'r+' or 'w+'.")
+    own_type(target, "out")
+    if tuple(target.shape) != shape:
+        raise LayoutError(f"out has shape {tuple(target.shape)}, but the values have {shape}.")
+    if 0 in shape:
+        return
+    dtype, tile = np.dtype(dtype_of(target)), tile_of(target, 2 * CHUNK, writing=True)
+    everything = tuple(slice(0, size) for size in shape)
+    boxes = tiles(shape, tile, everything) if tile else chunks(shape, dtype.itemsize)
+    with progress("Writing", math.prod(shape) * dtype.itemsize) as bar:
+        for box in boxes:
+            values = read(box)
+            part = values if values.dtype == dtype else np.empty(values.shape, dtype)
+            if part is not values:
+                narrow_into(part, values, "The buffer")
+            target[box[0] if len(box) == 1 else box] = part
+            bar.update(part.nbytes)

@@ -1,0 +1,188 @@
+"""Media that are read a box at a time: callers' array-likes, and views of other media."""
+
+import abc
+import itertools
+import math
+import operator
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from accelbuf.dtypes import HostArray, Shape, narrow_into
+from accelbuf.errors import DTypeError, LayoutError
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.tiers.media import CHUNK, Medium, Sequential, chunks, in_core_order, inside
+from accelbuf.sizes import MiB
+from accelbuf.tensor_type import Box
+
+_MOST_KEPT = 256 * MiB  # of decoded chunks that a read has used only in part
+
+
+class Boxed(Sequential):
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        super().__init__(dtype)
+        self.shape, self.whole = shape, Layout.dense(shape)
+
+    @abc.abstractmethod
+    def fill(self, box: Box, out: HostArray) -> None:
+        """Copies the box, which has a start and a stop on every axis, into `out`."""
+
+    def read(self, layout: Layout, out: HostArray) -> None:
+        box = self._box_of(layout) if layout.size else None
+        if box is None:
+            return super().read(layout, out)
+        units: Any = [None if part.stop - part.start == 1 else slice(None) for part in box]
+        self.fill(box, in_core_order(layout, out)[(*units, ...)])
+
+    def read_run(self, start: int, out: HostArray) -> None:
+        for run in self.whole.runs(start, start + out.size):
+            self.read(run, out[: run.size].reshape(run.shape))
+            out = out[run.size :]
+
+    def read_rows(self, layout: Layout, rows: HostArray, out: HostArray) -> None:
+        for at in np.argsort(rows).tolist():  # neighbours share chunks
+            self.read(layout.narrowed(0, int(rows[at]), 1), out[at : at + 1])
+
+    def _box_of(self, layout: Layout) -> Box | None:
+        """The box that holds just the elements of `layout`, if there is one."""
+        sizes, box = {stride: size for size, stride in layout.core()}, []
+        for size, stride in self.whole.axes:
+            start = layout.first // stride % size
+            box.append(slice(start, min(size, start + (sizes.get(stride, 1) if size > 1 else 1))))
+        return tuple(box) if math.prod(extent(tuple(box))) == layout.size else None
+
+
+class Viewed(Boxed):
+    """A view of another medium, as an array of its own."""
+
+    def __init__(self, source: Medium, layout: Layout, dtype: np.dtype[Any]) -> None:
+        super().__init__(layout.shape, dtype)
+        self._source, self._layout = source, layout
+
+    def fill(self, box: Box, out: HostArray) -> None:
+        self._source.read(self._layout.indexed(box), out)
+
+
+class Sliced(Boxed):
+    """A caller's array or array-like as `dtype`, converted as it is read.
+
+    A source that is stored in chunks is asked only for whole ones. What a read leaves of them is
+    kept for the next, within `most_kept` bytes, so that a pass decodes each chunk once.
+    """
+
+    def __init__(self, source: Any, dtype: np.dtype[Any], what: str, most_kept: int = 0) -> None:
+        super().__init__(shape_of(source, what), dtype)
+        self._source, self._what, self._tile = source, what, tile_of(source, CHUNK)
+        self.on_disk = isinstance(source, np.memmap) or not isinstance(source, np.ndarray)
+        self._most_kept = min(max(most_kept, 2 * CHUNK), _MOST_KEPT)
+        self._kept: OrderedDict[Shape, tuple[HostArray, int]] = OrderedDict()  # and what is unread
+        self._lock = threading.Lock()  # a program's read-ahead thread reads too
+
+    def fill(self, box: Box, out: HostArray) -> None:
+        with self._lock:
+            if self._tile is None:
+                for part in chunks(self.shape, _width(self._source), box):
+                    self._fetch(part, inside(out, _within(part, box)))
+                return
+            for tile in tiles(self.shape, self._tile, box):
+                pairs = zip(tile, box, strict=True)
+                part = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+                target = inside(out, _within(part, box))
+                if part == tile:
+                    self._fetch(tile, target)
+                else:
+                    np.copyto(target, inside(self._partly(tile, target.size), _within(part, tile)))
+
+    def _partly(self, tile: Box, count: int) -> HostArray:
+        """The values of a tile, of which `count` are about to be used."""
+        corner = tuple(part.start for part in tile)
+        if corner in self._kept:
+            values, unread = self._kept.pop(corner)
+        else:
+            values = np.empty(extent(tile), self.dtype)
+            unread = values.size
+            self._fetch(tile, values)
+        if unread > count:
+            used = sum(kept.nbytes for kept, _ in self._kept.values()) + values.nbytes
+            while self._kept and used > self._most_kept:
+                used -= self._kept.popitem(last=False)[1][0].nbytes
+            self._kept[corner] = values, unread - count
+        return values
+
+    def _fetch(self, box: Box, out: HostArray) -> None:
+        found = self._source[box[0] if len(box) == 1 else box]
+        if np.ma.is_masked(found):
+            raise DTypeError(
+                f"{self._what} has masked values, whose mask would be lost. Fill them."
+            )
+        values = np.asarray(found)
+        if values.shape != out.shape:
+            raise DTypeError(
+                f"{self._what} is a {type(self._source).__name__}, whose slices are not dense "
+                "arrays. Convert it first, for example with toarray()."
+            )
+        narrow_into(out, values, self._what)
+
+
+def dtype_of(source: Any) -> np.dtype[Any] | None:
+    """Its `dtype` as NumPy's, if that is one, or names one."""
+    given = getattr(source, "dtype", None)
+    try:
+        return None if given is None else np.dtype(getattr(given, "numpy_dtype", given))
+    except (TypeError, ValueError):
+        return None
+
+
+def shape_of(source: Any, what: str) -> Shape:
+    try:
+        return tuple(map(operator.index, source.shape))
+    except TypeError:
+        raise LayoutError(
+            f"{what} has shape {source.shape}, which is not known in full. For a Dask array, call "
+            "compute_chunk_sizes() first."
+        ) from None
+
+
+def _width(source: Any) -> int:
+    return np.dtype(dtype_of(source)).itemsize
+
+
+def tile_of(source: Any, nbytes: int, *, writing: bool = False) -> Shape | None:
+    """The shape of as many of the source's own chunks as fit `nbytes`, and of at least one."""
+    shape = tuple(source.shape)
+    encoding = getattr(source, "encoding", None)  # xarray keeps its file's chunks there
+    stored = encoding if isinstance(encoding, dict) else {}
+    candidates = [getattr(source, "shards", None) if writing else None]
+    candidates += [getattr(source, "chunks", None), stored.get("chunks"), stored.get("chunksizes")]
+    layout = getattr(source, "chunk_layout", None)  # TensorStore's
+    candidates.append(layout and (layout.write_chunk if writing else layout.read_chunk).shape)
+    own = next((c for c in candidates if isinstance(c, tuple | list) and len(c) == len(shape)), ())
+    if not own or not all(own) or 0 in shape:
+        return None
+    sizes = [max(c) if isinstance(c, tuple) else c for c in own]  # Dask lists every chunk
+    tile = [min(int(size), whole) for size, whole in zip(sizes, shape, strict=True)]
+    for axis in reversed(range(len(tile))):
+        times = nbytes // (math.prod(tile) * _width(source))
+        tile[axis] = min(tile[axis] * max(times, 1), shape[axis])
+    return tuple(tile)
+
+
+def tiles(shape: Shape, tile: Shape, box: Box) -> Iterator[Box]:
+    """The tiles of an array that touch `box`, in row-major order."""
+    lines = [
+        [slice(at, min(at + n, size)) for at in range(part.start // n * n, part.stop, n)]
+        for size, n, part in zip(shape, tile, box, strict=True)
+    ]
+    return itertools.product(*lines)
+
+
+def extent(box: Box) -> Shape:
+    return tuple(part.stop - part.start for part in box)
+
+
+def _within(part: Box, box: Box) -> Box:
+    pairs = zip(part, box, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)

@@ -1,0 +1,48 @@
+"""Media that pack or unpack another's blocks as they are read."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from accelbuf.dtypes import HostArray
+from accelbuf.layout import blocks
+from accelbuf.memory.tiers.media import CHUNK, Sequential
+
+_FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
+
+
+class Recoded(Sequential):
+    """Each `taken` elements of the source are `given` of `dtype`. `recode` maps rows of them."""
+
+    def __init__(
+        self,
+        source: Sequential,
+        dtype: np.dtype[Any],
+        taken: int,
+        given: int,
+        recode: Callable[[HostArray], Any],
+    ) -> None:
+        super().__init__(dtype)
+        self._source, self._taken, self._given, self._recode = source, taken, given, recode
+
+    def read_run(self, start: int, out: HostArray) -> None:
+        widest = max(self._taken * self._source.dtype.itemsize, self._given * self.dtype.itemsize)
+        step = CHUNK // widest * self._given
+        for at in range(0, out.size, step):
+            part = out[at : at + step]
+            first, skipped = divmod(start + at, self._given)
+            count = -(-(skipped + part.size) // self._given)
+            rows = np.empty((count, self._taken), self._source.dtype)
+            self._source.read_run(first * self._taken, rows.reshape(-1))
+            part[...] = self._recode(rows).reshape(-1)[skipped : skipped + part.size]
+
+
+def unpacking(packed: Sequential, format: str) -> Recoded:
+    size, width = blocks.FORMATS[format]
+    return Recoded(packed, _FLOAT32, width, size, lambda rows: blocks.unpack(rows, format))
+
+
+def packing(values: Sequential, format: str) -> Recoded:
+    size, width = blocks.FORMATS[format]
+    return Recoded(values, _BYTE, size, width, lambda rows: blocks.pack(rows, format))
