@@ -18,7 +18,6 @@ from accelbuf.memory.device.admission import Needs, refusal
 from accelbuf.memory.device.recovery import Relief
 from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.lent import lent
-from accelbuf.memory.tiers.media import Medium
 from accelbuf.render.progress import progress
 from accelbuf.run.debugging import check_values
 from accelbuf.run.programs import Programs
@@ -137,7 +136,7 @@ def _stand_in(
     memory: Memory, value: Any, type: TensorType, cleanup: contextlib.ExitStack
 ) -> Storage:
     """A storage for the length of a call, over a caller's array."""
-    raw = value if isinstance(value, Medium) else intake.raw_array(value, "An argument")[0]
+    raw = intake.lendable(value, "An argument", memory.host.budget // 2)
     storage = placing.register(memory, type, None, lent(raw))
     cleanup.callback(placing.release, storage)
     return storage
