@@ -13,6 +13,7 @@ from accelbuf.errors import (
     StorageError,
 )
 from accelbuf.formats.load import load
+from accelbuf.formats.orbax import orbax_handler
 from accelbuf.formats.save import save
 from accelbuf.hardware import Hardware
 from accelbuf.layout.blocks import BlockQuantFact
@@ -51,6 +52,7 @@ __all__ = [
     "jit",
     "load",
     "load_ipython_extension",
+    "orbax_handler",
     "plan",
     "quantize",
     "reclaim",

@@ -1,0 +1,110 @@
+"""Buffers in Orbax checkpoints, through its `TypeHandler` extension point."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+from orbax.checkpoint import type_handlers
+
+from accelbuf.buffers import array_likes
+from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.errors import LayoutError, UsageError
+from accelbuf.formats.leaves import tensor_of
+from accelbuf.layout.element import Element
+from accelbuf.memory.books.storage import Residency
+from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.operations import placing
+from accelbuf.memory.tiers.boxed import extent
+from accelbuf.memory.tiers.media import CHUNK, Source, chunks
+from accelbuf.pool import MemoryPool
+from accelbuf.tensor_type import spread
+
+
+def tree_handler(pool: MemoryPool) -> Any:
+    if not isinstance(pool, MemoryPool):
+        raise UsageError(f"orbax_handler takes an ab.MemoryPool, not {pool!r}.")
+    arrays = _Arrays(pool, "np.ndarray")
+    others = [t for t in type_handlers.supported_types() if t not in (np.ndarray, jax.Array)]
+    registry = type_handlers.create_type_handler_registry(
+        *((kind, type_handlers.get_type_handler(kind)) for kind in others),
+        *((kind, arrays) for kind in (TPUTensorBuffer, np.ndarray, jax.Array)),
+        (_Arrays, _Arrays(pool, "jax.Array")),  # found by that name, in others' checkpoints
+    )
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+
+
+class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
+    """Orbax's own handler takes JAX arrays, and PRNG keys, whose type only it can record."""
+
+    def __init__(self, pool: MemoryPool, typestr: str) -> None:
+        self._pool, self._typestr = pool, typestr
+        self._jax = type_handlers.get_type_handler(jax.Array)
+
+    def typestr(self) -> str:
+        return self._typestr
+
+    async def metadata(self, infos: Sequence[Any]) -> Any:
+        return await type_handlers.get_type_handler(np.ndarray).metadata(infos)
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
+        ours: list[tuple[Any, Any, Any]] = []
+        theirs: list[tuple[Any, Any, Any]] = []
+        for value, info, arg in zip(values, infos, args or [None] * len(infos), strict=True):
+            if isinstance(value, TPUTensorBuffer) and Element(value.dtype).is_key:
+                value = value.device_buffer()  # noqa: PLW2901
+            (theirs if isinstance(value, jax.Array) else ours).append(
+                (value, info, arg or ocp.SaveArgs())
+            )
+        # This future starts once Orbax has made the folder.
+        writing = ocp.future.CommitFutureAwaitingContractedSignals(_write(ours), name="accelbuf")
+        await asyncio.to_thread(writing.result)
+        return await self._jax.serialize(*zip(*theirs, strict=True)) if theirs else []
+
+    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> list[Any]:
+        pairs = zip(infos, args or [None] * len(infos), strict=True)
+        return [await self._read(info, arg) for info, arg in pairs]
+
+    async def _read(self, info: Any, arg: Any) -> Any:
+        pool, what = self._pool, f"Array {info.name!r}"
+        spec = type_handlers.get_json_tspec_read(info, use_ocdbt=info.is_ocdbt_checkpoint)
+        stored = await tensorstore.open(spec, open=True, context=info.ts_context)
+        place, dtype = getattr(arg, "sharding", None), getattr(arg, "dtype", None)
+        is_small = stored.size * 4 <= CHUNK
+        if stored.dtype == tensorstore.uint32 and is_small and stored.size:  # it may be keys
+            whole = ocp.ArrayRestoreArgs(sharding=spread(pool._placement))
+            (array,) = await self._jax.deserialize([info], [whole])
+            if Element.of(array).is_key:
+                return pool.put(array, name=info.name, device=place)
+        if (shape := getattr(arg, "global_shape", None)) and tuple(shape) != stored.shape:
+            raise LayoutError(f"{what} has shape {stored.shape} in the checkpoint, not {shape}.")
+        dtype = dtype and jax.dtypes.canonicalize_dtype(dtype)
+        values = array_likes.sliced(stored, what, dtype=dtype, most_kept=pool.host_budget // 2)
+        type = pool._type(values.shape, Element(values.dtype), place, Residency.DISK, info.name)
+        source = Source.reading(values, values.whole)
+        with deferred:
+            storage = placing.create(pool._memory, type, source, None, info.name)
+            return TPUTensorBuffer(pool, storage)
+
+
+async def _write(leaves: list[tuple[Any, Any, Any]]) -> None:
+    """Each stored chunk is written once, and finished before the next is read."""
+    for value, info, arg in leaves:
+        shape, element, read = tensor_of(value, f"Array {info.name!r}")
+        boxes = list(chunks(shape, element.dtype.itemsize))
+        spec = type_handlers.get_json_tspec_write(
+            info,
+            use_ocdbt=info.is_ocdbt_checkpoint,
+            global_shape=shape,
+            local_shape=extent(boxes[0]),
+            dtype=element.dtype,
+            process_index=jax.process_index() if info.is_ocdbt_checkpoint else None,
+            arg=arg,
+        )
+        if jax.process_index() == 0:
+            stored = await tensorstore.open(spec, create=True, open=True, context=info.ts_context)
+            for box in boxes:
+                await stored[box].write(element.read_decoded(box, read))
