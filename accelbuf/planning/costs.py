@@ -137,6 +137,11 @@ class Costs:
         return self.budget // 2
 
     @property
+    def roomy(self) -> int:
+        """What can stay resident beside the pieces of a loop."""
+        return self.budget - self.segment
+
+    @property
     def usable(self) -> int:
         """What can stay resident beside the uploads for the next step."""
         return self.budget - self.large
@@ -150,7 +155,7 @@ class Costs:
 
     def is_tight(self, fixed: float) -> bool:
         """Whether what every piece reads is too much to stay resident beside the pieces."""
-        return fixed > self.budget - self.segment
+        return fixed > self.roomy
 
     def piece_room(self, fixed: int) -> int:
         """For one piece, while the next is uploaded and the one before is downloaded."""

@@ -50,8 +50,10 @@ def _segments(ops: Sequence[Op], wanted: set[Value], costs: Costs) -> Iterator[l
     lifetimes = Lifetimes(ops, ())
     crossing = lifetimes.alive()
     weights = [sum(v.nbytes for v in op.outputs if v in wanted) for op in lifetimes.ops]
-    # What is kept between segments, and one segment, are together least at this size.
-    most = min(costs.segment, math.sqrt(sum(weights) * max(statistics.median(crossing), 1)))
+    # What is kept between segments, and one segment, are together least at this size. A segment
+    # ends between a half and the whole of `most`.
+    best = math.sqrt(sum(weights) * max(statistics.median(crossing), 1))
+    most = min(costs.segment, 2 * best)
     start = total = 0
     for at, weight in enumerate(weights):
         total += weight
@@ -81,6 +83,7 @@ def _replayed(
 
     for op in segment:
         again = costs.running(op) + sum(map(price, lifetimes.reads[op]))
+        again /= max(sum(lifetimes.uses[value] > 0 for value in op.outputs), 1)  # they share it
         for value in op.outputs:
             is_kept = value in kept or (value in wanted and value.nbytes <= costs.tiny)
             if is_repeatable(op) and not is_kept and again < costs.spilling(value.nbytes):

@@ -38,21 +38,16 @@ def choices(seed: Op, agenda: Agenda, costs: Costs, measured: int = 0) -> list[C
     found = []
     for way in agenda.ways(seed):
         # Either what is held whole stays resident, or it is uploaded again for every piece.
-        for most_fixed in (costs.budget - costs.segment, math.inf):
+        for most_fixed in (costs.roomy, math.inf):
             chain = Grower(agenda, costs, most_fixed).grow(seed, way)
-            found += [_weighed(chain, agenda, costs, measured)] if chain else []
+            found += [weighed(chain, agenda, costs, measured)] if chain else []
             if not (chain and chain.is_cut_short):
                 break
     return found
 
 
-def _weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int) -> Choice:
-    needed = {
-        value
-        for op in chain.owned
-        for value in op.outputs
-        if value in agenda.keep or any(r not in chain.owned for r in agenda.readers(value))
-    }
+def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Choice:
+    needed = {value for op in chain.owned for value in op.outputs if leaves(value, chain, agenda)}
     deferred, later = _deferred(chain, needed, agenda, costs)
     results = [
         (op, value, axis)
@@ -86,6 +81,11 @@ def _weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int) -> Choic
     work = sum(work_of(op, agenda, costs) for op in chain.owned)
     seconds *= 2 if is_coarse else 1
     return Choice(chain, stored, folded, deferred, fixed, pieces, seconds, work, is_coarse)
+
+
+def leaves(value: Value, chain: Chain, agenda: Agenda) -> bool:
+    """Whether a value that the chain makes is needed after it."""
+    return value in agenda.keep or any(op not in chain.owned for op in agenda.readers(value))
 
 
 def work_of(op: Op, agenda: Agenda, costs: Costs) -> float:

@@ -14,7 +14,8 @@ from accelbuf.planning.splicing import stored
 from accelbuf.planning.splitting import lookups
 from accelbuf.planning.splitting.agenda import Agenda
 from accelbuf.planning.splitting.branches import followed
-from accelbuf.planning.splitting.choices import Choice, choices, work_of
+from accelbuf.planning.splitting.choices import Choice, choices, leaves, weighed, work_of
+from accelbuf.planning.splitting.chains import Grower
 from accelbuf.planning.splitting.decompositions import decomposed
 from accelbuf.planning.splitting.loops import loop_of
 
@@ -134,18 +135,19 @@ class _Splitter:
         """A loop around operations that each fit, if it keeps their results from piling up."""
         if op in self._tried or self._crowded.isdisjoint(op.outputs):
             return None
-        found = choices(op, self._agenda, self._costs)
-        self._tried.update(member for choice in found for member in choice.chain.owned)
-        usable = [c for c in found if not (c.is_coarse or self._costs.is_tight(c.fixed))]
-        best = max(usable, key=self._gain, default=None)
-        return self._loop(best) if best and self._gain(best) > 0 else None
-
-    def _gain(self, choice: Choice) -> float:
-        leaving = {value for value, _ in choice.stored}
-        leaving.update(v for op in (*choice.folded, *choice.deferred) for v in op.outputs)
-        made = (value for op in choice.chain.owned for value in op.outputs)
-        spared = sum(v.nbytes for v in made if v in self._crowded and v not in leaving)
-        return self._costs.spilling(min(spared, self._excess)) - choice.seconds
+        agenda, costs, best, most = self._agenda, self._costs, None, 0.0
+        for way in agenda.ways(op):
+            if (chain := Grower(agenda, costs, costs.roomy).grow(op, way)) is None:
+                continue
+            self._tried.update(chain.owned)
+            made = (v for member in chain.owned for v in member.outputs if v in self._crowded)
+            spared = sum(value.nbytes for value in made if not leaves(value, chain, agenda))
+            if spared > costs.negligible:
+                choice = weighed(chain, agenda, costs)
+                gain = costs.spilling(min(spared, self._excess)) - choice.seconds
+                if gain > most and not (choice.is_coarse or costs.is_tight(choice.fixed)):
+                    best, most = choice, gain
+        return best and self._loop(best)
 
     def _loop(self, choice: Choice) -> list[Op]:
         agenda = self._agenda
@@ -164,7 +166,7 @@ def _crowding(graph: Graph, costs: Costs) -> tuple[int, set[Value]]:
     """By how much the intermediate values overflow at worst, and those that wait through that."""
     lifetimes, outputs = Lifetimes(graph.ops, graph.outputs), set(graph.outputs)
     alive = lifetimes.alive(lambda value: value not in outputs)
-    room = costs.budget - costs.segment
+    room = costs.roomy
     overflows = [0, *itertools.accumulate(nbytes > room for nbytes in alive)]
     made = {value: at for at, op in enumerate(lifetimes.ops) for value in op.outputs}
     crowded = {
