@@ -8,13 +8,15 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import accelerator, buffers, models, startup
+from benchmarks import accelerator, buffers, models, plans, programs, startup
 from benchmarks.harness import Report
 
 ON_ACCELERATOR = [accelerator.transformer, accelerator.bandwidth]  # first, for the device's peak
 EVERYWHERE = [
     *(models.inference, models.budgets, models.tokens, models.overlap, models.training),
     *(models.clustering, startup.processes, startup.planning, buffers.reuse, buffers.windows),
+    *(programs.passes, programs.gradients, programs.growth),
+    *(plans.large_model, plans.sweeps, plans.refusal),
     *(buffers.calls, buffers.scaling, buffers.loop),
 ]
 

@@ -17,6 +17,7 @@ from accelbuf.planning.program import (
     Branch,
     Compute,
     FreeOp,
+    Join,
     Loop,
     Pieces,
     Program,
@@ -115,6 +116,8 @@ class Walk:
             )
         if isinstance(step, Refuse):
             raise OutOfBudgetError(step.message)
+        if isinstance(step, Join):
+            return [self._join(step, inputs, types[0])]
         (type,), (base, layout) = types, inputs[0].place
         if isinstance(step, Reshape):
             viewed = layout.reshaped(type.raw_shape)
@@ -132,6 +135,15 @@ class Walk:
             result = self._device.take(inputs[0], inputs[1], type)
         self._device.release(inputs)
         return [result]
+
+    def _join(self, step: Join, inputs: list[Cell], type: TensorType) -> Cell:
+        target, start = Cell(type, self._machine.blank(type)), 0
+        for cell in inputs:
+            size = cell.type.shape[step.axis]
+            self._device.post(target, type.raw_layout.narrowed(step.axis, start, size), cell)
+            start += size
+        self._device.store_all_pieces()
+        return target
 
     def _loop(
         self, step: Loop, inputs: list[Cell], types: list[TensorType], depth: int

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from accelbuf.hardware import Hardware
 from accelbuf.planning import primitives
 from accelbuf.planning.control import graphs_in, inner
-from accelbuf.planning.graph import Graph, Op, Value
+from accelbuf.planning.graph import Graph, Op, Spared, Value
 from accelbuf.sizes import KiB, MiB
 
 _EFFICIENT_RUN = 4 * KiB  # a shorter run of a strided piece costs the host as much as this one
@@ -82,6 +82,9 @@ class Costs:
 
     def running(self, op: Op) -> float:
         return operation_seconds(op, self.hardware)
+
+    def spared(self, op: Op, nbytes: int) -> Spared:
+        return Spared(op.name, op.place, nbytes, self.running(op))
 
     def moving(self, nbytes: float) -> float:
         return nbytes / self.hardware.link_bandwidth

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
@@ -45,6 +45,15 @@ class Value:
         return Value(self.type, opaque=self.opaque)
 
 
+class Spared(NamedTuple):
+    """A value that is computed again, for the printed plan."""
+
+    name: str
+    place: str
+    nbytes: int  # that would otherwise be stored
+    seconds: float  # that it takes instead
+
+
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Op:
     """A primitive applied to values; or a plain `function` of them, and of `params` by keyword."""
@@ -60,10 +69,16 @@ class Op:
     effectful: bool = False
     recomputed: bool = False  # it repeats earlier work, so running it early would gain nothing
     free: bool = False  # each step that reads its result makes it anew, so that is never stored
+    spares: tuple[Spared, ...] = ()  # what the planner has it recompute
 
     @property
     def line(self) -> str:
         return source_info_util.summarize(self.source) if self.source else ""
+
+    @property
+    def place(self) -> str:
+        """Its line, without the folder."""
+        return self.line.rpartition("/")[2]
 
     @property
     def base(self) -> Sharding:

@@ -1,6 +1,7 @@
 """Recomputation that reaches into loops: of a large constant, and of what a `scan` stacks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,8 +9,9 @@ from jax import lax
 
 from accelbuf.planning.control import Scan, While, graphs_in, while_loop
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Graph, Op, Value, identity, operands
+from accelbuf.planning.graph import Graph, Op, Spared, Value, identity, operands
 from accelbuf.planning.opening import without_calls
+from accelbuf.planning.primitives import CONTROL
 from accelbuf.planning.splicing import spliced
 from accelbuf.planning.splitting.agenda import is_repeatable
 from accelbuf.planning.splitting.rules import ways_of
@@ -57,9 +59,20 @@ def _sunk(op: Op, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None
         )
 
     others = op.inputs[len(op.inputs) - len(rest) :]
+    turns = loop.length if isinstance(loop, Scan) else 1
+    spares = [costs.spared(each, sum(v.nbytes for v in each.outputs if v in cones)) for each in ops]
+    spares = [
+        each._replace(nbytes=each.nbytes * turns, seconds=each.seconds * turns) for each in spares
+    ]
     if isinstance(loop, Scan):
-        return spliced(scan, [*given, *others], op.outputs, op)
-    return spliced(repeat, [*tested, *given, *others], op.outputs, op)
+        return _sparing(spliced(scan, [*given, *others], op.outputs, op), spares)
+    return _sparing(spliced(repeat, [*tested, *given, *others], op.outputs, op), spares)
+
+
+def _sparing(ops: list[Op], spares: Sequence[Spared]) -> list[Op]:
+    """The operations, with the last loop among them saying what it recomputes."""
+    loop = next((op for op in reversed(ops) if op.name in CONTROL), None)
+    return [replace(op, spares=tuple(spares)) if op is loop else op for op in ops]
 
 
 def _making(value: Value, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None:
@@ -103,7 +116,8 @@ def with_scans_in_segments(graph: Graph, costs: Costs) -> Graph:
                 stacks = first.outputs[Scan.of(first).carried :]
                 saved = [value for value in stacks if value in private and value not in outputs]
                 if op not in found and (size := _segment_size(first, saved, costs)):
-                    found[first], found[op] = _in_segments(first, op, saved, size)
+                    found[first], again = _in_segments(first, op, saved, size)
+                    found[op] = _sparing(again, [costs.spared(first, sum(v.nbytes for v in saved))])
     return graph.rewritten(found.get) if found else graph
 
 

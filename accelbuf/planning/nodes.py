@@ -29,7 +29,6 @@ class LoopNode(Node):
     reverse: bool
     fixed_bytes: int  # what a piece needs whatever its size
     scaled: Callable[[float], LoopNode | None]  # with smaller pieces, if they can shrink
-    remade: tuple[str, ...]  # operations that it repeats, to spare storing their results
 
     def consumed(self, body: Graph) -> list[Value]:
         """The inputs that a turn may write over: carries, and pieces that no other turn reads."""
@@ -62,6 +61,11 @@ class ReshapeNode(Node):
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TakeNode(Node):
     pass
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class JoinNode(Node):
+    axis: int
 
 
 class Unfit(Exception):  # noqa: N818 (caught inside the package, never seen by users)

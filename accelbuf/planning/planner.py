@@ -22,6 +22,7 @@ from accelbuf.planning.program import (
     Branch,
     Compute,
     Cost,
+    Join,
     Loop,
     Program,
     Refuse,
@@ -41,6 +42,9 @@ from accelbuf.planning.streaming import streamed
 
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
 """The cost of a graph as one step, given which of its inputs may be donated."""
+
+Foresee = Callable[[Sequence[tuple[Graph, tuple[int, ...]]]], None]
+"""Is told of the steps that are about to be measured, so that it can compile them together."""
 
 _DEEPEST = 12  # loops over pieces, one inside another
 
@@ -70,6 +74,7 @@ class Planner:
     costs: Costs
     measure: Measure
     refusal: Callable[[Unfit], str] | None = None  # words for a branch that may be left unplanned
+    foresee: Foresee | None = None
     depth: int = 0  # how many loops over pieces it plans inside
 
     def program(
@@ -128,9 +133,17 @@ class _Lowering:
     def _lowered(self, parts: Sequence[Graph], outputs: Collection[Value]) -> list[Step]:
         last = {value: at for at, part in enumerate(parts) for value in part.inputs}
         last.update(dict.fromkeys(outputs, len(parts)))
+        needed = {
+            part: [*part.outputs, *(value for value in part.inputs if last[value] > at)]
+            for at, part in enumerate(parts)
+        }
+        compiled = [part for part in parts if not isinstance(part.ops[-1], Node)]
+        if self._planner.foresee and len(compiled) > 1:
+            self._planner.foresee(
+                [(part, self._dying(part, set(needed[part]))) for part in compiled]
+            )
         steps: list[Step] = []
-        for at, part in enumerate(parts):
-            later = [*part.outputs, *(value for value in part.inputs if last[value] > at)]
+        for part, later in needed.items():
             op = part.ops[-1]
             if isinstance(op, Node):
                 steps.append(self._node(op))
@@ -147,14 +160,17 @@ class _Lowering:
                 steps += self.steps(Graph(part.inputs, part.ops, later), {op: step.peak_bytes})
         return steps
 
+    def _dying(self, graph: Graph, later: Collection[Value]) -> tuple[int, ...]:
+        return tuple(
+            i for i, v in enumerate(graph.inputs) if v not in later and v not in self._kept
+        )
+
     def _compute(self, graph: Graph, later: Collection[Value]) -> Compute:
-        dying = (i for i, v in enumerate(graph.inputs) if v not in later and v not in self._kept)
-        cost = self._planner.measure(graph, tuple(dying))
+        cost = self._planner.measure(graph, self._dying(graph, later))
         ops = [op for op in graph.ops if not op.free] or list(graph.ops)
         main = max(ops, key=lambda op: (bool(op.source), footprint(op, {})))
-        again = tuple(sorted({op.name for op in ops if op.recomputed}))
         names = self._name(graph.inputs), self._name(graph.outputs)
-        return Compute(*names, _label(main, len(graph.ops)), graph, cost, **_about(main, again))
+        return Compute(*names, _label(main, len(graph.ops)), graph, cost, **_about(main, ops))
 
     def _name(self, values: Sequence[Value]) -> tuple[TensorId, ...]:
         return tuple(self._ids.setdefault(value, TensorId(len(self._ids))) for value in values)
@@ -163,7 +179,7 @@ class _Lowering:
         if isinstance(node, LoopNode):
             return self._loop(node)
         head = self._name(node.inputs), self._name(node.outputs), _label(node.origin, 1)
-        about, planner = _about(node.origin), self._planner
+        about, planner = _about(node.origin, [node.origin]), self._planner
         if isinstance(node, nodes.WhileNode):
             carried = node.body.inputs[len(node.body.inputs) - len(node.outputs) :]
             programs = planner.program(node.test, []), planner.program(node.body, carried)
@@ -172,6 +188,8 @@ class _Lowering:
             return Branch(*head, self._branches(node.branches), **about)
         if isinstance(node, nodes.SelectNode):
             return Select(*head, node.index, **about)
+        if isinstance(node, nodes.JoinNode):
+            return Join(*head, node.axis, **about)
         return (Take if isinstance(node, nodes.TakeNode) else Reshape)(*head, **about)
 
     def _branches(self, graphs: Sequence[Graph]) -> tuple[Program, ...]:
@@ -208,7 +226,7 @@ class _Lowering:
             reads=node.reads,
             writes=node.writes,
             reverse=node.reverse,
-            **_about(node.origin, node.remade),
+            **_about(node.origin, [node]),
         )
 
     def _resized(self, node: LoopNode, planner: Planner) -> LoopNode:
@@ -242,8 +260,8 @@ def _giving(graph: Graph, outputs: Sequence[Value]) -> Graph:
 
 def _label(main: Op, count: int) -> str:
     more = f" and {count - 1} more" if count > 1 else ""
-    return f"{main.name}{more}" + (f" at {main.line.rpartition('/')[2]}" if main.line else "")
+    return f"{main.name}{more}" + (f" at {main.place}" if main.place else "")
 
 
-def _about(main: Op, again: tuple[str, ...] = ()) -> dict[str, Any]:
-    return {"line": main.line.rpartition("/")[2], "recomputes": again}
+def _about(main: Op, ops: Sequence[Op]) -> dict[str, Any]:
+    return {"line": main.place, "recomputes": tuple(each for op in ops for each in op.spares)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from accelbuf.errors import UsageError
-from accelbuf.planning.graph import Graph
+from accelbuf.planning.graph import Graph, Spared
 from accelbuf.tensor_type import TensorType
 
 
@@ -63,7 +63,7 @@ class Step:
     outputs: tuple[TensorId, ...]
     label: str  # what it does, and where in the user's code
     line: str = field(default="", kw_only=True)  # that place alone
-    recomputes: tuple[str, ...] = field(default=(), kw_only=True)  # the operations that it repeats
+    recomputes: tuple[Spared, ...] = field(default=(), kw_only=True, repr=False)
 
     @property
     def programs(self) -> Sequence[Program]:
@@ -158,6 +158,13 @@ class Select(Step):
 @dataclass(frozen=True, eq=False)
 class Reshape(Step):
     """Its input in the shape of its output: a view, if strides can express that."""
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Step):
+    """Its inputs side by side along `axis`, in a new array off the device."""
+
+    axis: int
 
 
 @dataclass(frozen=True, eq=False)

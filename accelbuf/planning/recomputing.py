@@ -36,7 +36,10 @@ def recomputed(graph: Graph, costs: Costs) -> Graph:
     for segment in segments:
         if excess > 0:
             ops, dropped = _replayed(segment, lifetimes, wanted, kept, costs)
-            replays.update(dict.fromkeys(dropped, ops))
+            sizes = (sum(v.nbytes for v in op.outputs if v in wanted) for op in ops)
+            marked = zip(ops, map(costs.spared, ops, sizes), strict=True)
+            again = [replace(op, recomputed=True, spares=(spared,)) for op, spared in marked]
+            replays.update(dict.fromkeys(dropped, again))
             excess -= sum(value.nbytes for value in dropped if value in wanted)
     if not replays:
         return graph
@@ -109,7 +112,6 @@ def _with_replays(
 
     def copied(op: Op) -> Op:
         copy = replace(op.reading(names), outputs=tuple(value.fresh() for value in op.outputs))
-        copy = copy if op.free else replace(copy, recomputed=True)
         pairs = zip(op.outputs, copy.outputs, strict=True)
         names.update(pair for pair in pairs if op.free or pair[0] in replays)
         producer.update(dict.fromkeys(copy.outputs, copy))

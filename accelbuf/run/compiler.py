@@ -1,7 +1,9 @@
 """Compiles functions for one kind of machine, and remembers them by what they compute."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,50 +14,82 @@ from accelbuf.compat import backend, jaxprs
 from accelbuf.hardware import Hardware
 from accelbuf.layout.element import Element
 from accelbuf.memory.device.admission import Needs
-from accelbuf.memory.device.compiling import Executable, RawFunction, compile_function
+from accelbuf.memory.device.compiling import Executable, RawFunction, lower_function
 from accelbuf.memory.device.recovery import Relief
 from accelbuf.tensor_type import TensorType, local_devices, spread, tensor_type
 
+_KEPT = 256
+_MOST_AT_ONCE = 4  # a GPU's compiler takes device memory for each
+
 # Keyed by what a graph computes, not by where it came from: equal steps, and equal functions
 # made anew on each turn of a loop, compile once.
-_compiled: Cache[Hashable, Executable | None] = Cache(256)
+_compiled: Cache[Hashable, Executable | None] = Cache(_KEPT)
+
+
+class Request(NamedTuple):
+    """A function to compile. `key` is equal for those that compute the same from the same types."""
+
+    key: Hashable
+    name: str
+    function: RawFunction
+    inputs: Sequence[TensorType]
+    outputs: Sequence[TensorType]
+    base: Sharding
+    plain: Sequence[TensorType] = ()
+    donatable: tuple[int, ...] = ()
 
 
 class Compiler:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
 
-    def compile(
-        self,
-        key: Hashable,
-        name: str,
-        function: RawFunction,
-        inputs: Sequence[TensorType],
-        outputs: Sequence[TensorType],
-        *,
-        base: Sharding,
-        plain: Sequence[TensorType] = (),
-        donatable: tuple[int, ...] = (),
-    ) -> Executable | None:
-        """None if the compiler itself finds the program too large for the device.
-
-        `key` is equal for functions that compute the same from the same types.
-        """
-        # An accelerator's allocator reuses memory by itself. There, idle blocks go only to calls
-        # that give up no input, which is what keeps a plain loop's results at one address.
-        pooled = not (self.hardware.accelerator and donatable)
+    def compile(self, request: Request) -> Executable | None:
+        """None if the compiler itself finds the program too large for the device."""
+        needs = Needs(f"compiling {request.name}", local_devices(request.base))
+        nbytes = sum(t.device_bytes for t in (*request.inputs, *request.plain, *request.outputs))
 
         def build() -> Executable:
-            run, results = _with_witness(function, list(outputs), base)
-            return compile_function(
-                name, run, inputs, results, plain=plain, donatable=donatable, pooled=pooled
-            )
+            return self._lowered(request)()
 
-        def attempt() -> Executable | None:
-            nbytes = sum(type.device_bytes for type in (*inputs, *plain, *outputs))
-            return _with_room(build, Needs(f"compiling {name}", local_devices(base)), nbytes)
+        return _compiled.get(self._key(request), lambda: _with_room(build, needs, nbytes))
 
-        return _compiled.get((key, tuple(outputs), donatable, pooled, jaxprs.config_key()), attempt)
+    def compile_ahead(self, requests: Iterable[Request], on_each: Callable[[], object]) -> None:
+        """Compiles side by side, for `compile` to find. That also reports whatever failed here."""
+        started: dict[Hashable, Future[Executable]] = {}
+        workers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE), "accelbuf-compile")
+        try:
+            for request in requests:
+                key = self._key(request)
+                if key not in started and _compiled.peek(key) is None and len(started) < _KEPT // 2:
+                    started[key] = workers.submit(self._lowered(request))
+            for key, future in started.items():
+                if future.exception() is None:
+                    _compiled.get(key, future.result)
+                on_each()
+        finally:
+            workers.shutdown(cancel_futures=True)
+
+    def _is_pooled(self, request: Request) -> bool:
+        # An accelerator's allocator reuses memory by itself. There, idle blocks go only to calls
+        # that give up no input, which is what keeps a plain loop's results at one address.
+        return not (self.hardware.accelerator and request.donatable)
+
+    def _key(self, request: Request) -> Hashable:
+        settings = self._is_pooled(request), jaxprs.config_key()
+        return request.key, tuple(request.outputs), request.donatable, settings
+
+    def _lowered(self, request: Request) -> Callable[[], Executable]:
+        run, results = _with_witness(request.function, list(request.outputs), request.base)
+        pooled = self._is_pooled(request)
+        return lower_function(
+            request.name,
+            run,
+            request.inputs,
+            results,
+            plain=request.plain,
+            donatable=request.donatable,
+            pooled=pooled,
+        )
 
 
 def _with_room(build: Callable[[], Executable], needs: Needs, nbytes: int) -> Executable | None:

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +18,13 @@ from accelbuf.hardware import Hardware, hardware_for, is_hardware
 from accelbuf.memory import limits
 from accelbuf.memory.books.storage import Storage
 from accelbuf.planning.costs import compute_seconds
+from accelbuf.planning.graph import Spared, sources
 from accelbuf.planning.program import (
     Branch,
     Compute,
     Cost,
     FreeOp,
+    Join,
     Loop,
     Step,
     Take,
@@ -37,6 +40,7 @@ from accelbuf.run.views import raw_layout, route
 from accelbuf.sizes import format_size, parse_size
 from accelbuf.tensor_type import local_devices, placement, spread
 
+_MOST_NAMED = 3
 _ABSENT: Any = object()  # None is a value that the function's own `hardware` may be given
 
 
@@ -109,10 +113,8 @@ class Plan(Tabular):
             f"{_duration(self.resident_seconds)} if everything fitted. {limit} is the limit: "
             f"{_duration(compute)} of compute, {_duration(link)} on the link.",
         ]
-        if len(work) > 1:
-            step, most = max(work, key=lambda item: item[1].to_device + item[1].from_device)
-            moved = format_size(most.to_device + most.from_device)
-            notes.append(f"Most traffic: {moved}, for {step.label}.")
+        notes += _traffic(work) if len(work) > 1 else []
+        notes += _recomputation([step for step, _ in work], self.hardware)
         known = vars(self).get("min_budget")
         notes.append(
             f"Smallest budget: {format_size(known, round_up=True) if known else 'see .min_budget'}."
@@ -127,6 +129,55 @@ class Plan(Tabular):
         )
 
 
+def _traffic(work: Sequence[tuple[Step, Figures]]) -> list[str]:
+    moved: Counter[str] = Counter()
+    for step, figures in work:
+        weights = _lines(step)
+        for line, weight in weights.items():
+            moved[line] += (figures.to_device + figures.from_device) * weight // weights.total()
+    largest = [f"{format_size(n)} at {line}" for line, n in moved.most_common(_MOST_NAMED) if n]
+    return [f"Most traffic: {'; '.join(largest)}."] * bool(largest)
+
+
+def _lines(step: Step) -> Counter[str]:
+    """The lines that a step's traffic is put down to, by the bytes that they read and give."""
+    weights = Counter({step.line or step.label: 1})
+    if isinstance(step, Compute):
+        graph, producer = step.graph, step.graph.producers()
+        crossing = {*graph.inputs, *graph.outputs}
+        for op in (op for op in graph.ops if not op.free):
+            if values := crossing.intersection((*sources(op, producer), *op.outputs)):
+                weights[op.place or step.label] += sum(value.nbytes for value in values)
+                crossing -= values
+    return weights
+
+
+def _recomputation(steps: Sequence[Step], hardware: Hardware) -> list[str]:
+    found = list(_spared(steps, 1))
+    sizes: Counter[str] = Counter()
+    for each in found:
+        sizes[f"{each.name} at {each.place}" if each.place else each.name] += each.nbytes
+    if not sizes.total():
+        return []
+    names = "; ".join(name for name, nbytes in sizes.most_common(_MOST_NAMED) if nbytes)
+    moving = 2 * sizes.total() / hardware.link_bandwidth
+    return [
+        f"Recomputed: {format_size(sizes.total())}, in {_duration(sum(x.seconds for x in found))}, "
+        f"where storing and reloading it would take {_duration(moving)}. Most of it: {names}."
+    ]
+
+
+def _spared(steps: Sequence[Step], times: int) -> Iterator[Spared]:
+    for step in steps:
+        yield from (
+            x._replace(nbytes=x.nbytes * times, seconds=x.seconds * times) for x in step.recomputes
+        )
+        for at, program in enumerate(step.programs):
+            yield from _spared(
+                program.work, times * (step.count if isinstance(step, Loop) and not at else 1)
+            )
+
+
 def _duration(seconds: float) -> str:
     if seconds >= 100:
         return f"{seconds:,.0f} s"
@@ -137,7 +188,13 @@ def _duration(seconds: float) -> str:
 def _manner(step: Step) -> str:
     if isinstance(step, Loop):
         return f"in {step.pieces:,} pieces"
-    names = {Compute: "whole", While: "turn by turn", Branch: "one branch", Take: "by rows"}
+    names = {
+        Compute: "whole",
+        While: "turn by turn",
+        Branch: "one branch",
+        Take: "by rows",
+        Join: "on the host",
+    }
     return names.get(type(step), "as a view")
 
 

@@ -13,13 +13,13 @@ from accelbuf.planning.estimate import footprint
 from accelbuf.planning.graph import Graph
 from accelbuf.planning.keys import graph_key
 from accelbuf.planning.nodes import Unfit
-from accelbuf.planning.planner import Measure, Planner
+from accelbuf.planning.planner import Planner
 from accelbuf.planning.program import Cost, Program
 from accelbuf.planning.refusals import alone, enough_for, estimated_cost
 from accelbuf.planning.splicing import subgraph
 from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role
-from accelbuf.run.compiler import Compiler
+from accelbuf.run.compiler import Compiler, Request
 from accelbuf.run.tracing import Trace
 from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import TensorType, tensor_type
@@ -83,15 +83,11 @@ class Programs:
                     )
             return trace.graph.evaluate_raw(*inputs)
 
+        plain = self.inputs[len(forms) :] + [kernels.starts_type(*pair) for pair in moving]
+        key, name = (self._key, trace.name, forms), f"the call of {trace.name}"
+        types = [form.type for form in forms], self.outputs
         executable = self._compiler.compile(
-            (self._key, trace.name, forms),
-            f"the call of {trace.name}",
-            function,
-            [form.type for form in forms],
-            self.outputs,
-            base=trace.base,
-            plain=self.inputs[len(forms) :] + [kernels.starts_type(*pair) for pair in moving],
-            donatable=self._donatable,
+            Request(key, name, function, *types, trace.base, plain, self._donatable)
         )
         return executable if executable and executable.peak_bytes <= budget else None
 
@@ -104,58 +100,54 @@ class Programs:
         try:
             with progress(f"Compiling {self.trace.name}", unit=" steps") as bar:
                 refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
-                return self._cut(budget, self._counting(bar), refusal)
+                return self._compiled(budget, bar, refusal)
         except Unfit as unfit:
             raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
         """Each refusal says what it lacked, so the search climbs from refusal to refusal."""
         with progress(f"Finding the least budget for {self.trace.name}", unit=" steps") as bar:
-            budget = self._climb(1, estimated_cost)
+            budget = self._climb(1)
             while (whole := self.whole(forms, budget)) is None:
                 try:
-                    self._cut(budget, self._counting(bar))
+                    self._compiled(budget, bar)
                 except Unfit as unfit:
                     budget = _after(unfit, budget)
                 else:
                     return budget
         return whole.peak_bytes
 
-    def _cut(
-        self, budget: int, measure: Measure, refusal: Callable[[Unfit], str] | None = None
+    def _compiled(
+        self, budget: int, bar: Any, refusal: Callable[[Unfit], str] | None = None
     ) -> Program:
-        graph, planner = (
-            self._opened,
-            Planner(Costs(self._compiler.hardware, budget), measure, refusal),
-        )
-        consumed = [graph.inputs[position] for position in self._donatable]
-        return planner.program(graph, consumed, try_whole=self.has_views)
+        def foresee(steps: Sequence[tuple[Graph, tuple[int, ...]]]) -> None:
+            self._compiler.compile_ahead((_request(*step) for step in steps), bar.update)
+
+        def measure(graph: Graph, donatable: tuple[int, ...]) -> Cost:
+            bar.update(0)
+            return self._measure(graph, donatable)
+
+        return self._cut(Planner(Costs(self._compiler.hardware, budget), measure, refusal, foresee))
+
+    def _cut(self, planner: Planner) -> Program:
+        consumed = [self._opened.inputs[position] for position in self._donatable]
+        return planner.program(self._opened, consumed, try_whole=self.has_views)
 
     @functools.cached_property
     def _opened(self) -> Graph:
         return subgraph(self.trace.graph, self.inputs, self.outputs)
 
-    def _counting(self, bar: Any) -> Measure:
-        return lambda *step: (bar.update(), self._measure(*step))[1]
-
     def _measure(self, graph: Graph, donatable: tuple[int, ...]) -> Cost:
-        executable = self._compiler.compile(
-            graph_key(graph),
-            f"a step with {max(graph.ops, key=lambda op: footprint(op, {})).name}",
-            graph.evaluate_raw,
-            [value.type for value in graph.inputs],
-            [value.type for value in graph.outputs],
-            base=graph.ops[-1].base,
-            donatable=donatable,
-        )
+        executable = self._compiler.compile(_request(graph, donatable))
         if executable is None:
             return Cost(_ENDLESS, ())
         return Cost(executable.growth, executable.needs.donated, executable)
 
-    def _climb(self, budget: int, measure: Measure) -> int:
+    def _climb(self, budget: int) -> int:
+        """The first budget from this one on in which everything fits by the estimates."""
         while True:
             try:
-                self._cut(budget, measure)
+                self._cut(Planner(Costs(self._compiler.hardware, budget), estimated_cost))
             except Unfit as unfit:
                 budget = _after(unfit, budget)
             else:
@@ -165,11 +157,7 @@ class Programs:
         """Compiles only what cannot be split, by itself. Estimates do for all that can."""
         need = alone(unfit.op, self._measure) if unfit.remedy else 0
         need = max(need if need < _ENDLESS else 0, _after(unfit, budget))
-        enough = (
-            need
-            if is_branch
-            else self._climb(enough_for(self._opened, need, self._measure), estimated_cost)
-        )
+        enough = need if is_branch else self._climb(enough_for(self._opened, need, self._measure))
         remedy = (
             f"To run it in this budget, {unfit.remedy}. Otherwise use" if unfit.remedy else "Use"
         )
@@ -180,6 +168,13 @@ class Programs:
             f"{format_size(budget)}: {culprit} needs {format_size(need)}, and "
             f"{unfit.reason}. {state}. {remedy} budget={suggest_size(enough)}."
         )
+
+
+def _request(graph: Graph, donatable: tuple[int, ...]) -> Request:
+    name = f"a step with {max(graph.ops, key=lambda op: footprint(op, {})).name}"
+    types = [value.type for value in graph.inputs], [value.type for value in graph.outputs]
+    base = graph.ops[-1].base
+    return Request(graph_key(graph), name, graph.evaluate_raw, *types, base, donatable=donatable)
 
 
 def _after(unfit: Unfit, budget: int) -> int:

@@ -43,7 +43,7 @@ class Executable:
         self.is_small = not (self.needs.spares or self.needs.donated or self.outputs[0].is_sharded)
 
 
-def compile_function(
+def lower_function(
     name: str,
     function: RawFunction,
     inputs: Sequence[TensorType],
@@ -52,8 +52,11 @@ def compile_function(
     plain: Sequence[TensorType] = (),
     donatable: Sequence[int] = (),
     pooled: bool = True,
-) -> Executable:
-    """Of the `donatable` inputs, those are donated whose block an output can take."""
+) -> Callable[[], Executable]:
+    """Traces under this thread's settings, and gives what compiles the result, on any thread.
+
+    Of the `donatable` inputs, those are donated whose block an output can take.
+    """
     unplaced = Counter(type.kind for type in outputs)
     donated = []
     for position in donatable:
@@ -76,18 +79,27 @@ def compile_function(
         out_shardings=tuple(type.sharding for type in outputs),
     )
     with backend.no_ambient_mesh(outputs[0].sharding):
-        compiled = jitted.lower(*(type.raw_struct() for type in arguments)).compile()
-    analysis: Any = compiled.memory_analysis()
-    given = _bytes([inputs[i] for i in donated]) + _bytes(spares)
-    # The compiler's figure leaves out the allocator's rounding, which `given` counts.
-    rounding = sum(map(_rounding, [inputs[i] for i in donated] + spares))
-    aliased = min(given, analysis.alias_size_in_bytes + rounding)
-    temporaries = backend.allocated_bytes(analysis.temp_size_in_bytes, outputs[0].devices[0])
-    extra = _bytes(outputs) - aliased + _bytes(plain) + temporaries
-    needs = Needs(name, outputs[0].devices, extra, tuple(spares), tuple(donated))
-    growth = extra + _bytes(spares)
-    call = compiled if all(backend.takes_directly(t.raw_dtype) for t in arguments) else jitted
-    return Executable(call, needs, tuple(outputs), growth, _bytes(inputs) + growth)
+        lowered = jitted.lower(*(type.raw_struct() for type in arguments))
+
+    def finish() -> Executable:
+        compiled = lowered.compile()
+        analysis: Any = compiled.memory_analysis()
+        given = _bytes([inputs[i] for i in donated]) + _bytes(spares)
+        # The compiler's figure leaves out the allocator's rounding, which `given` counts.
+        rounding = sum(map(_rounding, [inputs[i] for i in donated] + spares))
+        aliased = min(given, analysis.alias_size_in_bytes + rounding)
+        temporaries = backend.allocated_bytes(analysis.temp_size_in_bytes, outputs[0].devices[0])
+        extra = _bytes(outputs) - aliased + _bytes(plain) + temporaries
+        needs = Needs(name, outputs[0].devices, extra, tuple(spares), tuple(donated))
+        growth = extra + _bytes(spares)
+        call = compiled if all(backend.takes_directly(t.raw_dtype) for t in arguments) else jitted
+        return Executable(call, needs, tuple(outputs), growth, _bytes(inputs) + growth)
+
+    return finish
+
+
+def compile_function(*args: Any, **options: Any) -> Executable:
+    return lower_function(*args, **options)()
 
 
 def infer_shardings(

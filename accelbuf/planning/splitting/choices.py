@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import held_inside, peak
-from accelbuf.planning.graph import Op, Value, sources
+from accelbuf.planning.graph import Op, Spared, Value, sources
 from accelbuf.planning.splitting.agenda import Agenda, is_repeatable
 from accelbuf.planning.splitting.chains import Chain, Grower
 from accelbuf.planning.splitting.ways import Reach
@@ -22,6 +22,7 @@ class Choice:
     stored: list[tuple[Value, int]]  # written piece by piece
     folded: list[Op]  # whose folds are needed
     deferred: list[Op]  # cheaper to compute again, where they are read, than to store
+    spares: tuple[Spared, ...]  # what it makes that an earlier loop deferred
     fixed: int
     pieces: float
     seconds: float  # beyond the arithmetic itself
@@ -74,13 +75,19 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     seconds += sum(
         costs.moving_pieces(v, axis, pieces) * swept[v] / max(v.nbytes, 1) for v, axis in moved
     )
-    seconds += sum(costs.running(op) for op, _ in chain.members if op in agenda.deferred)
+    read = {value for op in chain.owned for value in sources(op, agenda.producer)}
+    again = (op for op, _ in chain.members if op in agenda.deferred)
+    spares = [costs.spared(op, sum(v.nbytes for v in op.outputs if v in read)) for op in again]
+    seconds += sum(each.seconds for each in spares)
+    spares += [each for op in chain.owned for each in op.spares]
     unstored = (value for value, _ in chain.taken if agenda.is_remade(agenda.maker(value)))
     seconds += sum(costs.spilling(value.nbytes) for value in unstored)
     is_coarse = pieces * chain.totals.smallest > 3 * chain.extent
     work = sum(work_of(op, agenda, costs) for op in chain.owned)
     seconds *= 2 if is_coarse else 1
-    return Choice(chain, stored, folded, deferred, fixed, pieces, seconds, work, is_coarse)
+    return Choice(
+        chain, stored, folded, deferred, tuple(spares), fixed, pieces, seconds, work, is_coarse
+    )
 
 
 def leaves(value: Value, chain: Chain, agenda: Agenda) -> bool:

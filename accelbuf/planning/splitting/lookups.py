@@ -1,4 +1,4 @@
-"""Slices, reshapes and row look-ups of a large array, as nodes that move only what they select."""
+"""Slices, reshapes, joins and row look-ups of large arrays, as nodes that move little."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from accelbuf.planning.graph import Op, Value
-from accelbuf.planning.nodes import ReshapeNode, SelectNode, TakeNode
+from accelbuf.planning.nodes import JoinNode, ReshapeNode, SelectNode, TakeNode
 from accelbuf.planning.splicing import spliced, stored
 from accelbuf.planning.splitting.rules import RULES
 from accelbuf.planning.splitting.rules.indexing import MODES, as_int32
@@ -39,6 +39,16 @@ def view(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
     elif op.name == "rev":
         index = tuple(slice(None, None, -1 if a in op.params["dimensions"] else 1) for a in axes)
     return [*ops, SelectNode("view", inputs, op.outputs, source=op.source, origin=op, index=index)]
+
+
+def join(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
+    """A concatenation as copies into place, which need no room on the device."""
+    if any(value.type.is_sharded for value in op.outputs) or not can_look_up(op):
+        return None
+    ops: list[Op] = []
+    inputs = tuple(stored(value, producer, ops) for value in op.inputs if value.type.size)
+    axis = int(op.params["dimension"])
+    return [*ops, JoinNode("join", inputs, op.outputs, source=op.source, origin=op, axis=axis)]
 
 
 def takes_rows(op: Op) -> bool:

@@ -93,7 +93,6 @@ class _Builder:
             smaller = _piece_size(choice, size * share)
             return self.node(smaller) if smaller < size else None
 
-        again = {op.name for op, _, _ in tiles.runs if not op.free and op not in choice.chain.owned}
         return LoopNode(
             "loop",
             (*self._carries, *(self._stored[value] for (value, _), _ in tiles.reads)),
@@ -110,7 +109,7 @@ class _Builder:
             reverse=self._reverse,
             fixed_bytes=choice.fixed,
             scaled=scaled,
-            remade=tuple(sorted(again)),
+            spares=choice.spares,
         )
 
     def _body(

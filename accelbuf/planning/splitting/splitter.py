@@ -14,10 +14,13 @@ from accelbuf.planning.splicing import stored
 from accelbuf.planning.splitting import lookups
 from accelbuf.planning.splitting.agenda import Agenda
 from accelbuf.planning.splitting.branches import followed
-from accelbuf.planning.splitting.choices import Choice, choices, leaves, weighed, work_of
 from accelbuf.planning.splitting.chains import Grower
+from accelbuf.planning.splitting.choices import Choice, choices, leaves, weighed, work_of
 from accelbuf.planning.splitting.decompositions import decomposed
 from accelbuf.planning.splitting.loops import loop_of
+
+_MOST_PARTS = 16  # of a concatenation in a loop, where each piece looks at them all
+_PATIENCE = 16
 
 
 def split(
@@ -33,6 +36,7 @@ class _Splitter:
         self._agenda = Agenda(graph)
         self._excess, self._crowded = _crowding(graph, costs)
         self._tried: set[Op] = set()  # for a loop that only relieves crowding
+        self._fruitless = 0
 
     def run(self) -> Graph:
         agenda, placed = self._agenda, []
@@ -91,6 +95,14 @@ class _Splitter:
         agenda, costs = self._agenda, self._costs
         if not op.inputs or not op.outputs:
             return None
+        if op.name == "concatenate" and need > costs.budget:
+            is_unread = not any(True for _ in agenda.readers(op.outputs[0]))
+            is_plain = is_unread and all(map(self._is_at_hand, op.inputs))
+            return (
+                lookups.join(op, agenda.producer)
+                if is_plain or len(op.inputs) > _MOST_PARTS
+                else None
+            )
         table, result = op.inputs[0], op.outputs[0]
         maker, is_at_hand = agenda.maker(table), self._is_at_hand(table)
         if op.name not in lookups.SELECTIONS or result.nbytes * 2 > table.nbytes:
@@ -135,6 +147,9 @@ class _Splitter:
         """A loop around operations that each fit, if it keeps their results from piling up."""
         if op in self._tried or self._crowded.isdisjoint(op.outputs):
             return None
+        self._fruitless += 1
+        if self._fruitless > _PATIENCE and self._fruitless % _PATIENCE:
+            return None  # layers repeat, and so would the failures
         agenda, costs, best, most = self._agenda, self._costs, None, 0.0
         for way in agenda.ways(op):
             if (chain := Grower(agenda, costs, costs.roomy).grow(op, way)) is None:
@@ -147,7 +162,8 @@ class _Splitter:
                 gain = costs.spilling(min(spared, self._excess)) - choice.seconds
                 if gain > most and not (choice.is_coarse or costs.is_tight(choice.fixed)):
                     best, most = choice, gain
-        return best and self._loop(best)
+        self._fruitless *= best is None
+        return None if best is None else self._loop(best)
 
     def _loop(self, choice: Choice) -> list[Op]:
         agenda = self._agenda

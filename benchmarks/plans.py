@@ -1,0 +1,142 @@
+"""What the planner chooses for a T4, and how long it takes to. Times on the T4 are modelled."""
+
+import contextlib
+import functools
+import itertools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import accelbuf as ab
+from benchmarks.harness import MiB
+from examples import gpt2
+
+GiB = 2**30
+
+
+def _floats(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def _seconds(function):
+    start = time.perf_counter()
+    result = function()
+    return time.perf_counter() - start, result
+
+
+def adamw(layers, width, batch, length, vocabulary=50257):
+    """A training step of GPT-2 with no `jax.checkpoint`, and the shapes of its arguments."""
+    shapes = gpt2.shapes(layers, width, vocabulary, length)
+    weights, adam = {name: _floats(*shape) for name, shape in shapes.items()}, optax.adamw(1e-4)
+
+    def step(state, ids):
+        loss, gradients = jax.value_and_grad(gpt2.loss)(state[0], ids)
+        updates, moments = adam.update(gradients, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), moments), loss
+
+    ids = jax.ShapeDtypeStruct((batch, length + 1), np.int32)
+    return step, (weights, jax.eval_shape(adam.init, weights)), ids
+
+
+def large_model(report, small):
+    sizes, budget = ((1, 64, 2, 64, 256), "2MiB") if small else ((48, 1600, 4, 1024), "12GiB")
+    step, *args = adamw(*sizes)
+    ours, plan = _seconds(lambda: ab.plan(ab.inplace(step), *args, budget=budget, hardware="T4"))
+    jax.clear_caches()
+    theirs, _ = _seconds(lambda: jax.jit(step, donate_argnums=0).lower(*args).compile())
+    print(plan)
+    label, moved = (
+        "AdamW on 1.56 billion parameters in 12 GiB",
+        plan.bytes_to_device + plan.bytes_from_device,
+    )
+    report.target(f"{label}: moved from cold", moved / GiB, most=32, unit=" GiB")
+    report.target(
+        f"{label}: modelled time, against resident", plan.seconds / plan.resident_seconds, most=1.45
+    )
+    report.target(
+        f"{label}: planning, against `jax.jit`'s compiling",
+        ours / theirs,
+        most=1,
+        detail=f"{ours:.1f} s / {theirs:.1f} s",
+    )
+
+
+def _residual(batch, depth):
+    def loss(weights, x):
+        for w in weights:
+            x = x + jax.nn.gelu(x @ w)
+        return (x * x).mean()
+
+    return jax.grad(loss), [_floats(1024, 1024)] * depth, _floats(2048 * batch, 1024)
+
+
+def _convolutional(batch, depth):
+    def loss(kernels, x):
+        for kernel in kernels:
+            x = jax.nn.relu(jax.lax.conv(x, kernel, (1, 1), "SAME"))
+        return (x * x).mean()
+
+    return jax.grad(loss), [_floats(64, 64, 3, 3)] * depth, _floats(2 * batch, 64, 128, 128)
+
+
+def _transformer(batch, depth):
+    step, *args = adamw(depth // 2, 512, batch, 512, 8192)
+    return ab.inplace(step), *args
+
+
+def sweeps(report, small):
+    """The worst step of each sweep, from a larger job or a smaller budget to the next."""
+
+    @functools.cache
+    def seconds(model, budget=256, batch=8, depth=8):
+        return ab.plan(*model(batch, depth), budget=budget * MiB, hardware="T4").seconds
+
+    axes = {"budget": (128, 181, 256, 362, 512), "batch": (16, 8, 4, 2), "depth": (12, 8, 6, 4)}
+    for model in (_residual,) if small else (_residual, _convolutional, _transformer):
+        found = {
+            name: [seconds(model, **{name: n}) for n in values[: 2 if small else None]]
+            for name, values in axes.items()
+        }
+        worst = max(b / a for times in found.values() for a, b in itertools.pairwise(times))
+        detail = "; ".join(
+            f"{name} {', '.join(f'{t * 1e3:.0f}' for t in times)} ms"
+            for name, times in found.items()
+        )
+        report.target(
+            f"Modelled time of an easier job, against the harder: {model.__name__[1:]}",
+            worst,
+            most=1.1,
+            detail=detail,
+        )
+
+
+def refusal(report, small):
+    """A long function, with one operation at its end that cannot be split."""
+
+    def function(weights, ids):
+        states = gpt2.hidden_states(weights, ids)[0]
+        return jnp.linalg.eigvalsh(states @ states.T)
+
+    _, (weights, _), ids = adamw(1 if small else 12, 256, 1, 1024, 1024)
+    ids = jax.ShapeDtypeStruct((1, 1024), np.int32)
+
+    def attempt(budget):
+        jax.clear_caches()
+        with contextlib.suppress(ab.OutOfBudgetError):
+            return ab.plan(function, weights, ids, budget=budget)
+
+    (refusing, refused), (planning, plan) = (
+        _seconds(functools.partial(attempt, n * MiB)) for n in (6, 24)
+    )
+    assert refused is None and plan is not None
+    detail = f"{refusing:.1f} s − {planning:.1f} s"
+    report.target(
+        "A refusal, beyond planning the same function",
+        refusing - planning,
+        most=2,
+        unit=" s",
+        detail=detail,
+    )
