@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generators import Draw
 from jax import lax
 from jax.experimental import sparse
 from jax.lax import linalg
@@ -17,6 +16,7 @@ from accelbuf.planning.costs import Costs
 from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS, decomposed
 from accelbuf.planning.splitting.decompositions.random import counters
 from cutting import graph_for
+from generators import Draw
 from support import assert_close, assert_same_bits, host, random
 
 D = Draw(0)

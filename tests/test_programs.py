@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from random_programs import random_program
 
 import accelbuf as ab
 from cutting import check, layers, mlp, pieces
+from random_programs import random_program
 from support import KiB, assert_close, assert_same_bits, compilations, live_peak, random
 
 
@@ -216,7 +216,8 @@ def test_random_programs_from_the_least_budget_up(make_pool, seed, rows):
         check(make_pool(budget), function, *args, tolerance=1e-3)
 
 
-SEEDS = range(2, 2002) if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else range(2, 8)
+# With seed 286, a loop is resized after an operand of it has been replaced by a recomputed one.
+SEEDS = range(2, 2002) if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else [*range(2, 8), 286]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generators import GENERATORS, Draw
 from jax.extend.core import Primitive
 
 from accelbuf.hardware import CPU
@@ -26,6 +25,7 @@ from accelbuf.planning.splitting.loops import loop_of
 from accelbuf.planning.splitting.rules import RULES, ways_of
 from accelbuf.planning.streaming import streamed
 from cutting import graph_for, interpret
+from generators import GENERATORS, Draw
 from support import assert_close, host, run_python
 
 ROUNDS = 25 if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else 1

@@ -20,6 +20,7 @@ _LEAST_TRANSFER = 256 * KiB  # a link is far below its rate for less
 _CALLS_A_STEP = (
     1000  # a step whose upload lasts as long as this many calls gains nothing by growing
 )
+_NEAR_RESIDENT = 1.3  # what recomputing a whole forward pass comes to
 _MOST_PIECES = 256  # for one operation, unless the budget is at least _AMPLE
 _AMPLE = MiB
 _LEAST_SPLIT = 4 * KiB
@@ -111,6 +112,10 @@ class Costs:
         steps = evicted / max(self.streamed, 1)  # a body that does not fit is cut, or split again
         each += self.moving(evicted) + steps * self.hardware.call_seconds
         return self.moving(fixed - evicted) + pieces * each
+
+    def good_enough(self, graph: Graph) -> float:
+        """No other plan is tried for one that takes so little more than the arithmetic."""
+        return _NEAR_RESIDENT * compute_seconds(graph, self.hardware)
 
     # Sizes.
 

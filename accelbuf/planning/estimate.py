@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 
 from accelbuf.planning.control import graphs_in
-from accelbuf.planning.graph import Op, Value, sources
+from accelbuf.planning.graph import Graph, Op, Value, sources
 from accelbuf.planning.primitives import CONTROL, HASHES, LIGHT, REDUCTIONS
+from accelbuf.planning.program import Cost
 
 Size = Callable[[Value], int]
 _nbytes: Size = attrgetter("nbytes")
@@ -88,6 +89,12 @@ def peak(ops: Sequence[Op], keep: Collection[Value], size: Size = _nbytes) -> in
     for op in lifetimes.ops:
         tally.add(op)
     return tally.need
+
+
+def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
+    """What a step takes, with no compiler to ask."""
+    inputs = sum(value.nbytes for value in graph.inputs)
+    return Cost(max(peak(graph.ops, graph.outputs) - inputs, 0), ())
 
 
 def footprint(op: Op, producer: Mapping[Value, Op]) -> int:

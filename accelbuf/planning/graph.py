@@ -25,7 +25,6 @@ IDENTITY = "identity"
 class Value:
     type: TensorType
     literal: Any = None
-    fixed: bool = False
     opaque: str = ""  # what it is if not an array (a token, a reference), so cannot be stored
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accelbuf.planning.graph import Graph, Op, Value
 from accelbuf.planning.program import Pieces
@@ -28,7 +28,13 @@ class LoopNode(Node):
     writes: tuple[Pieces, ...]
     reverse: bool
     fixed_bytes: int  # what a piece needs whatever its size
-    scaled: Callable[[float], LoopNode | None]  # with smaller pieces, if they can shrink
+    rebuild: Callable[[float], LoopNode | None]  # as it was first made, with a share of the piece
+    made_for: tuple[Value, ...]  # its operands then
+
+    def scaled(self, share: float) -> LoopNode | None:
+        """With smaller pieces, if they can shrink. Later passes may have replaced its operands."""
+        smaller, names = self.rebuild(share), dict(zip(self.made_for, self.inputs, strict=True))
+        return smaller and replace(smaller, inputs=tuple(names[v] for v in smaller.inputs))
 
     def consumed(self, body: Graph) -> list[Value]:
         """The inputs that a turn may write over: carries, and pieces that no other turn reads."""

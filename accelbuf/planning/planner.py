@@ -4,6 +4,7 @@ The passes are pure, and need no compiler: open, simplify, stream, nest, order, 
 cut. Only lowering, here, asks what a step really takes, and plans it again if the estimate was low.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from accelbuf.planning import nodes
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.cutting import cut, halves
-from accelbuf.planning.estimate import footprint, peak
+from accelbuf.planning.estimate import estimated_cost, footprint, peak
 from accelbuf.planning.graph import Graph, Op, Value, identity, operands
 from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.nodes import LoopNode, Node, Unfit
@@ -37,7 +38,7 @@ from accelbuf.planning.recomputing import recomputed
 from accelbuf.planning.simplifying import simplified
 from accelbuf.planning.splitting.decompositions import decomposed
 from accelbuf.planning.splitting.decompositions.random import DRAWS
-from accelbuf.planning.splitting.splitter import split
+from accelbuf.planning.splitting.splitter import crowding, split
 from accelbuf.planning.streaming import streamed
 
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
@@ -75,6 +76,7 @@ class Planner:
     measure: Measure
     refusal: Callable[[Unfit], str] | None = None  # words for a branch that may be left unplanned
     foresee: Foresee | None = None
+    judge: Callable[[Program], float] | None = None  # a program's modelled seconds
     depth: int = 0  # how many loops over pieces it plans inside
 
     def program(
@@ -89,14 +91,37 @@ class Planner:
         for op in graph.ops:
             if any(value.opaque for value in op.inputs + op.outputs):
                 raise Unfit(op, peak(graph.ops, graph.outputs), *LIMITS["get"])
-        return lowering.program(lowering.steps(graph), graph)
+        return lowering.program(lowering.steps(self._regrouped(graph, consumed)), graph)
+
+    def _regrouped(self, graph: Graph, consumed: Collection[Value]) -> Graph:
+        """The graph split in whichever way is quicker, if values pile up and it is not clear.
+
+        A loop over groups of examples spares their activations, but if its weights do not stay
+        resident it moves those for each group. Only a dry run of both can weigh that.
+        """
+        costs, judge = self.costs, self.judge
+        usual = split(graph, costs, in_piece=self.depth > 0)
+        if judge is None or crowding(usual, costs)[0] <= 0:
+            return usual
+
+        def seconds(graph: Graph) -> float:
+            dry = replace(self, measure=estimated_cost, foresee=None, judge=None)
+            lowering = _Lowering(dry, graph, consumed)
+            return judge(lowering.program(lowering.steps(graph), graph))
+
+        if (least := seconds(usual)) <= costs.good_enough(graph):
+            return usual
+        with contextlib.suppress(Unfit):
+            if seconds(eager := split(graph, costs, eager=True)) < least:
+                return eager
+        return usual
 
 
 class _Lowering:
     """Makes the steps of one program. Loops and branches are programs of their own."""
 
     def __init__(self, planner: Planner, graph: Graph, consumed: Collection[Value]) -> None:
-        self._planner, self._costs = planner, planner.costs
+        self._planner, self._costs = replace(planner, judge=None), planner.costs
         self._ids: dict[Value, TensorId] = {}
         self._inputs, self._consumed = self._name(graph.inputs), frozenset(self._name([*consumed]))
         self._kept = set(graph.inputs).difference(consumed)
@@ -124,11 +149,15 @@ class _Lowering:
             return None
         return self._compute(Graph(inputs, graph.ops, outputs), set(graph.outputs))
 
-    def steps(self, graph: Graph, measured: dict[Op, int] | None = None) -> list[Step]:
-        """The passes from splitting on. What the graph gives is needed after it."""
-        costs = self._costs
-        graph = split(graph, costs, in_piece=self._planner.depth > 0, measured=measured)
-        return self._lowered(cut(recomputed(graph, costs), costs, self._kept), graph.outputs)
+    def steps(self, graph: Graph) -> list[Step]:
+        """For a graph that has been split. What it gives is needed after it."""
+        return self._lowered(
+            cut(recomputed(graph, self._costs), self._costs, self._kept), graph.outputs
+        )
+
+    def _again(self, graph: Graph, measured: dict[Op, int]) -> list[Step]:
+        in_piece = self._planner.depth > 0
+        return self.steps(split(graph, self._costs, in_piece=in_piece, measured=measured))
 
     def _lowered(self, parts: Sequence[Graph], outputs: Collection[Value]) -> list[Step]:
         last = {value: at for at, part in enumerate(parts) for value in part.inputs}
@@ -155,9 +184,9 @@ class _Lowering:
                 steps.append(step)  # to write over an operand can take a copy of it
             elif inside := unwrapped(op):
                 graph = Graph(part.inputs, [*part.ops[:-1], *inside], later)
-                steps += self.steps(_giving(prepared(graph, self._costs), later))
+                steps += self._again(_giving(prepared(graph, self._costs), later), {})
             else:
-                steps += self.steps(Graph(part.inputs, part.ops, later), {op: step.peak_bytes})
+                steps += self._again(Graph(part.inputs, part.ops, later), {op: step.peak_bytes})
         return steps
 
     def _dying(self, graph: Graph, later: Collection[Value]) -> tuple[int, ...]:

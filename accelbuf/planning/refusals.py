@@ -6,22 +6,15 @@ from collections.abc import Iterator
 from accelbuf.hardware import CPU
 from accelbuf.planning.control import graphs_in
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.estimate import footprint, peak
+from accelbuf.planning.estimate import footprint
 from accelbuf.planning.graph import Graph, Op, operands
 from accelbuf.planning.opening import unwrapped, without_calls
 from accelbuf.planning.planner import Measure
 from accelbuf.planning.primitives import LIMITS
-from accelbuf.planning.program import Cost
 from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
 from accelbuf.planning.splitting.rules import RULES, ways_of
 
 _MOST_SCRATCH = 16  # times its operands and results; no smaller operation is worth compiling
-
-
-def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
-    """A `Measure` that asks no compiler."""
-    inputs = sum(value.nbytes for value in graph.inputs)
-    return Cost(max(peak(graph.ops, graph.outputs) - inputs, 0), ())
 
 
 def alone(op: Op, measure: Measure) -> int:

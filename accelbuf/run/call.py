@@ -12,7 +12,6 @@ from accelbuf.buffers.buffer import TPUTensorBuffer, check_writable
 from accelbuf.cache import Cache
 from accelbuf.compat import backend
 from accelbuf.errors import StateError, UsageError
-from accelbuf.hardware import Hardware
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device.admission import check_usable
@@ -31,10 +30,9 @@ from accelbuf.trees import call_site
 
 
 class Specialised:
-    def __init__(self, programs: Programs, budget: int, hardware: Hardware) -> None:
+    def __init__(self, programs: Programs, budget: int) -> None:
         trace, donated = programs.trace, programs.donated
         self._trace, self._budget, self._programs = trace, budget, programs
-        self._hardware = hardware
         roles = [leaf.role for leaf in trace.leaves]
         self._donated = [at for at in donated if roles[at] in (Role.BUFFER, Role.VIEW)]
         self._given = trace.updated + [at for at in self._donated if roles[at] is Role.BUFFER]
@@ -51,7 +49,7 @@ class Specialised:
 
     @functools.cached_property
     def _cut(self) -> CutCall:
-        return CutCall(self._programs, self._budget, self._hardware)
+        return CutCall(self._programs, self._budget)
 
     def __call__(self, pool: MemoryPool, leaves: list[Any]) -> Any:
         trace, executable, memory = self._trace, self._whole, pool._memory

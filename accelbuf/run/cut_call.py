@@ -4,12 +4,10 @@ import contextlib
 from typing import Any
 
 from accelbuf.buffers import intake
-from accelbuf.compat import backend
 from accelbuf.errors import BufferFreedError
 from accelbuf.execution.dry_run import Imagined
 from accelbuf.execution.executor import Executor, standing
-from accelbuf.execution.schedule import Place, Schedule
-from accelbuf.hardware import Hardware
+from accelbuf.execution.schedule import Place
 from accelbuf.memory.books.ledger import Account
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Storage
@@ -25,18 +23,10 @@ from accelbuf.run.views import raw_layout
 from accelbuf.tensor_type import TensorType, local_devices
 
 
-def schedule_of(programs: Programs, budget: int, hardware: Hardware) -> Schedule:
-    trace = programs.trace
-    positions = {at: position for position, at in enumerate(trace.stored)}
-    state = [positions[at] for at in trace.updated]
-    pipelined = hardware.accelerator or not backend.is_host_memory(local_devices(trace.base)[0])
-    return Schedule(programs.cut(budget), programs.inputs, state, hardware, pipelined=pipelined)
-
-
 class CutCall:
-    def __init__(self, programs: Programs, budget: int, hardware: Hardware) -> None:
+    def __init__(self, programs: Programs, budget: int) -> None:
         self._programs, self._trace = programs, programs.trace
-        self._schedule = schedule_of(programs, budget, hardware)
+        self._schedule = programs.schedule(programs.cut(budget))
         self._devices = local_devices(self._trace.base)
         self._has_run = False
 

@@ -92,7 +92,7 @@ class Jitted:
         base = self.binding.base(tree, pool._placement)
         compiler, folder = Compiler(pool.hardware), pool._memory.spill.folder
         programs = self.binding.programs(tree, base, pool.budget, compiler, spill_dir=folder)
-        return Specialised(programs, pool.budget, pool.hardware)
+        return Specialised(programs, pool.budget)
 
     def _inline(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         """Inside another trace, the function is just a function."""

@@ -33,7 +33,6 @@ from accelbuf.planning.program import (
 )
 from accelbuf.render.table import Table, Tabular
 from accelbuf.run.compiler import Compiler
-from accelbuf.run.cut_call import schedule_of
 from accelbuf.run.jit import Jitted, jit
 from accelbuf.run.programs import Form, Programs
 from accelbuf.run.views import raw_layout, route
@@ -281,7 +280,7 @@ def _plan(
             peak_spilled_bytes=sum(a.type.nbytes for a in arrays.values() if a.spilled),
             estimate=lambda: _Estimate(resident_seconds + link, resident_seconds, link),
         )
-    schedule = schedule_of(programs, budget, hardware)
+    schedule = programs.schedule(programs.cut(budget))
     first = schedule.rehearse(budget, places)
     return make(
         schedule.program.steps,

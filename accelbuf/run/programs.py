@@ -4,25 +4,28 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from accelbuf.compat import backend
 from accelbuf.errors import OutOfBudgetError
+from accelbuf.execution.dry_run import Imagined
+from accelbuf.execution.schedule import Place, Schedule
 from accelbuf.layout.lowering import Lowering
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.estimate import footprint
+from accelbuf.planning.estimate import estimated_cost, footprint
 from accelbuf.planning.graph import Graph
 from accelbuf.planning.keys import graph_key
 from accelbuf.planning.nodes import Unfit
 from accelbuf.planning.planner import Planner
 from accelbuf.planning.program import Cost, Program
-from accelbuf.planning.refusals import alone, enough_for, estimated_cost
+from accelbuf.planning.refusals import alone, enough_for
 from accelbuf.planning.splicing import subgraph
 from accelbuf.render.progress import progress
 from accelbuf.run.arguments import Role
 from accelbuf.run.compiler import Compiler, Request
 from accelbuf.run.tracing import Trace
 from accelbuf.sizes import format_size, suggest_size
-from accelbuf.tensor_type import TensorType, tensor_type
+from accelbuf.tensor_type import TensorType, local_devices, tensor_type
 from accelbuf.trees import call_site
 
 _ENDLESS = 2**60
@@ -104,6 +107,13 @@ class Programs:
         except Unfit as unfit:
             raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
 
+    def schedule(self, program: Program) -> Schedule:
+        trace, hardware = self.trace, self._compiler.hardware
+        positions = {at: position for position, at in enumerate(trace.stored)}
+        state = [positions[at] for at in trace.updated]
+        pipelined = hardware.accelerator or not backend.is_host_memory(local_devices(trace.base)[0])
+        return Schedule(program, self.inputs, state, hardware, pipelined=pipelined)
+
     def min_budget(self, forms: tuple[Form, ...]) -> int:
         """Each refusal says what it lacked, so the search climbs from refusal to refusal."""
         with progress(f"Finding the least budget for {self.trace.name}", unit=" steps") as bar:
@@ -127,7 +137,13 @@ class Programs:
             bar.update(0)
             return self._measure(graph, donatable)
 
-        return self._cut(Planner(Costs(self._compiler.hardware, budget), measure, refusal, foresee))
+        def judge(program: Program) -> float:
+            schedule, places = self.schedule(program), [Place(Imagined(t)) for t in self.inputs]
+            schedule.rehearse(budget, places)  # which leaves resident what a repeated call finds
+            return schedule.rehearse(budget, places).streams.seconds
+
+        costs = Costs(self._compiler.hardware, budget)
+        return self._cut(Planner(costs, measure, refusal, foresee, judge))
 
     def _cut(self, planner: Planner) -> Program:
         consumed = [self._opened.inputs[position] for position in self._donatable]

@@ -89,13 +89,14 @@ class _Builder:
         choice, tiles = self._choice, tiling(self._choice, size)
         written = [(v, axis, tiles.roots[self._writer[v]]) for v, axis in choice.stored]
 
-        def scaled(share: float) -> LoopNode | None:
+        def rebuild(share: float) -> LoopNode | None:
             smaller = _piece_size(choice, size * share)
             return self.node(smaller) if smaller < size else None
 
+        inputs = (*self._carries, *(self._stored[value] for (value, _), _ in tiles.reads))
         return LoopNode(
             "loop",
-            (*self._carries, *(self._stored[value] for (value, _), _ in tiles.reads)),
+            inputs,
             (*self._results, *(value for value, _ in choice.stored)),
             source=self._seed.source,
             effectful=self._seed.effectful,
@@ -108,7 +109,8 @@ class _Builder:
             writes=tuple(filter(None, (_pieces(tiles, *each) for each in written))),
             reverse=self._reverse,
             fixed_bytes=choice.fixed,
-            scaled=scaled,
+            rebuild=rebuild,
+            made_for=inputs,
             spares=choice.spares,
         )
 

@@ -24,17 +24,28 @@ _PATIENCE = 16
 
 
 def split(
-    graph: Graph, costs: Costs, *, in_piece: bool = False, measured: Mapping[Op, int] | None = None
+    graph: Graph,
+    costs: Costs,
+    *,
+    in_piece: bool = False,
+    measured: Mapping[Op, int] | None = None,
+    eager: bool = False,
 ) -> Graph:
-    """An equal graph whose operations each fit, by the estimate or by the `measured` figure."""
-    return _Splitter(graph, costs, in_piece, measured or {}).run()
+    """An equal graph whose operations each fit, by the estimate or by the `measured` figure.
+
+    Where values pile up it makes a loop, if what every piece reads can stay resident. An `eager`
+    split also makes one that spares most of the pile, whatever that costs.
+    """
+    return _Splitter(graph, costs, in_piece, measured or {}, eager).run()
 
 
 class _Splitter:
-    def __init__(self, graph: Graph, costs: Costs, in_piece: bool, measured: Mapping[Op, int]):
+    def __init__(
+        self, graph: Graph, costs: Costs, in_piece: bool, measured: Mapping[Op, int], eager: bool
+    ) -> None:
         self._graph, self._costs, self._in_piece, self._measured = graph, costs, in_piece, measured
-        self._agenda = Agenda(graph)
-        self._excess, self._crowded = _crowding(graph, costs)
+        self._agenda, self._eager = Agenda(graph), eager
+        self._excess, self._crowded = crowding(graph, costs)
         self._tried: set[Op] = set()  # for a loop that only relieves crowding
         self._fruitless = 0
 
@@ -152,16 +163,20 @@ class _Splitter:
             return None  # layers repeat, and so would the failures
         agenda, costs, best, most = self._agenda, self._costs, None, 0.0
         for way in agenda.ways(op):
-            if (chain := Grower(agenda, costs, costs.roomy).grow(op, way)) is None:
+            chain = Grower(agenda, costs, math.inf if self._eager else costs.roomy).grow(op, way)
+            if chain is None:
                 continue
             self._tried.update(chain.owned)
             made = (v for member in chain.owned for v in member.outputs if v in self._crowded)
             spared = sum(value.nbytes for value in made if not leaves(value, chain, agenda))
-            if spared > costs.negligible:
-                choice = weighed(chain, agenda, costs)
-                gain = costs.spilling(min(spared, self._excess)) - choice.seconds
-                if gain > most and not (choice.is_coarse or costs.is_tight(choice.fixed)):
-                    best, most = choice, gain
+            if spared <= costs.negligible:
+                continue
+            choice, gain = weighed(chain, agenda, costs), costs.spilling(min(spared, self._excess))
+            if not (self._eager and 2 * spared > self._excess):
+                is_resident = not (choice.is_coarse or costs.is_tight(choice.fixed))
+                gain = gain - choice.seconds if is_resident else 0
+            if gain > most:
+                best, most = choice, gain
         self._fruitless *= best is None
         return None if best is None else self._loop(best)
 
@@ -178,7 +193,7 @@ class _Splitter:
 _rate = attrgetter("rate")
 
 
-def _crowding(graph: Graph, costs: Costs) -> tuple[int, set[Value]]:
+def crowding(graph: Graph, costs: Costs) -> tuple[int, set[Value]]:
     """By how much the intermediate values overflow at worst, and those that wait through that."""
     lifetimes, outputs = Lifetimes(graph.ops, graph.outputs), set(graph.outputs)
     alive = lifetimes.alive(lambda value: value not in outputs)
