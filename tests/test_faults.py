@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import signal
 import sys
 import threading
@@ -189,7 +190,11 @@ def test_ctrl_c_anywhere_leaves_a_state_wholly_old_or_wholly_new(make_pool, ctrl
 def test_ctrl_c_ends_a_long_call_soon(make_pool, ctrl_c):
     pool = make_pool(16 * KiB)
     state = [pool.zeros(1024) for _ in range(6)]
-    turns = ab.inplace(lambda s, n: (jax.lax.fori_loop(0, n, lambda _, s: bump(s)[0], s), None))
+
+    def turn(_, arrays):  # each element depends on all, so the turns cannot run inside one step
+        return [x + (x.min() >= 0) for x in arrays]
+
+    turns = ab.inplace(lambda s, n: (jax.lax.fori_loop(0, n, turn, s), None))
     turns(state, 1)
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -267,13 +272,34 @@ def test_a_device_that_really_runs_out(tmp_path):
     assert run_python(script, tmp_path, env={"MALLOC_ARENA_MAX": "1"}).strip() == "4.0"
 
 
-def test_a_loop_of_transfers_gets_one_warning_with_a_budget_that_ends_it(make_pool, monkeypatch):
+def _advised_budget(monkeypatch, loop):
+    """Runs a loop on a clock to which each upload adds a quarter of a second."""
     upload, clock, delays = transfer.issue, time.perf_counter, []
-    monkeypatch.setattr(transfer, "issue", lambda *args: delays.append(0.25) or upload(*args))
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(delays))
-    pool = make_pool(9 * KiB)
-    buffers = [pool.zeros(1024, residency="host") for _ in range(4)]
-    with pytest.warns(RuntimeWarning, match="budget='25") as caught:
-        for buffer in buffers * 50:
-            ab.jit(jnp.sum)(buffer)
-    assert len(caught) == 1
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="This loop") as caught:
+        patch.setattr(transfer, "issue", lambda *args: delays.append(0.25) or upload(*args))
+        patch.setattr(time, "perf_counter", lambda: clock() / 1000 + sum(delays))
+        loop()
+    assert len(caught) == 1 and caught[0].filename == __file__
+    return re.search(r"budget='(.*?)'", str(caught[0].message))[1]
+
+
+@pytest.mark.residency
+@pytest.mark.parametrize("is_cut", [False, True], ids=["many calls", "one cut call"])
+def test_a_loop_of_transfers_gets_one_warning_with_a_budget_that_ends_it(
+    make_pool, monkeypatch, is_cut
+):
+    def loop(pool):
+        buffers = [pool.zeros(1024, residency="host") for _ in range(6)]
+        for lap in range(40):
+            if lap == 30:
+                pool.reset_stats()
+            for group in [buffers] if is_cut else [[each] for each in buffers]:
+                ab.jit(total)(group)
+        return pool.stats().bytes_to_device
+
+    def total(arrays):
+        return sum(x.sum() for x in arrays)
+
+    advised = {_advised_budget(monkeypatch, lambda n=n: loop(make_pool(n * KiB))) for n in (9, 13)}
+    (budget,) = advised
+    assert make_pool(budget).budget < 28 * KiB and loop(make_pool(budget)) == 0

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 import weakref
 from html.parser import HTMLParser
 
@@ -144,6 +145,25 @@ def test_the_timeline(make_pool, tmp_path):
     for _ in range(21_000):
         pool.put(np.float32(0), residency="host")
     assert len(pool.timeline().events) == 20_000
+
+
+def test_the_timeline_shows_compute_but_not_the_pause_after_it(pool):
+    def slow(x):
+        return jax.pure_callback(lambda x: time.sleep(0.2) or x, x, x)
+
+    x = pool.put(random(2**18))
+    ab.jit(slow)(x).block_until_ready()
+    pool.reset_stats()
+    ab.jit(slow)(x).block_until_ready()
+    y = ab.jit(jnp.negative)(x)
+    before, timeline = time.perf_counter(), pool.timeline()
+    first = next(event for event in timeline.events if event.kind == "compute")
+    assert first.end - first.start > 0.1 and first.end < before
+    assert timeline.plot().axes[1].get_yticklabels()[0].get_text() == "compute"
+    y = ab.jit(jnp.negative)(y)
+    pause = time.perf_counter()
+    time.sleep(0.3)
+    assert all(e.end < pause + 0.2 for e in pool.timeline().events if e.kind == "compute")
 
 
 @pytest.mark.slow

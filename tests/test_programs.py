@@ -12,7 +12,7 @@ from jax import lax
 import accelbuf as ab
 from cutting import check, layers, mlp, pieces
 from random_programs import random_program
-from support import KiB, assert_close, assert_same_bits, compilations, live_peak, random
+from support import KiB, assert_close, assert_same_bits, compilations, live_peak, random, run_python
 
 
 def test_a_function_that_fits_is_one_step(pool):
@@ -228,3 +228,20 @@ def test_random_programs(make_pool, seed):
     assert_close(found, jax.jit(function)(*args), 1e-3)
     if seed % 10 == 0:
         jax.clear_caches()
+
+
+def test_a_restart_compiles_nothing_with_jaxs_persistent_cache(tmp_path):
+    script = """
+        import sys, jax, numpy as np, accelbuf as ab
+        from cutting import layers, mlp
+        jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+        events = []
+        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+        with ab.MemoryPool("256KiB") as pool:
+            args = pool.put((layers(24), np.ones((3001, 64), np.float32)), residency="host")
+            ab.jit(jax.grad(lambda w, x: mlp(w, x).sum()))(*args)[0][::2].to_host()
+        print(*(sum(e.endswith(end) for e in events) for end in ("use_cache", "cache_hits")))
+        assert jax.config.jax_persistent_cache_min_compile_time_secs == 1
+    """
+    (asked, _), (again, found) = (map(int, run_python(script, tmp_path).split()) for _ in range(2))
+    assert found == again == asked > 3

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.backend import backends
 from jax.sharding import Sharding
 
+from accelbuf.compat import caching
 from accelbuf.dtypes import HostArray, Shape, bit_width
 
 Device: TypeAlias = Any  # jax.Device is not a type that mypy can see
@@ -106,7 +107,7 @@ def _tiled_bytes(shape: Shape, dtype: np.dtype[Any], device: Device) -> int:
     # The compiler picks both the tiles and the order of axes, so only it knows.
     value = jax.ShapeDtypeStruct(shape, dtype, sharding=single_device(device))
     try:
-        analysis: Any = jax.jit(lambda x: x).lower(value).compile().memory_analysis()
+        analysis: Any = caching.compiled(jax.jit(lambda x: x).lower(value)).memory_analysis()
     except jax.errors.JaxRuntimeError:  # too large for the device, where padding decides nothing
         return math.prod(shape) * dtype.itemsize
     return int(analysis.argument_size_in_bytes)

@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 from accelbuf.sizes import MiB, format_size
 
 _TRANSFERS = {"upload": "#4285f4", "download": "#e8710a", "spill": "#9334e6"}
+_ROWS = {"compute": "#188038", **_TRANSFERS}
 _TIERS = {"device": "#4285f4", "host": "#e8710a", "disk": "#9334e6"}
 
 
 class Event(NamedTuple):
-    """Times are `time.perf_counter()` seconds. The tiers' figures are those at the end."""
+    """Times are `time.perf_counter()` seconds. The tiers' figures are those at the end.
 
-    kind: str  # "run", "upload", "download", "spill" or "free"
+    A "run" is the handing of a call to the device. Its "compute" lasts for as long as the device
+    was seen to be working on it.
+    """
+
+    kind: str  # "run", "compute", "upload", "download", "spill" or "free"
     name: str
     start: float
     end: float
@@ -32,15 +37,16 @@ class Timeline:
     events: tuple[Event, ...]
 
     def plot(self) -> Any:
-        """A matplotlib figure: memory in each tier against the budget, and transfers below it."""
+        """A matplotlib figure: each tier's memory against the budget, compute and transfers."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(8, 4), layout="constrained", facecolor="white")
-        memory, moves = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+        memory, moves = figure.subplots(2, sharex=True, height_ratios=(5, 2))
         origin = min((event.start for event in self.events), default=0.0)
-        times = [event.end - origin for event in self.events]
+        samples = [event for event in self.events if event.kind != "compute"]
+        times = [event.end - origin for event in samples]
         for tier, colour in _TIERS.items():
-            sizes = [getattr(event, f"{tier}_bytes") / MiB for event in self.events]
+            sizes = [getattr(event, f"{tier}_bytes") / MiB for event in samples]
             if tier == "device" or any(sizes):
                 memory.step(times, sizes, where="post", color=colour, label=tier, linewidth=1.2)
         memory.axhline(
@@ -48,11 +54,12 @@ class Timeline:
         )
         memory.set(ylabel="MiB", ylim=(0, None))
         memory.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
-        for row, (kind, colour) in enumerate(_TRANSFERS.items()):
+        for row, (kind, colour) in enumerate(_ROWS.items()):
             spans = [(e.start - origin, e.end - e.start) for e in self.events if e.kind == kind]
             moves.broken_barh(spans, (row - 0.35, 0.7), color=colour, linewidth=0.3)
-        moves.set_yticks(range(len(_TRANSFERS)), [f"{k}, {self._total(k)}" for k in _TRANSFERS])
-        moves.set(xlabel="seconds", ylim=(len(_TRANSFERS) - 0.5, -0.5))
+        labels = ["compute", *(f"{kind}, {self._total(kind)}" for kind in _TRANSFERS)]
+        moves.set_yticks(range(len(_ROWS)), labels)
+        moves.set(xlabel="seconds", ylim=(len(_ROWS) - 0.5, -0.5))
         for axes in (memory, moves):
             axes.spines[["top", "right"]].set_visible(False)
         return figure
@@ -60,7 +67,7 @@ class Timeline:
     def export(self, path: str | PathLike[str]) -> None:
         """Writes a JSON trace that ui.perfetto.dev and chrome://tracing open."""
         origin = min((event.start for event in self.events), default=0.0)
-        lanes = {kind: lane for lane, kind in enumerate(("run", *_TRANSFERS, "free"), 1)}
+        lanes = {kind: lane for lane, kind in enumerate(("run", *_ROWS, "free"), 1)}
         trace: list[dict[str, Any]] = [
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": lane, "args": {"name": kind}}
             for kind, lane in lanes.items()
@@ -79,7 +86,8 @@ class Timeline:
                 {**span, "pid": 1, "tid": lanes[event.kind], "args": {"bytes": event.nbytes}}
             )
             counters = {**tiers, "budget": self.budget}
-            trace.append({"ph": "C", "name": "bytes", "pid": 1, "ts": end, "args": counters})
+            if event.kind != "compute":
+                trace.append({"ph": "C", "name": "bytes", "pid": 1, "ts": end, "args": counters})
         Path(path).expanduser().write_text(json.dumps({"traceEvents": trace}), encoding="utf-8")
 
     def _total(self, kind: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from accelbuf.memory.device.launch import launch, launch_small
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
 from accelbuf.pool import MemoryPool
+from accelbuf.run.advice import advise, note_cut_call
 from accelbuf.run.arguments import Role, plain_argument
 from accelbuf.run.cut_call import CutCall
 from accelbuf.run.debugging import check_values
@@ -53,8 +53,8 @@ class Specialised:
 
     def __call__(self, pool: MemoryPool, leaves: list[Any]) -> Any:
         trace, executable, memory = self._trace, self._whole, pool._memory
-        if memory.adviser.message:
-            warnings.warn(memory.adviser.take(), RuntimeWarning, stacklevel=3)
+        if memory.traffic.period:
+            advise(memory, pool.hardware, executable.growth if executable else 0)
         is_checked = backend.checks_values()
         if self._is_simple and executable is not None and not is_checked:
             inputs = [leaves[at]._storage for at in trace.stored]
@@ -78,6 +78,7 @@ class Specialised:
         with deferred:
             with contextlib.ExitStack() as cleanup:
                 if cut is not None:
+                    note_cut_call(memory, self._programs)
                     outputs = cut.run(memory, leaves, cleanup, waits=bool(self._given))
                 else:
                     assert executable is not None

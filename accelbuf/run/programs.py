@@ -12,7 +12,7 @@ from accelbuf.layout.lowering import Lowering
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.estimate import estimated_cost, footprint
+from accelbuf.planning.estimate import estimated_cost, footprint, held_inside, peak
 from accelbuf.planning.graph import Graph
 from accelbuf.planning.keys import graph_key
 from accelbuf.planning.nodes import Unfit
@@ -29,6 +29,7 @@ from accelbuf.tensor_type import TensorType, local_devices, tensor_type
 from accelbuf.trees import call_site
 
 _ENDLESS = 2**60
+_SLACK = 1.05  # for what the estimate cannot see
 
 
 class Form(NamedTuple):
@@ -69,6 +70,13 @@ class Programs:
         given = sum(inputs[position].device_bytes for position in self._donatable)
         made = sum(type.device_bytes for type in self.outputs)
         return sum(type.device_bytes for type in inputs) + max(made - given, 0)
+
+    @property
+    def estimated_whole(self) -> int:
+        """A budget in which nothing has to leave the device, with no compiler asked."""
+        graph = self._opened
+        held = max(map(held_inside, graph.ops), default=0)
+        return int((peak(graph.ops, graph.outputs) + held) * _SLACK)
 
     def whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
         """The function as one call, if it fits. Its last arguments are the views' positions."""

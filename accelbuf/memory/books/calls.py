@@ -24,6 +24,7 @@ class Call:
     missing: Sequence[Storage] = ()  # inputs that it has yet to upload
     blocks: dict[TensorType, list[Block]] | None = None  # idle blocks that it has claimed
     given: Sequence[Any] = ()  # its inputs' arrays, if all were resident when it was admitted
+    started = seen_running = 0.0  # times, for the timeline
     evicted_for = 0  # the bytes that it asked for, if something was evicted to admit it
 
     def __init__(self, accounts: Sequence[Account], charge: int, name: str) -> None:

@@ -18,11 +18,11 @@ import jax
 from accelbuf.compat import backend
 from accelbuf.errors import BufferFreedError, StateError
 from accelbuf.memory.books import ledger
-from accelbuf.memory.books.advice import Adviser
 from accelbuf.memory.books.calls import Call, Upload
 from accelbuf.memory.books.idle import Block, IdleBlocks
 from accelbuf.memory.books.ledger import Ledger, is_reusable
 from accelbuf.memory.books.storage import Storage
+from accelbuf.memory.books.traffic import TrafficMeter
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.media import Medium
@@ -31,6 +31,7 @@ from accelbuf.tensor_type import TensorType
 
 DROPPED = "was dropped"
 _MOST_EVENTS = 20_000
+_GLANCE = 0.1  # seconds between two looks at a call, within which it counts as watched
 _array_of = attrgetter("array")
 _bytes_of = attrgetter("device_bytes")
 
@@ -47,7 +48,7 @@ class Memory:
         self.host = host
         self.spill = spill
         self.idle = IdleBlocks()
-        self.adviser = Adviser(budget)
+        self.traffic = TrafficMeter()
         self.live: set[Storage] = set()
         self.running: deque[Call] = deque()  # retired strictly oldest first
         self.uploading: deque[Call] = deque()  # likewise; they do not hold up the calls
@@ -62,6 +63,7 @@ class Memory:
         self.program_thread: int | None = None
         self._upload_error: Exception | None = None
         self._touched: Sequence[Storage] = ()
+        self._computed_until = 0.0
         self.closed = self.forked = False
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
@@ -115,17 +117,28 @@ class Memory:
         self.ledger.count_download(storage.type.devices, nbytes)
         self.log("download", str(storage), start, nbytes)
 
+    def note_dispatch(self, call: Call, start: float, nbytes: int) -> None:
+        call.started, call.seen_running = start, time.perf_counter()
+        self.log("run", call.name, start, nbytes)
+
+    def _note_compute(self, call: Call) -> None:
+        """JAX does not say when a call ended. Unless it was watched, this is when it last ran."""
+        now, start = time.perf_counter(), max(call.started, self._computed_until)
+        end = now if now - call.seen_running < _GLANCE else call.seen_running
+        self._computed_until = max(start, end)
+        self.log("compute", call.name, start, 0, self._computed_until)
+
     def reset_figures(self) -> None:
         self.ledger.reset()
         self.host.reset_peak()
         self.events.clear()
 
-    def log(self, kind: str, name: str, start: float, nbytes: int) -> None:
+    def log(self, kind: str, name: str, start: float, nbytes: int, end: float = 0) -> None:
         used = max([account.used for account in self.ledger.accounts.values()], default=0)
-        now = time.perf_counter()
+        now = end or time.perf_counter()
         self.events.append((kind, name, start, now, nbytes, used, self.host.used, self.spill.used))
         if kind in ("upload", "download", "spill"):
-            self.adviser.note(start, now, nbytes, self.live)
+            self.traffic.note(start, now, nbytes)
 
     # Storages. Everything here is called with the lock held.
 
@@ -431,6 +444,8 @@ class Memory:
         for queue in (self.uploading, self.running):
             while queue and queue[0].poll():
                 self._retire(queue.popleft())
+        if self.running and self.running[0].started:
+            self.running[0].seen_running = time.perf_counter()
         dropped = self.dropped
         while dropped:
             self.unreference(dropped.popleft())
@@ -442,12 +457,14 @@ class Memory:
         queue = self.uploading if isinstance(call, Upload) else self.running
         while call is not None and not call.done:
             with self:
-                witness = queue[0].witness() if not call.done else None
+                oldest = call if call.done else queue[0]
+                witness = None if call.done else oldest.witness()
                 if isinstance(witness, Call):
                     self.wait()
             if isinstance(witness, jax.Array):
                 with contextlib.suppress(Exception):  # `settle` reads the outcome
                     witness.block_until_ready()
+                oldest.seen_running = time.perf_counter()
 
     def drain(self) -> None:
         with self:
@@ -457,6 +474,8 @@ class Memory:
 
     def _retire(self, call: Call) -> None:
         call.done = True
+        if call.started:
+            self._note_compute(call)
         if call.error is not None and isinstance(call, Upload):
             self._upload_error = call.error
         for account in call.accounts:

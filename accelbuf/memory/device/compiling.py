@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from accelbuf.compat import backend
+from accelbuf.compat import backend, caching
 from accelbuf.memory.books.ledger import is_reusable
 from accelbuf.memory.device.admission import Needs
 from accelbuf.tensor_type import TensorType, spread
@@ -82,7 +82,7 @@ def lower_function(
         lowered = jitted.lower(*(type.raw_struct() for type in arguments))
 
     def finish() -> Executable:
-        compiled = lowered.compile()
+        compiled = caching.compiled(lowered)
         analysis: Any = compiled.memory_analysis()
         given = _bytes([inputs[i] for i in donated]) + _bytes(spares)
         # The compiler's figure leaves out the allocator's rounding, which `given` counts.
@@ -111,7 +111,7 @@ def infer_shardings(
         keep_unused=True,
         out_shardings=tuple(type and type.sharding for type in fixed),
     )
-    compiled = jitted.lower(*(type.raw_struct() for type in inputs)).compile()
+    compiled = caching.compiled(jitted.lower(*(type.raw_struct() for type in inputs)))
     return [spread(found, getattr(found, "spec", ())) for found in compiled.output_shardings]
 
 

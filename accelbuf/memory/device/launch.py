@@ -52,6 +52,7 @@ def launch(
             for kind in needs.spares:
                 spares.append(_spare(memory, call, kind, needs))
             given = call.given or [storage.array for storage in inputs]
+            start = time.perf_counter()
             arrays = executable(*given, *plain, *spares)
         except BaseException as error:
             for spare in spares:
@@ -63,7 +64,7 @@ def launch(
             continue
         with memory.lock:
             outputs = memory.commit(call, executable.outputs, arrays, donated, into, fate)
-            memory.log("run", call.name, time.perf_counter(), executable.peak_bytes)
+            memory.note_dispatch(call, start, executable.peak_bytes)
         if memory.spill.released:
             memory.spill.sweep()
         failure = _early_failure(memory, executable, call, is_step=calls is not None)

@@ -1,0 +1,45 @@
+"""Tells a loop that spends most of its time on transfers what budget would end them."""
+
+import warnings
+import weakref
+
+from accelbuf.hardware import Hardware
+from accelbuf.memory.books.state import Memory
+from accelbuf.run.programs import Programs
+from accelbuf.sizes import format_size
+
+_LAPS = 3  # the data must have moved this many times over, or it is a load and not a loop
+
+_last_cut: weakref.WeakKeyDictionary[Memory, Programs] = weakref.WeakKeyDictionary()
+
+
+def note_cut_call(memory: Memory, programs: Programs) -> None:
+    _last_cut[memory] = programs
+
+
+def advise(memory: Memory, hardware: Hardware, growth: int) -> None:
+    """Warns once for a pool. It is called before a call, where raising would harm nothing.
+
+    `growth` is what that call takes beside its arguments.
+    """
+    with memory:
+        period, cut = memory.traffic.take(), _last_cut.pop(memory, None)
+        data = sum(storage.type.device_bytes for storage in memory.live)
+    if period is None or data > period.nbytes // _LAPS:
+        return
+    # An accelerator's transfers are only queued by the host, so their time comes from its record.
+    on_link = period.nbytes / hardware.link_bandwidth if hardware.accelerator else 0
+    share = min(max(period.busy, on_link) / period.seconds, 1)
+    enough = data + growth if cut is None else cut.estimated_whole
+    if share <= 0.5 or enough <= memory.budget:
+        return
+    size = format_size(enough, round_up=True).replace(" ", "")
+    fits = f"the pool's {format_size(data)}" if cut is None else f"all of {cut.trace.name}"
+    memory.traffic.stop()
+    warnings.warn(
+        f"This loop spends {share:.0%} of its time moving data to and from the device, in a budget "
+        f"of {format_size(memory.budget)}. With budget='{size}', {fits} would fit. If the device "
+        "has no room for that, do more in each call, as with a larger batch.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
