@@ -43,6 +43,16 @@ def halvings(x):
     return lax.while_loop(lambda s: s[1] > 0.01, lambda s: (s[0] + 1, s[1] / 2), (0, abs(x)))
 
 
+def windows(offsets, collapsed, axis, sizes, mode):
+    numbers = lax.GatherDimensionNumbers(offsets, collapsed, (axis,))
+    return lambda x, starts: lax.gather(x, starts, numbers, sizes, mode=mode)
+
+
+def pooling_gradient(*pooling):
+    return jax.grad(lambda x: jnp.sin(lax.reduce_window(x, *pooling)).sum())
+
+
+STARTS = np.array([[0, 2, -1], [7, 3, 2**31 - 1]])[..., None]
 EXACT = {
     "sort": [
         (jnp.sort, TIES),
@@ -79,6 +89,22 @@ EXACT = {
     "dynamic_update_slice": [
         (lax.dynamic_update_slice, random(9, 4), random(5, 3), at)
         for at in (np.int32([2, 0]), np.int32([-2, 7]), np.uint32([2**32 - 1, 1]))
+    ],
+    "gather": [
+        (windows(offsets, collapsed, axis, sizes, mode), random(9, 4, 7), STARTS.astype(dtype))
+        for mode, dtype in (("clip", "i"), ("fill", "i"), ("fill", "u4"), ("clip", "i1"))
+        for offsets, collapsed, axis, sizes in (
+            ((2, 3, 4), (), 0, (3, 4, 7)),
+            ((0, 2), (0,), 2, (1, 2, 5)),
+            ((0, 1, 4), (), 1, (2, 1, 7)),
+        )
+    ]
+    + [
+        (
+            jax.vmap(lambda x, at: lax.dynamic_slice(x, at, (2, 3)), (None, 0)),
+            random(5, 6),
+            STARTS.reshape(3, 2).astype("i"),
+        )
     ],
     "while": [(jax.vmap(halvings), random(9))],
 }
@@ -136,6 +162,14 @@ CLOSE = {
     "bcoo_dot_general_sampled": [
         (jax.grad(lambda data, x: ((coordinates(data) @ x) ** 2).sum()), random(40), x)
         for x in (random(7), random(7, 3))
+    ],
+    "select_and_scatter_add": [
+        (pooling_gradient(*case), np.round(random(2, 9, 8)))  # with ties
+        for case in (
+            (-np.inf, lax.max, (1, 3, 3), (1, 2, 2), "SAME"),
+            (np.inf, lax.min, (1, 2, 3), (1, 3, 1), "VALID"),
+            (-np.inf, lax.max, (2, 1, 4), (1, 1, 3), ((0, 1), (0, 0), (2, 3))),
+        )
     ],
     "bcoo_todense": [(lambda data: coordinates(data).todense(), random(40))],
     "bcsr_dot_general": [

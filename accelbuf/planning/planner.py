@@ -51,12 +51,13 @@ _DEEPEST = 12  # loops over pieces, one inside another
 
 
 def opened(graph: Graph, costs: Costs) -> Graph:
-    """Wrappers and random draws hide operations that could be split, unless they are small."""
+    """Wrappers, draws and windows of a table hide what could be split, unless they are small."""
 
     def inside(op: Op) -> list[Op] | None:
         if sum(value.nbytes for value in op.inputs + op.outputs) <= costs.negligible:
             return None
-        return decomposed(op, costs) if op.name in DRAWS else unwrapped(op)
+        is_look_up = op.name == "gather" and op.inputs[0].nbytes > costs.dominant
+        return decomposed(op, costs) if op.name in DRAWS or is_look_up else unwrapped(op)
 
     return graph.rewritten(inside)
 

@@ -41,6 +41,10 @@ _KERNEL = "it is a custom kernel", "apply it to parts with jax.lax.map, or write
 _SHARDED = "it works across devices", "apply it to parts with jax.lax.map"
 _STATE = "it uses a token or a reference", "pass the state as arrays"
 _GENERATOR = "only the default generator can draw in pieces", "make the key by jax.random.key(seed)"
+_REJECTION = (
+    "it draws all its samples from one key, by rejection",
+    "draw them with jax.vmap over keys from jax.random.split",
+)
 _MATRIX = "it needs a whole matrix", "use an iterative method, or a smaller matrix"
 _SPARSE = "it needs a whole sparse array", "convert it on the host, and keep to products"
 _RAW = "it is a part of JAX's own machinery", "apply it to parts with jax.lax.map"
@@ -68,8 +72,9 @@ LIMITS: dict[str, tuple[str, str]] = {
         _STATE: """accum_grad_in_ref addupdate after_all box_get box_set create_linear create_token
             empty_ref free_ref freeze get log_extend log_read new_box new_log new_ref pin run_state
             swap unpin""",
-        _GENERATOR: """iota_2x32_shape philox2x32 philox4x32 random_bits random_fold_in random_gamma
-            random_poisson random_split raw_bits rng_bit_generator rng_uniform threefry4x32""",
+        _GENERATOR: """iota_2x32_shape philox2x32 philox4x32 random_bits random_fold_in random_split
+            raw_bits rng_bit_generator rng_uniform threefry4x32""",
+        _REJECTION: "random_gamma random_poisson",
         _MATRIX: """cholesky_update eig eigh eigh_jacobi geqp3 geqrf hessenberg householder_product
             lu_pivots_to_permutation ormqr qr schur spsolve svd symmetric_product tridiagonal
             tridiagonal_solve""",

@@ -28,6 +28,7 @@ class Choice:
     seconds: float  # beyond the arithmetic itself
     work: float  # the seconds that its operations would take to move if each ran by itself
     is_coarse: bool  # whether even the smallest piece has to be split again
+    is_futile: bool  # whether all that is too large is what each piece of the seed holds whole
 
     @property
     def rate(self) -> float:
@@ -44,7 +45,7 @@ def choices(seed: Op, agenda: Agenda, costs: Costs, measured: int = 0) -> list[C
             found += [weighed(chain, agenda, costs, measured)] if chain else []
             if not (chain and chain.is_cut_short):
                 break
-    return found
+    return [choice for choice in found if not choice.is_futile]
 
 
 def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Choice:
@@ -86,8 +87,9 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     work = sum(work_of(op, agenda, costs) for op in chain.owned)
     seconds *= 2 if is_coarse else 1
     return Choice(
-        chain, stored, folded, deferred, tuple(spares), fixed, pieces, seconds, work, is_coarse
-    )
+        chain, stored, folded, deferred, tuple(spares), fixed, pieces, seconds, work, is_coarse,
+        is_futile=chain.seed_fixed > costs.budget and working <= costs.roomy and not by_turns,
+    )  # fmt: skip
 
 
 def leaves(value: Value, chain: Chain, agenda: Agenda) -> bool:

@@ -12,6 +12,7 @@ from accelbuf.planning.splitting.decompositions import (  # noqa: F401
     shapes,
     sorting,
     sparse,
+    windows,
 )
 from accelbuf.planning.splitting.decompositions.table import DECOMPOSITIONS, decomposed
 
