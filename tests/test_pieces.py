@@ -10,8 +10,9 @@ import pytest
 from jax import lax
 
 import accelbuf as ab
+from accelbuf.layout.strided import Layout
 from cutting import check, layers, mlp, pieces
-from support import KiB, MiB, assert_close, compilations, live_peak, random
+from support import KiB, MiB, assert_close, assert_same_bits, compilations, live_peak, random
 
 X, W = random(2003, 48), random(48, 24, seed=1)
 IDS = np.random.default_rng(0).integers(0, 24, 2003, np.int32)
@@ -230,3 +231,14 @@ def test_a_scanned_transformer_trains_in_a_quarter_of_its_size(make_pool):
     state = pool.put((params, adam.init(params)), residency="host")
     loss = ab.inplace(step)(state, x)
     assert_close((state, loss), jax.jit(step)((params, adam.init(params)), x), 1e-3)
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_many_scattered_rows_are_read_a_chunk_at_a_time(make_pool, monkeypatch, tier):
+    table, rng = random(3 * 2**19, 2), np.random.default_rng(0)
+    rows = np.append(rng.integers(0, 2**20, 5000), [len(table) - 1, 2**20 + 5]).astype(np.int32)
+    pool, narrowed, reads = make_pool("1MiB", hardware="T4"), Layout.narrowed, []
+    buffer = pool.put(table, residency=tier)
+    monkeypatch.setattr(Layout, "narrowed", lambda *args: reads.append(1) or narrowed(*args))
+    assert_same_bits(ab.jit(lambda x, i: x[i])(buffer, rows), table[rows])
+    assert len(reads) < 100

@@ -18,6 +18,7 @@ from accelbuf.tensor_type import Box, TensorType
 
 CHUNK = 4 * MiB  # the most that a strided or converting transfer holds at once
 _GAP = 8 * KiB  # reading through a gap this wide costs about as much as one more system call
+_ROW_GAP = 64 * KiB  # and this wide, about as much as working out one more row's place
 
 Fill = Callable[[Box, HostArray], None]
 """Copies a box of some raw array into the contiguous array given."""
@@ -48,8 +49,18 @@ class Medium(abc.ABC):
         raise NotImplementedError
 
     def read_rows(self, layout: Layout, rows: HostArray, out: HostArray) -> None:
-        for at, row in enumerate(rows.tolist()):
-            self.read(layout.narrowed(0, row, 1), out[at : at + 1])
+        """Where the rows lie close together, it reads a whole chunk and picks them out."""
+        width, order = max(out[:1].nbytes, 1), np.argsort(rows)
+        chunk = rows[order] // max(CHUNK // width, 1)
+        for group in np.split(order, np.flatnonzero(np.diff(chunk)) + 1) if len(rows) else ():
+            first, count = int(rows[group[0]]), int(rows[group[-1]] - rows[group[0]]) + 1
+            if len(group) > 1 and (count - len(group)) * width <= len(group) * _ROW_GAP:
+                block = np.empty((count, *out.shape[1:]), out.dtype)
+                self.read(layout.narrowed(0, first, count), block)
+                out[group] = block[rows[group] - first]
+            else:
+                for at in group.tolist():
+                    self.read(layout.narrowed(0, int(rows[at]), 1), out[at : at + 1])
 
     def write_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
         for at, row in enumerate(rows.tolist()):
