@@ -39,7 +39,9 @@ def _affine(xp: Any, blocks: Any, codes: Any) -> Any:
     scales, minima, shared = blocks[..., 4:8], blocks[..., 8:12], blocks[..., 12:16]
 
     def eight(own: Any, nibbles: Any, unit: Any) -> Any:
-        numbers = xp.concatenate([own & 63, own >> 6 << 4 | nibbles], -1)
+        # With a concatenation in its place, XLA on CPU decodes several times more slowly.
+        first, second = (own & 63)[..., None, :], (own >> 6 << 4 | nibbles)[..., None, :]
+        numbers = xp.where(np.array([[True], [False]]), first, second).reshape(*own.shape[:-1], 8)
         return (numbers.astype(np.float32) * unit)[..., None]
 
     scale = eight(scales, shared & 15, half(blocks, 0))

@@ -19,6 +19,8 @@ from accelbuf.sizes import MiB
 from accelbuf.tensor_type import Box
 
 _MOST_KEPT = 256 * MiB  # of decoded chunks that a read has used only in part
+_SMALLEST_READ = MiB  # for less, the cost of asking outweighs that of decoding
+_LARGEST_BATCH = 2 * CHUNK
 
 
 class Boxed(Sequential):
@@ -75,7 +77,7 @@ class Sliced(Boxed):
 
     def __init__(self, source: Any, dtype: np.dtype[Any], what: str, most_kept: int = 0) -> None:
         super().__init__(shape_of(source, what), dtype)
-        self._source, self._what, self._tile = source, what, tile_of(source, CHUNK)
+        self._source, self._what, self._tile = source, what, tile_of(source, _SMALLEST_READ)
         self.on_disk = isinstance(source, np.memmap) or not isinstance(source, np.ndarray)
         self._most_kept = min(max(most_kept, 2 * CHUNK), _MOST_KEPT)
         self._kept: OrderedDict[Shape, tuple[HostArray, int]] = OrderedDict()  # and what is unread
@@ -87,14 +89,30 @@ class Sliced(Boxed):
                 for part in chunks(self.shape, _width(self._source), box):
                     self._fetch(part, inside(out, _within(part, box)))
                 return
+            for part in self._batches(self._tile, box):
+                self._fetch(part, inside(out, _within(part, box)))
             for tile in tiles(self.shape, self._tile, box):
                 pairs = zip(tile, box, strict=True)
                 part = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-                target = inside(out, _within(part, box))
-                if part == tile:
-                    self._fetch(tile, target)
-                else:
+                if part != tile:
+                    target = inside(out, _within(part, box))
                     np.copyto(target, inside(self._partly(tile, target.size), _within(part, tile)))
+
+    def _batches(self, tile: Shape, box: Box) -> Iterator[Box]:
+        """The tiles that lie wholly in `box`, several at a time: Zarr decodes those in parallel."""
+        lines = [
+            range(-(-part.start // n) * n, size if part.stop == size else part.stop // n * n)
+            for size, n, part in zip(self.shape, tile, box, strict=True)
+        ]
+        if not all(lines):
+            return iter(())
+        batch = _grown(tile, tuple(map(len, lines)), _LARGEST_BATCH // _width(self._source))
+        return itertools.product(
+            *(
+                [slice(at, min(at + n, line.stop)) for at in line[::n]]
+                for line, n in zip(lines, batch, strict=True)
+            )
+        )
 
     def _partly(self, tile: Box, count: int) -> HostArray:
         """The values of a tile, of which `count` are about to be used."""
@@ -163,11 +181,15 @@ def tile_of(source: Any, nbytes: int, *, writing: bool = False) -> Shape | None:
     if not own or not all(own) or 0 in shape:
         return None
     sizes = [max(c) if isinstance(c, tuple) else c for c in own]  # Dask lists every chunk
-    tile = [min(int(size), whole) for size, whole in zip(sizes, shape, strict=True)]
-    for axis in reversed(range(len(tile))):
-        times = nbytes // (math.prod(tile) * _width(source))
-        tile[axis] = min(tile[axis] * max(times, 1), shape[axis])
-    return tuple(tile)
+    return _grown(tuple(map(int, sizes)), shape, nbytes // _width(source))
+
+
+def _grown(tile: Shape, shape: Shape, most: int) -> Shape:
+    """The tile repeated within `shape`, last axis first, up to `most` elements."""
+    sizes = list(map(min, tile, shape))
+    for axis in reversed(range(len(sizes))):
+        sizes[axis] = min(sizes[axis] * max(most // math.prod(sizes), 1), shape[axis])
+    return tuple(sizes)
 
 
 def tiles(shape: Shape, tile: Shape, box: Box) -> Iterator[Box]:
