@@ -7,11 +7,14 @@ PYTEST := -m pytest -n 2 --dist worksteal
 QUICK := -m 'not slow'
 GPU_COMPILER_JAX := 0.10.2
 
-.PHONY: demo test test-long lint test-modes test-oldest test-newest test-gpu-compiler test-tpu
-.PHONY: gpu-report soak bench peers
+.PHONY: demo finetune test test-long lint test-modes test-oldest test-newest test-gpu-compiler test-tpu
+.PHONY: gpu-report soak bench bench-files bench-finetune peers
 
 demo: .venv/examples
 	.venv/bin/python -m examples.demo $(ARGS)
+
+finetune: .venv/examples
+	.venv/bin/python -m examples.finetune $(ARGS)
 
 test: .venv/test
 	.venv/bin/python $(PYTEST) $(QUICK) $(ARGS)
@@ -50,10 +53,16 @@ test-tpu: .venv-tpu-oldest/ready .venv-tpu-newest/ready
 
 soak: .venv/test
 	HYPOTHESIS_PROFILE=soak .venv/bin/python $(PYTEST) tests/test_model.py tests/test_views.py \
-		tests/test_files.py tests/test_rules.py tests/test_programs.py
+		tests/test_files.py tests/test_gguf.py tests/test_rules.py tests/test_programs.py
 
 bench: .venv/examples .venv/plot
 	.venv/bin/python -m benchmarks $(ARGS)
+
+bench-files: .venv/test
+	.venv/bin/python -m benchmarks.files $(ARGS)
+
+bench-finetune: .venv/examples
+	.venv/bin/python -m benchmarks.finetune $(ARGS)
 
 peers: .venv/peers
 

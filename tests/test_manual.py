@@ -13,19 +13,40 @@ from support import PATIENCE, ROOT, run_python
 pytestmark = pytest.mark.slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FRAMEWORKS = ["flax.nnx", "orbax.checkpoint", "diffrax", "lineax", "numpyro", "keras"]
+
+
+def run_page(page):
+    """Runs its Python blocks in order, and returns the names that they define.
+
+    A block whose framework does not import on this JAX is left out, and the test is then skipped.
+    """
+    namespace, skipped = {"__name__": __name__}, None
+    pattern, text = r"^```python\n(.*?)^```", page.read_text(encoding="utf-8")
+    for code in re.findall(pattern, text, re.DOTALL | re.MULTILINE):
+        try:
+            for name in FRAMEWORKS:
+                if re.search(rf"import ({name}|{name.split('.')[-1]})\b", code):
+                    framework(name)
+        except pytest.skip.Exception as reason:
+            skipped = reason
+        else:
+            exec(compile(code, page.name, "exec"), namespace)
+    names = set(namespace)
+    namespace.clear()
+    if skipped:
+        raise skipped
+    return names
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": __name__}
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
-    for code in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        if "from flax import nnx" in code:
-            framework("flax.nnx")
-        exec(compile(code, page.name, "exec"), namespace)
-    namespace.clear()
+    run_page(page)
 
 
 def test_the_reference_lists_every_public_name():
@@ -84,13 +105,6 @@ def test_the_demo_says_when_there_is_no_network(tmp_path):
     assert "no network" in printed and "tokens per second" in printed
 
 
-def test_fine_tuning_resumes_with_the_same_losses():
-    from examples import finetune
-
-    unbroken, resumed = finetune.main(["--small", "--budget", "12MiB", "--steps", "1"])
-    assert unbroken == resumed
-
-
 def test_k_means_converges():
     from examples import kmeans
 
@@ -105,6 +119,15 @@ def test_the_benchmarks_run(tmp_path, monkeypatch):
     assert (tmp_path / "budget.png").stat().st_size
 
 
+@pytest.mark.growth
+def test_the_benchmarks_of_files_and_fine_tuning_run(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    script = "from benchmarks.{} import main; main()"
+    files = run_python(script.format("files"), "--small", "--rounds", 1, "--formats", "zarr")
+    assert "time against Dask" in files
+    assert "resumed losses differ by | 0 |" in run_python(script.format("finetune"), "--small")
+
+
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     script = """
         import subprocess, sys, zipfile, os, glob
@@ -115,6 +138,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         sys.path[:1] = [os.path.abspath("site")]
         import accelbuf as ab
         extras = {"matplotlib", "gguf", "IPython", "flax", "equinox", "torch", "safetensors"}
+        extras |= {"orbax", "h5py", "zarr"}
         assert not extras & set(sys.modules) and os.path.exists("site/accelbuf/py.typed")
         print(ab.__file__, ab.jit(abs)(ab.MemoryPool().full((), -3)).item())
     """

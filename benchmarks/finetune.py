@@ -1,0 +1,96 @@
+"""Fine-tunes SmolLM2-135M beside `jax.jit`, and plans 7 billion parameters for a T4."""
+
+import argparse
+import functools
+import tempfile
+import time
+import warnings
+
+import jax
+import numpy as np
+
+import accelbuf as ab
+from benchmarks.harness import Report
+from examples import finetune, llama, llama_files
+
+GiB = 2**30
+
+
+def planned(report, small):
+    """A first step uploads all that a repeated one does, and the weights that then stay too."""
+    config, tokens = (llama_files.SMALL, 16) if small else (llama.SEVEN_BILLION, 4096)
+    plan = finetune.plan_lora(config, tokens, budget="12GiB", hardware="T4")
+    print(plan)
+    what = "LoRA on 7 billion parameters, planned for a T4"
+    report.target(f"{what}: up, from cold", plan.bytes_to_device / GiB, most=20, unit=" GiB")
+    report.target(f"{what}: down", plan.bytes_from_device / GiB, most=2, unit=" GiB")
+    detail = f"{plan.seconds:.1f} s / {plan.resident_seconds:.1f} s, modelled"
+    report.target(f"{what}: time", plan.seconds / plan.resident_seconds, most=1.6, detail=detail)
+
+
+def losses_of(label, step, ids, count):
+    losses = []
+    for _ in range(count):
+        start = time.perf_counter()
+        losses.append(step(ids).item())
+        print(f"{label}: loss {losses[-1]:.6f} in {time.perf_counter() - start:.1f} s", flush=True)
+    return losses
+
+
+def trained(report, small, *, full):
+    """Three steps on one batch of 1,024 tokens, in float32."""
+    budget, rate, what = ("384MiB", 5e-5, "AdamW") if full else ("128MiB", 1e-3, "LoRA")
+    with ab.MemoryPool(budget) as pool, tempfile.TemporaryDirectory() as folder:
+        path = llama_files.write_small(folder) if small else llama_files.locate(llama_files.MODEL)
+        tokens = llama_files.encode(path, finetune.parse([]).text)
+        ids = finetune.batch(tokens, 0, 1, 16 if small else 1024)
+        config, state, frozen = finetune.start(path, pool, full=full)
+        function = functools.partial(finetune.train_step, config=config, rate=rate, dtype="float32")
+        plain = jax.tree.map(np.asarray, [state, frozen])
+        step = functools.partial(ab.inplace(function), state, frozen)
+        losses = losses_of("accelbuf", step, ids, 1)
+        ab.save(f"{folder}/state", state)
+        pool.reset_stats()
+        losses += losses_of("accelbuf", step, ids, 2)
+        print("In two repeated steps:", pool.stats())
+        if full:
+            state = ab.load(f"{folder}/state", pool, like=state)
+            resumed = losses_of(
+                "resumed", functools.partial(ab.inplace(function), state, {}), ids, 2
+            )
+            gap = np.abs(np.subtract(resumed, losses[1:])).max()
+            report.target(f"{what}: resumed losses differ by", gap, most=0, unit="")
+        else:
+            written = sum(not weight._storage.disk.is_users_file for weight in frozen.values())
+            report.target(f"{what}: frozen weights written", written, most=0, unit="")
+    compiled, plain = jax.jit(function, donate_argnums=0), jax.device_put(plain)
+
+    def resident(ids):
+        plain[0], loss = compiled(*plain, ids)
+        return loss
+
+    gap = np.abs(np.divide(losses, losses_of("jax.jit", resident, ids, 3)) - 1).max()
+    report.target(f"{what}: losses differ from jax.jit's by", gap, most=1e-4, unit="")
+    report.target(f"{what}: last loss against the first", losses[-1] / losses[0], most=1)
+
+
+def main(arguments=None):
+    known = {
+        "lora": functools.partial(trained, full=False),
+        "full": functools.partial(trained, full=True),
+        "plan": planned,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(known)}")
+    parser.add_argument("--small", action="store_true", help="only show that they run")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no benchmark is named {', '.join(unknown)}")
+    warnings.filterwarnings("ignore", "This loop spends")
+    report = Report()
+    for name in options.names or known:
+        known[name](report, options.small)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""A Llama-family model in plain JAX, over a dict of weights named as on Hugging Face."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    key_heads: int
+    vocabulary: int
+    theta: float = 10_000.0
+    epsilon: float = 1e-5
+    tied: bool = False  # the embedding table also gives the logits
+    interleaved: bool = False  # rotary pairs are neighbours, as in GGUF, and not half a head apart
+
+    @property
+    def head_width(self):
+        return self.width // self.heads
+
+
+SEVEN_BILLION = Config(32, 4096, 11008, 32, 32, 32000)
+ADAPTED = ("self_attn.q_proj", "self_attn.v_proj")
+
+
+def shapes(config, dtype=jnp.bfloat16):
+    """Each weight's shape and dtype. A matrix has a row for each of its outputs."""
+    width, hidden, keys = config.width, config.hidden, config.key_heads * config.head_width
+    layer = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+        "self_attn.o_proj": (width, width),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (hidden, width),
+        "mlp.up_proj": (hidden, width),
+        "mlp.down_proj": (width, hidden),
+    }
+    found = {"model.embed_tokens": (config.vocabulary, width), "model.norm": (width,)}
+    if not config.tied:
+        found["lm_head"] = (config.vocabulary, width)
+    for index in range(config.layers):
+        found |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return {f"{name}.weight": jax.ShapeDtypeStruct(shape, dtype) for name, shape in found.items()}
+
+
+def new_adapters(config, key, rank=8):
+    """LoRA's two thin matrices for each adapted weight. Their product starts at zero."""
+    sizes, adapters = shapes(config), {}
+    names = [f"model.layers.{index}.{name}" for index in range(config.layers) for name in ADAPTED]
+    downs = jax.random.normal(key, (len(names), rank, config.width)) / config.width**0.5
+    for name, down in zip(names, downs, strict=True):
+        adapters[f"{name}.lora_A"] = down
+        adapters[f"{name}.lora_B"] = jnp.zeros((sizes[f"{name}.weight"].shape[0], rank))
+    return adapters
+
+
+def _dense(weights, name, x):
+    y = x @ weights[f"{name}.weight"].astype(x.dtype).T
+    if f"{name}.lora_A" in weights:
+        down, up = (weights[f"{name}.lora_{part}"].astype(x.dtype) for part in "AB")
+        y = y + x @ down.T @ up.T
+    return y
+
+
+def _norm(config, weights, name, x):
+    wide = x.astype(jnp.float32)
+    scaled = wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + config.epsilon)
+    return scaled.astype(x.dtype) * weights[f"{name}.weight"].astype(x.dtype)
+
+
+def _rotate(config, x):
+    """Turns each pair of features by an angle that grows with the position."""
+    speeds = config.theta ** -np.linspace(0, 1, config.head_width // 2, False, dtype=np.float32)
+    angles = jnp.arange(x.shape[1], dtype=jnp.float32)[:, None, None] * speeds
+    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    a, b = (x[..., ::2], x[..., 1::2]) if config.interleaved else jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _attention(config, weights, name, x):
+    batch, length, _ = x.shape
+    q, k, v = (
+        _dense(weights, f"{name}.{part}_proj", x).reshape(batch, length, -1, config.head_width)
+        for part in "qkv"
+    )
+    q, k = _rotate(config, q), _rotate(config, k)
+    k, v = (jnp.repeat(part, config.heads // config.key_heads, 2) for part in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) / config.head_width**0.5
+    visible = jnp.arange(length) <= jnp.arange(length)[:, None]
+    shares = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(x.dtype)
+    mixed = jnp.einsum("bhqk,bkhd->bqhd", shares, v)
+    return _dense(weights, f"{name}.o_proj", mixed.reshape(x.shape))
+
+
+def _feed_forward(weights, name, x):
+    gate, up = _dense(weights, f"{name}.gate_proj", x), _dense(weights, f"{name}.up_proj", x)
+    return _dense(weights, f"{name}.down_proj", jax.nn.silu(gate) * up)
+
+
+def logits(config, weights, ids, dtype=jnp.bfloat16):
+    """Scores for the token that follows each of `ids`. The arithmetic is in `dtype`."""
+    x = weights["model.embed_tokens.weight"][ids].astype(dtype)
+    for layer in (f"model.layers.{index}" for index in range(config.layers)):
+        normed = _norm(config, weights, f"{layer}.input_layernorm", x)
+        x = x + _attention(config, weights, f"{layer}.self_attn", normed)
+        normed = _norm(config, weights, f"{layer}.post_attention_layernorm", x)
+        x = x + _feed_forward(weights, f"{layer}.mlp", normed)
+    head = "model.embed_tokens" if config.tied else "lm_head"
+    return _dense(weights, head, _norm(config, weights, "model.norm", x)).astype(jnp.float32)
+
+
+def loss(config, weights, ids, dtype=jnp.bfloat16):
+    scores = logits(config, weights, ids[:, :-1], dtype)
+    chosen = jnp.take_along_axis(scores, ids[:, 1:, None], -1)[..., 0]
+    return (jax.nn.logsumexp(scores, -1) - chosen).mean()

@@ -1,0 +1,157 @@
+"""Opens a Llama-family checkpoint as buffers: a Hugging Face name or folder, or a GGUF file."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+import accelbuf as ab
+from examples import llama
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = llama.Config(2, 64, 128, 4, 2, 256, tied=True)
+
+_GGUF_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers": "blk",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.o_proj": "attn_output",
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+}
+
+
+def locate(model):
+    """The path of `model`, which is downloaded if it is a name and not a path."""
+    if (path := Path(model).expanduser()).exists():
+        return path
+    wanted = ["config.json", "tokenizer.json", "model*.safetensors*"]
+    try:
+        return Path(snapshot_download(str(model), allow_patterns=wanted))
+    except (OSError, ValueError) as error:
+        raise SystemExit(
+            f"{model} is not a path, and could not be downloaded ({type(error).__name__}). Check "
+            "the name and the network, or use --small."
+        ) from error
+
+
+def load(path, pool, dtype="bfloat16"):
+    """The model's `Config`, and its weights as `dtype`. Quantised weights stay packed."""
+    if path.is_dir():
+        config = _folder_config(path)
+        return config, ab.load(path, pool, like=llama.shapes(config), dtype=dtype)
+    config = _gguf_config(path, ab.load(path, pool))
+    return config, ab.load(path, pool, like=llama.shapes(config), dtype=dtype, pick=_from_gguf)
+
+
+def encode(path, text):
+    """The tokens of `text`, by the `tokenizer.json` in the model's folder."""
+    file = (path if path.is_dir() else path.parent) / "tokenizer.json"
+    if not file.exists():
+        raise SystemExit(f"{file} is missing. Download it from the model's page.")
+    return np.array(Tokenizer.from_file(str(file)).encode(text).ids, np.int32)
+
+
+def write_small(folder):
+    """Writes a tiny model with seeded weights and a token for each byte, for trying things out."""
+    from tokenizers import models, pre_tokenizers
+
+    rng, folder = np.random.default_rng(0), Path(folder)
+
+    def seeded(like):
+        return (rng.normal(like.ndim == 1, 0.05, like.shape)).astype(like.dtype)
+
+    ab.save(folder / "model.safetensors", jax.tree.map(seeded, llama.shapes(SMALL)))
+    fields = {key: getattr(SMALL, name) for name, key in _JSON_KEYS.items()}
+    (folder / "config.json").write_text(json.dumps(fields | {"model_type": "llama"}))
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+_JSON_KEYS = {
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "hidden": "intermediate_size",
+    "heads": "num_attention_heads",
+    "key_heads": "num_key_value_heads",
+    "vocabulary": "vocab_size",
+    "theta": "rope_theta",
+    "epsilon": "rms_norm_eps",
+    "tied": "tie_word_embeddings",
+}
+
+
+def _folder_config(folder):
+    if not (folder / "config.json").exists():
+        raise SystemExit(f"{folder} has no config.json. Give a model's folder, or a GGUF file.")
+    fields = json.loads((folder / "config.json").read_bytes())
+    rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
+    defaults = {"num_key_value_heads": fields.get("num_attention_heads"), "rms_norm_eps": 1e-6}
+    fields = defaults | fields | rope
+    _refuse_if(
+        folder,
+        another_architecture=fields.get("model_type") not in ("llama", "mistral"),
+        scaled_positions=rope.get("rope_type", rope.get("type", "default")) != "default",
+        biases=fields.get("attention_bias") or fields.get("mlp_bias"),
+        another_activation=fields.get("hidden_act", "silu") != "silu",
+        a_sliding_window=fields.get("sliding_window"),
+    )
+    config = llama.Config(
+        **{name: fields[key] for name, key in _JSON_KEYS.items() if key in fields}
+    )
+    _refuse_if(
+        folder, heads_of_another_width=fields.get("head_dim") not in (None, config.head_width)
+    )
+    return config
+
+
+def _gguf_config(path, tensors):
+    from gguf import GGUFReader
+
+    fields = GGUFReader(path).fields
+
+    def field(key, default=None):
+        return fields[f"llama.{key}"].contents() if f"llama.{key}" in fields else default
+
+    _refuse_if(
+        path,
+        another_architecture=field("block_count") is None or field("expert_count"),
+        scaled_positions="rope_freqs.weight" in tensors
+        or field("rope.scaling.type", "none") != "none",
+        biases=any(name.endswith(".bias") for name in tensors),
+    )
+    vocabulary, width = tensors["token_embd.weight"].shape
+    heads = field("attention.head_count")
+    sizes = field("block_count"), width, field("feed_forward_length"), heads
+    config = llama.Config(*sizes, field("attention.head_count_kv", heads), vocabulary)
+    return dataclasses.replace(
+        config,
+        theta=field("rope.freq_base", config.theta),
+        epsilon=field("attention.layer_norm_rms_epsilon", config.epsilon),
+        tied="output.weight" not in tensors,
+        interleaved=True,
+    )
+
+
+def _refuse_if(path, **features):
+    if found := [name.replace("_", " ") for name, present in features.items() if present]:
+        raise SystemExit(f"{path} has {' and '.join(found)}, which examples/llama.py lacks.")
+
+
+def gguf_name(name):
+    return re.sub("|".join(map(re.escape, _GGUF_NAMES)), lambda m: _GGUF_NAMES[m[0]], name)
+
+
+def _from_gguf(name, tensors):
+    return tensors[gguf_name(name)]

@@ -1,0 +1,124 @@
+"""The Llama example: its logits against `transformers`, and fine-tuning against `jax.jit`."""
+
+import functools
+import json
+
+import gguf
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from test_gguf import write
+
+import accelbuf as ab
+from examples import finetune, llama, llama_files
+from support import assert_close
+
+TEXT = "The easiest way to fit a large model in memory is to keep most of it somewhere else."
+
+
+@pytest.fixture
+def small(tmp_path):
+    return llama_files.write_small(tmp_path / "model")
+
+
+def logits_of(path, pool, ids, dtype="float32"):
+    config, weights = llama_files.load(path, pool)
+    return ab.jit(functools.partial(llama.logits, config, dtype=dtype))(weights, ids).to_host()
+
+
+@pytest.mark.slow
+def test_the_published_model_gives_the_logits_of_transformers(make_pool):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    try:
+        path = llama_files.locate(llama_files.MODEL)
+    except SystemExit as error:
+        pytest.skip(str(error))
+    ids = llama_files.encode(path, TEXT)[None]
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    with torch.no_grad():
+        wanted = model(torch.from_numpy(ids).long()).logits.numpy()
+    found = logits_of(path, make_pool("128MiB"), ids)
+    print(f"They differ by at most {abs(found - wanted).max():.1e}, of {np.ptp(wanted):.0f}.")
+    assert_close(found, wanted, 1e-4)
+
+
+def as_gguf(folder, kind):
+    """Converts as llama.cpp does, which reorders the rows of the query and key matrices."""
+    config, tensors = llama_files.SMALL, {}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
+    for name, stored in safetensors.numpy.load_file(folder / "model.safetensors").items():
+        values = stored.astype(np.float32)
+        if "q_proj" in name or "k_proj" in name:
+            halves = values.reshape(-1, 2, config.head_width // 2, config.width)
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if kind and values.ndim == 2:
+            values = kind, gguf.quantize(values, gguf.GGMLQuantizationType[kind])
+        tensors[names.get_name(name, [".weight"])] = values
+
+    def fields(writer):
+        writer.add_block_count(config.layers)
+        writer.add_feed_forward_length(config.hidden)
+        writer.add_head_count(config.heads)
+        writer.add_head_count_kv(config.key_heads)
+        writer.add_layer_norm_rms_eps(config.epsilon)
+
+    return write(folder / "model.gguf", tensors, fields=fields)
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [(None, 1e-5), ("Q8_0", 2e-2)])
+def test_a_gguf_file_gives_the_logits_of_its_folder(pool, small, kind, tolerance):
+    ids = llama_files.encode(small, TEXT)[None]
+    assert_close(logits_of(as_gguf(small, kind), pool, ids), logits_of(small, pool, ids), tolerance)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"model_type": "gpt2"}, {"rope_scaling": {"rope_type": "yarn"}}, {"head_dim": 8}],
+    ids=str,
+)
+def test_a_model_that_it_would_get_wrong_is_refused(pool, small, change):
+    file = small / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(SystemExit, match="lacks"):
+        llama_files.load(small, pool)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_fine_tuning_follows_jax_and_resumes_exactly(pool, small, tmp_path, kind):
+    (tmp_path / "my text.txt").write_text(TEXT[:32] * 9, encoding="utf-8-sig")
+    common = [tmp_path / "my text.txt", "--model", small, "--tokens", 32, "--budget", "320KiB"]
+    common += ["--rate", 0.01, "--dtype", "float32", *["--full"] * (kind == "full")]
+
+    def run(*more):
+        return finetune.main(list(map(str, [*common, *more])))
+
+    unbroken, saved = run("--steps", 4, "--state", tmp_path / "a"), ["--state", tmp_path / "b"]
+    assert run("--steps", 2, *saved) + run("--steps", 4, *saved) == unbroken
+    assert run("--steps", 4, *saved) == []
+    assert unbroken == sorted(unbroken, reverse=True)
+
+    config, *arrays = finetune.start(small, pool, full=kind == "full")
+    state, frozen = jax.tree.map(np.asarray, arrays)
+    step = jax.jit(
+        functools.partial(finetune.train_step, config=config, rate=0.01, dtype="float32")
+    )
+    for loss in unbroken:
+        state, wanted = step(state, frozen, llama_files.encode(small, TEXT[:32] + TEXT[0])[None])
+        np.testing.assert_allclose(loss, wanted, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [None, "Q8_0"])
+def test_lora_never_writes_the_frozen_weights(make_pool, small, kind):
+    pool = make_pool("128KiB")
+    config, state, frozen = finetune.start(
+        as_gguf(small, kind) if kind else small, pool, full=False
+    )
+    step = ab.inplace(functools.partial(finetune.train_step, config=config, rate=0.01, dtype="f4"))
+    ids = llama_files.encode(small, TEXT[:9])[None]
+    assert step(state, frozen, ids) > step(state, frozen, ids)
+    names = {weight.name for weight in frozen.values()}
+    moved = [event for event in pool.timeline().events if any(n in event.name for n in names)]
+    assert {event.kind for event in moved} == {"upload"}
