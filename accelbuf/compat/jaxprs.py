@@ -95,7 +95,8 @@ def _nothing() -> None:
 
 # JAX exports no view of the settings that it keys its traces on, but does export a cache that is
 # keyed on them all. So that cache is asked for a token.
-_debug_info = jax.api_util.debug_info("accelbuf", _nothing, (), {})
+# Without its result paths, JAX 0.7.2 would expect the cached function to have been called.
+_debug_info = jax.api_util.debug_info("accelbuf", _nothing, (), {})._replace(result_paths=())
 config_key: Any = functools.partial(
     linear_util.cache(lambda _: object()), linear_util.wrap_init(_nothing, debug_info=_debug_info)
 )
