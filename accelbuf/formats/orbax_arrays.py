@@ -1,6 +1,7 @@
 """Buffers in Orbax checkpoints, through its `TypeHandler` extension point."""
 
 import asyncio
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from orbax.checkpoint import type_handlers
 
 from accelbuf.buffers import array_likes
 from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.dtypes import narrow
 from accelbuf.errors import LayoutError, UsageError
 from accelbuf.formats.leaves import tensor_of
 from accelbuf.layout.element import Element
@@ -43,6 +45,15 @@ class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
     def __init__(self, pool: MemoryPool, typestr: str) -> None:
         self._pool, self._typestr = pool, typestr
         self._jax = type_handlers.get_type_handler(jax.Array)
+
+    def __getattr__(self, name: str) -> Any:
+        """Orbax looks on the handler of JAX arrays for where their metadata is kept."""
+        return getattr(type_handlers.get_type_handler(jax.Array), name)
+
+    def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
+        """The bytes written and read for each, which Orbax logs."""
+        sizes = [v.size_bytes if isinstance(v, TPUTensorBuffer) else v.nbytes for v in values]
+        return [(size, size) for size in sizes]
 
     def typestr(self) -> str:
         return self._typestr
@@ -93,18 +104,20 @@ class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
 async def _write(leaves: list[tuple[Any, Any, Any]]) -> None:
     """Each stored chunk is written once, and finished before the next is read."""
     for value, info, arg in leaves:
-        shape, element, read = tensor_of(value, f"Array {info.name!r}")
+        what = f"Array {info.name!r}"
+        shape, element, read = tensor_of(value, what)
+        dtype = np.dtype(arg.dtype or element.dtype)
         boxes = list(chunks(shape, element.dtype.itemsize))
         spec = type_handlers.get_json_tspec_write(
             info,
             use_ocdbt=info.is_ocdbt_checkpoint,
             global_shape=shape,
             local_shape=extent(boxes[0]),
-            dtype=element.dtype,
+            dtype=dtype,
             process_index=jax.process_index() if info.is_ocdbt_checkpoint else None,
-            arg=arg,
+            arg=dataclasses.replace(arg, dtype=None),
         )
         if jax.process_index() == 0:
-            stored = await tensorstore.open(spec, create=True, open=True, context=info.ts_context)
+            stored = await tensorstore.open(spec, create=True, dtype=dtype, context=info.ts_context)
             for box in boxes:
-                await stored[box].write(element.read_decoded(box, read))
+                await stored[box].write(narrow(element.read_decoded(box, read), dtype, what))
