@@ -237,6 +237,13 @@ def test_what_needs_converting_names_the_conversion(pool, tmp_path, value, conve
     assert not (tmp_path / "x").exists()
 
 
+def test_a_timestamp_is_a_setting_and_a_table_can_be_assigned(pool):
+    assert pool.put({"t": pd.Timestamp("2020")})["t"].year == 2020
+    buffer = pool.zeros((2, 1))
+    buffer[...] = pd.DataFrame({"a": [1, 2]})
+    assert buffer.to_host().tolist() == [[1], [2]]
+
+
 class Holder:
     def __init__(self):
         self.weights = {"w": np.ones(2)}

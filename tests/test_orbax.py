@@ -66,6 +66,8 @@ def test_views_packed_buffers_and_restore_arguments(ocp, pool, tmp_path, devices
     assert restored["view"].sharding == rows
     with pytest.raises(ab.LayoutError, match=r"\(4, 3\) in the checkpoint"):
         restore(global_shape=(3, 4))
+    with pytest.raises(ab.LayoutError, match="empty"):
+        checkpointer.save(tmp_path / "y", {"x": pool.zeros((0, 2))})
 
 
 def test_a_buffer_far_larger_than_the_budgets_goes_both_ways(ocp, make_pool, tmp_path):

@@ -57,6 +57,8 @@ def whole(source: Sliced) -> HostArray:
 
 def check_not_table(value: Any, what: str) -> None:
     kind = type(value)
+    if not hasattr(kind, "__len__"):
+        return
     if hasattr(kind, "column_names"):
         conversion = 'table["name"].to_numpy() for a column, or table.to_pandas().to_numpy()'
     elif hasattr(kind, "to_dataarray"):

@@ -68,7 +68,6 @@ def host_array(value: Any, what: str = "The array") -> HostArray:
     check_unmasked(value, what)
     if array_likes.is_array_like(value):
         return array_likes.whole(array_likes.sliced(value, what, dtype=dtype_of(value)))
-    array_likes.check_not_table(value, what)
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
         return backend.to_numpy(value)
     if isinstance(value, np.ndarray | jax.Array) or not hasattr(type(value), "__dlpack__"):

@@ -12,14 +12,14 @@ from accelbuf.memory.tiers.files import OpenFile
 def find_entries(path: Path, spill_dir: Path) -> dict[str, Entry]:
     if path.is_dir():
         return _folder(path)
-    if path.suffix.lower() == ".json":
-        return _index(path)
     file = OpenFile(path)
     start = file.read_bytes(0, min(file.size, len(npy.MAGIC)))
     if start == npy.MAGIC:
         return npy.read_array(file)
     archive = npy.read_archive(file, spill_dir) if start.startswith(npy.ZIP_MAGICS) else None
-    return _checkpoint(file) if archive is None else archive
+    if archive is not None:
+        return archive
+    return _index(path) if path.suffix.lower() == ".json" else _checkpoint(file)
 
 
 def _checkpoint(file: OpenFile) -> dict[str, Entry]:
@@ -38,6 +38,8 @@ def _folder(folder: Path) -> dict[str, Entry]:
             path.name for path in files if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")
         ]
         hint = f" {pickles[0]} is likely a pickle, which accelbuf never loads." if pickles else ""
+        if arrays := [path.name for path in files if path.suffix.lower() in (".npy", ".npz")]:
+            hint = f" Load NumPy's files, such as {arrays[0]}, one at a time."
         if any((folder / name).exists() for name in ("zarr.json", ".zarray", ".zgroup")):
             hint = " It is a Zarr store: open it with zarr.open, and pass the array itself."
         if (folder / "_CHECKPOINT_METADATA").exists():

@@ -106,6 +106,8 @@ async def _write(leaves: list[tuple[Any, Any, Any]]) -> None:
     for value, info, arg in leaves:
         what = f"Array {info.name!r}"
         shape, element, read = tensor_of(value, what)
+        if 0 in shape:
+            raise LayoutError(f"{what} has shape {shape}, and Orbax cannot hold an empty array.")
         dtype = np.dtype(arg.dtype or element.dtype)
         boxes = list(chunks(shape, element.dtype.itemsize))
         spec = type_handlers.get_json_tspec_write(
