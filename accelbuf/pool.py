@@ -19,7 +19,7 @@ from accelbuf.buffers.buffer import TPUTensorBuffer, tier_named
 from accelbuf.buffers.scope import Scope
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
-from accelbuf.dtypes import HostArray, Shape, canonical
+from accelbuf.dtypes import HostArray, canonical
 from accelbuf.errors import OutOfBudgetError, UsageError
 from accelbuf.hardware import Hardware, hardware_for
 from accelbuf.layout.element import Element
@@ -152,34 +152,27 @@ class MemoryPool(Tabular):
     def _store(
         self, leaf: Any, name: str | None, place: Any, tier: Residency, *, borrow: bool
     ) -> Storage:
-        if isinstance(leaf, TPUTensorBuffer):
-            name = name or leaf.name
-        shape, element, source = self._source(leaf, name, tier)
-        own = getattr(leaf, "sharding", None)
+        what, own = f"Array {name!r}" if name else "The array", getattr(leaf, "sharding", None)
         if place is None and isinstance(own, NamedSharding):
             place = own
-        type = self._type(shape, element, place, tier, name)
-        if borrow and tier is Residency.DEVICE and placing.can_borrow(source.array, type):
-            return placing.borrow(self._memory, type, source.array, name)  # type: ignore[arg-type]
-        return placing.create(self._memory, type, source, tier, name)
-
-    def _source(
-        self, leaf: Any, name: str | None, tier: Residency
-    ) -> tuple[Shape, Element, Source]:
-        what = f"Array {name!r}" if name else "The array"
         if isinstance(leaf, TPUTensorBuffer):
-            storage, layout = leaf._use(), leaf._raw
-            # Reading may wait for room in the other pool, which no upload here may wait for.
-            if tier is Residency.DEVICE and leaf.size_bytes <= self.budget * len(jax.devices()):
-                source = Source.of(reading.to_host(storage, layout))
+            name, storage = name or leaf.name, leaf._use()
+            type = self._type(leaf.shape, storage.type.element, place, tier, name)
+            if tier is Residency.DEVICE:
+                # Reading may wait for room in the other pool, which an upload here must not do.
+                source = Source.of(reading.to_host(storage, leaf._raw))
             else:
-                source = Source(reading.in_chunks(storage, layout))
-            return leaf.shape, storage.type.element, source
-        if array_likes.is_read_in_parts(leaf):
+                source = Source(reading.in_chunks(storage, leaf._raw))
+        elif array_likes.is_read_in_parts(leaf):
             values = array_likes.sliced(leaf, what, most_kept=self.host_budget // 2)
-            return values.shape, Element(values.dtype), Source.reading(values, values.whole)
-        raw, shape, element = intake.raw_array(leaf, what)
-        return shape, element, Source.of(raw)
+            type = self._type(values.shape, Element(values.dtype), place, tier, name)
+            source = Source.reading(values, values.whole)
+        else:
+            raw, shape, element = intake.raw_array(leaf, what)
+            type, source = self._type(shape, element, place, tier, name), Source.of(raw)
+            if borrow and tier is Residency.DEVICE and placing.can_borrow(raw, type):
+                return placing.borrow(self._memory, type, raw, name)  # type: ignore[arg-type]
+        return placing.create(self._memory, type, source, tier, name)
 
     def zeros(
         self,

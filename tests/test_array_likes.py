@@ -117,6 +117,17 @@ def test_each_stored_chunk_is_decoded_once_a_pass_and_written_once(make_pool):
     assert_same_bits(target._values, -values)
 
 
+def test_sharded_in_and_out(make_pool, on_disk, devices, tier):
+    rows = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "d"), jax.P("d"))
+    values, pool = random(1500, 32), make_pool(device=rows)
+    source = on_disk("hdf5", values)
+    buffer = pool.put(source, residency=tier)
+    buffer[::-1] = source
+    result = ab.jit(jnp.subtract)(buffer, source)
+    assert buffer.sharding == rows
+    assert_same_bits(result.to_host(out=on_disk("zarr", values, "out"))[:], values[::-1] - values)
+
+
 def test_a_later_change_to_the_source_changes_no_buffer(pool):
     values = random(5, 3)
     source = Minimal(values)

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax import export
 
 import accelbuf as ab
+from accelbuf.layout.element import Element
 from support import assert_close, assert_same_bits, random
 
 KINDS = gguf.GGMLQuantizationType
@@ -57,6 +59,15 @@ def test_quantised_tensors_decode_as_the_reference_does(pool, tmp_path, kind):
     for copy in (ab.load(tmp_path / "again", pool)["w"], pickle.loads(pickle.dumps(buffer))):
         assert copy.opaque_fact == buffer.opaque_fact
         assert_same_bits(copy, wanted)
+
+
+@pytest.mark.parametrize("kind", PACKED[2:])
+def test_k_formats_lower_for_tpus(kind):
+    decode = jax.jit(Element(np.dtype("f"), format=kind).decode)
+    assert export.export(decode, platforms=["tpu"])(blocks(kind, 3, 512)).out_avals[0].shape == (
+        3,
+        512,
+    )
 
 
 def test_plain_tensors_and_metadata_of_every_kind(pool, tmp_path):

@@ -1,7 +1,6 @@
 """Arrays that may not fit in memory: memmaps, and whatever has a shape, a dtype and slicing."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +8,9 @@ import numpy as np
 
 from accelbuf.dtypes import HostArray, Shape, canonical, narrow_into
 from accelbuf.errors import DTypeError, LayoutError, UsageError
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.books.storage import Storage
+from accelbuf.memory.operations import reading
 from accelbuf.memory.tiers.boxed import Sliced, dtype_of, shape_of, tile_of, tiles
 from accelbuf.memory.tiers.media import CHUNK, chunks
 from accelbuf.render.progress import progress
@@ -70,7 +72,23 @@ def check_not_table(value: Any, what: str) -> None:
     raise UsageError(f"{what} is a {kind.__name__}, not an array. Give {conversion}.")
 
 
-def write_into(target: Any, shape: Shape, read: Callable[[Box], HostArray]) -> None:
+class Decoded:
+    """A view of a storage as an array-like of what `to_host` gives. Its slices may split blocks."""
+
+    def __init__(self, storage: Storage, view: Layout) -> None:
+        element = self._element = storage.type.element
+        self._storage, self._raw = storage, element.raw_layout(view)
+        self.shape = self._raw.shape if element.is_key else view.shape
+        self.dtype = element.raw_dtype if element.is_key else element.dtype
+
+    def __getitem__(self, box: Box | slice) -> HostArray:
+        return self._element.read_decoded(
+            box if isinstance(box, tuple) else (box,),
+            lambda part: reading.to_host(self._storage, self._raw.indexed(part)),
+        )
+
+
+def write_into(target: Any, source: Decoded) -> None:
     """Fills `target` in parts that follow its own chunks, so that each is written once."""
     is_array = isinstance(target, np.ndarray) or is_array_like(target)
     if not (is_array and hasattr(target, "__setitem__")):
@@ -81,6 +99,7 @@ def write_into(target: Any, shape: Shape, read: Callable[[Box], HostArray]) -> N
     if isinstance(target, np.ndarray) and not target.flags.writeable:
         raise UsageError("out is read-only. Open a memmap with mode 'r+' or 'w+'.")
     own_type(target, "out")
+    shape = source.shape
     if tuple(target.shape) != shape:
         raise LayoutError(f"out has shape {tuple(target.shape)}, but the values have {shape}.")
     if 0 in shape:
@@ -90,7 +109,7 @@ def write_into(target: Any, shape: Shape, read: Callable[[Box], HostArray]) -> N
     boxes = tiles(shape, tile, everything) if tile else chunks(shape, dtype.itemsize)
     with progress("Writing", math.prod(shape) * dtype.itemsize) as bar:
         for box in boxes:
-            values = read(box)
+            values = source[box]
             part = values if values.dtype == dtype else np.empty(values.shape, dtype)
             if part is not values:
                 narrow_into(part, values, "The buffer")

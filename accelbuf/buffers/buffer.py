@@ -10,22 +10,20 @@ from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
 import jax
 import numpy as np
 
-from accelbuf.buffers import array_likes, intake
+from accelbuf.buffers import array_likes, assigning, intake
 from accelbuf.buffers.handle import Handle
 from accelbuf.compat import jaxprs
 from accelbuf.dtypes import HostArray, Shape, TPUDataType
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, StateError, UsageError
 from accelbuf.layout.blocks import BlockQuantFact
-from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout, integers
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device.admission import check_usable
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
-from accelbuf.memory.tiers.media import CHUNK, Source
 from accelbuf.render.table import Table
 from accelbuf.sizes import format_size
-from accelbuf.tensor_type import Box, TensorType, placement, spread, tensor_type
+from accelbuf.tensor_type import TensorType, placement
 from accelbuf.trees import call_site
 
 Target = TypeVar("Target")
@@ -92,16 +90,10 @@ class TPUTensorBuffer(Handle):
         >>> buffer.to_host(out=np.lib.format.open_memmap("out.npy", "w+", "float64", (3,)))
         memmap([0., 1., 2.])
         """
-        storage, raw = self._use(), self._raw
-        element = storage.type.element
+        storage = self._use()
         if out is None:
-            return element.decode_on_host(reading.to_host(storage, raw))
-
-        def read(box: Box) -> HostArray:
-            return reading.to_host(storage, raw.indexed(box))
-
-        shape = raw.shape if element.is_key else self.shape
-        array_likes.write_into(out, shape, lambda box: element.read_decoded(box, read))
+            return storage.type.element.decode_on_host(reading.to_host(storage, self._raw))
+        array_likes.write_into(out, array_likes.Decoded(storage, self._view))
         return out
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
@@ -261,79 +253,10 @@ class TPUTensorBuffer(Handle):
                 "a write to it is ambiguous. Write to the buffer that it views, or to a clone()."
             )
         target = layout.shape if rows is None else rows.shape + layout.shape[1:]
-        source = value if isinstance(value, TPUTensorBuffer) else None
-        with deferred, contextlib.ExitStack() as cleanup:
-            values: writing.Values
-            if source is not None and rows is None and self._can_take_directly(source):
-                # A copy first, so that the source may overlap the target, as in NumPy.
-                dense = source._view.reshaped(intake.fitted(source.shape, target))
-                assert dense is not None
-                type = source._storage.type.viewed(dense)
-                values = reading.copy_view(
-                    source._use(), element.raw_layout(dense), type, Residency.DEVICE
-                )
-                cleanup.callback(placing.release, values)
-            elif (staged := self._staged(value, target, rows)) is not None:
-                values = staged
-                cleanup.callback(placing.release, staged)
-            else:
-                values = self._host_values(source, value, target, rows)
+        with deferred, assigning.prepared(storage, value, target, rows) as values:
             if layout.size and (rows is None or rows.size):
                 flat = None if rows is None else rows.reshape(-1)
                 writing.write(storage, element.raw_layout(layout), values, flat)
-
-    def _can_take_directly(self, source: TPUTensorBuffer) -> bool:
-        mine, theirs = self._storage, source._storage
-        return (
-            reading.can_compute_on(mine)
-            and theirs.memory is mine.memory
-            and theirs.type.devices == mine.type.devices
-            and (source.dtype, source.opaque_fact) == (self.dtype, None)
-            and mine.type.device_bytes + source._type.device_bytes <= mine.memory.budget
-        )
-
-    def _staged(self, value: Any, target: Shape, rows: HostArray | None) -> Storage | None:
-        """A converted copy of a large value, made in parts, and kept within `host_budget`.
-
-        So a value that does not fit the dtype is found before anything is written.
-        """
-        type, what = self._storage.type, "The value written"
-        if isinstance(value, TPUTensorBuffer):
-            is_large = value.size * value.dtype.itemsize > CHUNK
-            value = Decoded(value) if is_large and not value._storage.type.element.is_key else None
-        is_ready = isinstance(value, np.ndarray) and value.dtype == type.raw_dtype
-        if is_ready or type.element.is_key or not array_likes.is_read_in_parts(value):
-            return None
-        values = array_likes.sliced(value, what, dtype=type.raw_dtype)
-        shape = intake.fitted(values.shape, target)
-        layout: Layout | None = Layout.dense(shape)
-        if rows is not None:
-            shape = (rows.size, *target[rows.ndim :])
-            layout = layout and layout.broadcast(target).reshaped(shape)
-        if layout is None:  # it repeats over some axes of the index, and not over others
-            return None
-        own = tensor_type(shape, Element(type.raw_dtype), spread(type.sharding))
-        return placing.create(self._storage.memory, own, Source.reading(values, layout), None)
-
-    def _host_values(
-        self, source: TPUTensorBuffer | None, value: Any, target: Shape, rows: HostArray | None
-    ) -> writing.Values:
-        type = self._storage.type
-        if source is not None:
-            value = (
-                source.device_buffer() if source._storage.type.element.is_key else source.to_host()
-            )
-        values = intake.assigned(value, type.element, "The value written")
-        given = values.shape[: values.ndim - len(type.raw_shape) + len(type.shape)]
-        shape = type.element.raw_shape(intake.fitted(given, target))
-        as_it_is = rows is None and shape == values.shape and not type.is_sharded
-        if as_it_is and isinstance(values, jax.Array) and values.devices() == set(type.devices):
-            return values
-        values = intake.host_array(values).reshape(shape)
-        if rows is None:
-            return values
-        full = np.broadcast_to(values, type.element.raw_shape(target))
-        return full.reshape(rows.size, *full.shape[rows.ndim :])
 
     # Residency.
 
@@ -404,20 +327,6 @@ class TPUTensorBuffer(Handle):
         )
         columns = ["dtype", "shape", ">size", "residency", "device"]
         return Table(title, columns, [[*facts, self.residency, devices]]).html()
-
-
-class Decoded:
-    """A buffer as an array-like, whose slices may split blocks. It takes boxes only."""
-
-    def __init__(self, buffer: TPUTensorBuffer) -> None:
-        self._buffer, self.shape, self.dtype = buffer, buffer.shape, buffer.dtype
-
-    def __getitem__(self, box: Box | slice) -> HostArray:
-        storage, raw = self._buffer._use(), self._buffer._raw
-        return storage.type.element.read_decoded(
-            box if isinstance(box, tuple) else (box,),
-            lambda part: reading.to_host(storage, raw.indexed(part)),
-        )
 
 
 class _Pin:

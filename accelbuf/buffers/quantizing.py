@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from accelbuf.buffers import array_likes, intake
-from accelbuf.buffers.buffer import Decoded, TPUTensorBuffer
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import is_float
 from accelbuf.errors import DTypeError, LayoutError
 from accelbuf.layout import blocks
@@ -44,7 +44,7 @@ def quantize(
         )
     format = format.upper()
     if isinstance(array, TPUTensorBuffer):
-        array, name = Decoded(array), name or array.name
+        array, name = array_likes.Decoded(array._use(), array._view), name or array.name
     elif not array_likes.is_read_in_parts(array):
         array = intake.host_array(intake.raw_array(array, "The array")[0])
     if not is_float(dtype := dtype_of(array)):

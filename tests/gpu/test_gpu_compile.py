@@ -107,9 +107,9 @@ def test_row_reads_fills_and_hand_overs(gpu):
         assert found.alias_size_in_bytes == table.nbytes and found.temp_size_in_bytes <= MiB
 
 
-@pytest.mark.parametrize("format", ["Q4_0", "Q8_0", "Q8_1"])
+@pytest.mark.parametrize("format", ["Q4_0", "Q8_0", "Q8_1", "Q4_K", "Q5_K", "Q6_K"])
 def test_block_decoding(gpu, format):
-    packed, decoded = typed(gpu, TABLE.shape, format=format), typed(gpu, TABLE.shape)
+    packed, decoded = typed(gpu, (4096, 1024), format=format), typed(gpu, (4096, 1024))
     assert analysis(kernels.decode(packed, decoded)).temp_size_in_bytes <= packed.nbytes
 
 
