@@ -68,6 +68,7 @@ def main(arguments=None):
 
         decode = by_layer if options.by_layer else ab.inplace(gpt2.decode)
         tokens, times = [], []
+        pool.reset_stats()
         stream = generate(decode, pool, weights, prompt, options.tokens)
         for token in tqdm(stream, "Generating", options.tokens, leave=False, disable=None):
             tokens.append(token)

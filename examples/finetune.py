@@ -22,9 +22,8 @@ def optimiser(rate):
 def train_step(state, frozen, ids, *, config, rate, dtype):
     """One update of the trained weights. The `frozen` ones are only read."""
     trained, moments = state
-    loss, gradients = jax.value_and_grad(lambda t: llama.loss(config, frozen | t, ids, dtype))(
-        trained
-    )
+    differentiated = jax.value_and_grad(lambda own: llama.loss(config, frozen | own, ids, dtype))
+    loss, gradients = differentiated(trained)
     updates, moments = optimiser(rate).update(gradients, moments, trained)
     return (optax.apply_updates(trained, updates), moments), loss
 
