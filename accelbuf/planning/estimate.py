@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from accelbuf.planning.control import graphs_in
 from accelbuf.planning.graph import Graph, Op, Value, sources
+from accelbuf.planning.opening import without_calls
 from accelbuf.planning.primitives import CONTROL, HASHES, LIGHT, REDUCTIONS
 from accelbuf.planning.program import Cost
 
@@ -91,10 +92,15 @@ def peak(ops: Sequence[Op], keep: Collection[Value], size: Size = _nbytes) -> in
     return tally.need
 
 
+def whole_peak(graph: Graph) -> int:
+    """What a graph needs as one step, with what its loops and branches hold."""
+    return peak(graph.ops, graph.outputs) + max(map(held_inside, graph.ops), default=0)
+
+
 def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
     """What a step takes, with no compiler to ask."""
     inputs = sum(value.nbytes for value in graph.inputs)
-    return Cost(max(peak(graph.ops, graph.outputs) - inputs, 0), ())
+    return Cost(max(whole_peak(graph) - inputs, 0), ())
 
 
 def footprint(op: Op, producer: Mapping[Value, Op]) -> int:
@@ -112,3 +118,24 @@ def held_inside(op: Op) -> int:
         own = peak(graph.ops, graph.outputs, lambda v: v.nbytes * (v not in outer))  # noqa: B023
         needs.append(own + max(map(held_inside, graph.ops), default=0))
     return max(needs)
+
+
+def largest_product(graph: Graph) -> int:
+    """The largest result of a matrix product or a convolution, which XLA does not fuse away.
+
+    One far beyond the budget spares compiling the whole function, only to learn that.
+    """
+    largest = 0
+    for op in without_calls(graph).ops:
+        if any(value.opaque for value in op.inputs + op.outputs):
+            return 0  # the function cannot be cut, so only the compiler can say
+        if op.name in CONTROL:
+            largest = max(largest, *map(largest_product, graphs_in(op)))
+        elif op.name == "conv_general_dilated" or (op.name == "dot_general" and _sums(op)):
+            largest = max(largest, op.outputs[0].nbytes)
+    return largest
+
+
+def _sums(product: Op) -> bool:
+    (contracted, _), _ = product.params["dimension_numbers"]
+    return any(product.inputs[0].shape[axis] > 1 for axis in contracted)

@@ -6,13 +6,13 @@ cut. Only lowering, here, asks what a step really takes, and plans it again if t
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from accelbuf.planning import nodes
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.cutting import cut, halves
-from accelbuf.planning.estimate import estimated_cost, footprint, peak
+from accelbuf.planning.estimate import estimated_cost, footprint, peak, whole_peak
 from accelbuf.planning.graph import Graph, Op, Value, identity, operands
 from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.nodes import LoopNode, Node, Unfit
@@ -44,8 +44,7 @@ from accelbuf.planning.streaming import streamed
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
 """The cost of a graph as one step, given which of its inputs may be donated."""
 
-Foresee = Callable[[Sequence[tuple[Graph, tuple[int, ...]]]], None]
-"""Is told of the steps that are about to be measured, so that it can compile them together."""
+T = TypeVar("T")
 
 _DEEPEST = 12  # loops over pieces, one inside another
 
@@ -76,23 +75,34 @@ class Planner:
     costs: Costs
     measure: Measure
     refusal: Callable[[Unfit], str] | None = None  # words for a branch that may be left unplanned
-    foresee: Foresee | None = None
     judge: Callable[[Program], float] | None = None  # a program's modelled seconds
     depth: int = 0  # how many loops over pieces it plans inside
+    # What the passes gave. Copies share it, so to plan again by another `measure` costs little.
+    done: dict[tuple[str, Graph], Any] = field(default_factory=dict)
+
+    def once(self, name: str, graph: Graph, run: Callable[[], T]) -> T:
+        if (name, graph) not in self.done:
+            self.done[name, graph] = run()
+        result: T = self.done[name, graph]
+        return result
+
+    def prepared(self, graph: Graph) -> Graph:
+        return self.once("prepare", graph, lambda: prepared(graph, self.costs))
 
     def program(
         self, graph: Graph, consumed: Collection[Value], *, try_whole: bool = True
     ) -> Program:
         """A program for a graph whose calls are open. It may donate the inputs in `consumed`."""
         lowering = _Lowering(self, graph, consumed)
-        graph = prepared(graph, self.costs)
+        graph = self.prepared(graph)
         whole = lowering.whole(graph) if try_whole else None
         if whole is not None and whole.peak_bytes <= self.costs.budget:
             return lowering.program([whole], graph)
         for op in graph.ops:
             if any(value.opaque for value in op.inputs + op.outputs):
                 raise Unfit(op, peak(graph.ops, graph.outputs), *LIMITS["get"])
-        return lowering.program(lowering.steps(self._regrouped(graph, consumed)), graph)
+        regrouped = self.once("split", graph, lambda: self._regrouped(graph, consumed))
+        return lowering.program(lowering.steps(regrouped), graph)
 
     def _regrouped(self, graph: Graph, consumed: Collection[Value]) -> Graph:
         """The graph split in whichever way is quicker, if values pile up and it is not clear.
@@ -106,7 +116,7 @@ class Planner:
             return usual
 
         def seconds(graph: Graph) -> float:
-            dry = replace(self, measure=estimated_cost, foresee=None, judge=None)
+            dry = replace(self, measure=estimated_cost, judge=None)
             lowering = _Lowering(dry, graph, consumed)
             return judge(lowering.program(lowering.steps(graph), graph))
 
@@ -140,7 +150,7 @@ class _Lowering:
         """The graph as one step, unless the estimate is far over the budget."""
         inputs, made = operands(graph.ops), graph.producers()
         given = sum(value.nbytes for value in inputs if value not in self._kept)
-        if not graph.ops or peak(graph.ops, graph.outputs) - given > 2 * self._costs.budget:
+        if not graph.ops or whole_peak(graph) - given > 2 * self._costs.budget:
             return None
         outputs = [value for value in dict.fromkeys(graph.outputs) if value in made]
         least = sum(value.nbytes for value in inputs) + max(
@@ -152,9 +162,9 @@ class _Lowering:
 
     def steps(self, graph: Graph) -> list[Step]:
         """For a graph that has been split. What it gives is needed after it."""
-        return self._lowered(
-            cut(recomputed(graph, self._costs), self._costs, self._kept), graph.outputs
-        )
+        costs, once = self._costs, self._planner.once
+        parts = once("cut", graph, lambda: cut(recomputed(graph, costs), costs, self._kept))
+        return self._lowered(parts, graph.outputs)
 
     def _again(self, graph: Graph, measured: dict[Op, int]) -> list[Step]:
         in_piece = self._planner.depth > 0
@@ -167,11 +177,6 @@ class _Lowering:
             part: [*part.outputs, *(value for value in part.inputs if last[value] > at)]
             for at, part in enumerate(parts)
         }
-        compiled = [part for part in parts if not isinstance(part.ops[-1], Node)]
-        if self._planner.foresee and len(compiled) > 1:
-            self._planner.foresee(
-                [(part, self._dying(part, set(needed[part]))) for part in compiled]
-            )
         steps: list[Step] = []
         for part, later in needed.items():
             op = part.ops[-1]
@@ -265,7 +270,7 @@ class _Lowering:
         room, trial = costs.piece_room(node.fixed_bytes), node
         while not costs.is_tight(node.fixed_bytes):
             lowering = _Lowering(planner, trial.body, trial.consumed(trial.body))
-            whole = lowering.whole(prepared(trial.body, costs))
+            whole = lowering.whole(planner.prepared(trial.body))
             if whole is None:
                 break
             used = whole.peak_bytes - node.fixed_bytes

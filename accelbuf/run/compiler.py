@@ -1,7 +1,8 @@
 """Compiles functions for one kind of machine, and remembers them by what they compute."""
 
+import contextlib
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -39,6 +40,9 @@ class Request(NamedTuple):
     donatable: tuple[int, ...] = ()
 
 
+Compile = Callable[[Request], Executable | None]
+
+
 class Compiler:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
@@ -53,19 +57,25 @@ class Compiler:
 
         return _compiled.get(self._key(request), lambda: _with_room(build, needs, nbytes))
 
-    def compile_ahead(self, requests: Iterable[Request], on_each: Callable[[], object]) -> None:
-        """Compiles side by side, for `compile` to find. That also reports whatever failed here."""
+    @contextlib.contextmanager
+    def side_by_side(self) -> Iterator[tuple[Callable[[Request], None], Compile]]:
+        """Gives a function that starts compiling on a thread, and a `compile` that awaits it."""
         started: dict[Hashable, Future[Executable]] = {}
         workers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE), "accelbuf-compile")
+
+        def start(request: Request) -> None:
+            key = self._key(request)
+            if key not in started and _compiled.peek(key) is None:
+                started[key] = workers.submit(self._lowered(request))
+
+        def finish(request: Request) -> Executable | None:
+            future = started.get(key := self._key(request))
+            if future is not None and future.exception() is None:
+                return _compiled.get(key, future.result)
+            return self.compile(request)  # which makes room, or reports the failure
+
         try:
-            for request in requests:
-                key = self._key(request)
-                if key not in started and _compiled.peek(key) is None and len(started) < _KEPT // 2:
-                    started[key] = workers.submit(self._lowered(request))
-            for key, future in started.items():
-                if future.exception() is None:
-                    _compiled.get(key, future.result)
-                on_each()
+            yield start, finish
         finally:
             workers.shutdown(cancel_futures=True)
 

@@ -1,7 +1,9 @@
 """From a trace to something that runs: one compiled call if that fits, else a cut program."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from accelbuf.compat import backend
@@ -12,7 +14,12 @@ from accelbuf.layout.lowering import Lowering
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.estimate import estimated_cost, footprint, held_inside, peak
+from accelbuf.planning.estimate import (
+    estimated_cost,
+    footprint,
+    largest_product,
+    whole_peak,
+)
 from accelbuf.planning.graph import Graph
 from accelbuf.planning.keys import graph_key
 from accelbuf.planning.nodes import Unfit
@@ -74,13 +81,11 @@ class Programs:
     @property
     def estimated_whole(self) -> int:
         """A budget in which nothing has to leave the device, with no compiler asked."""
-        graph = self._opened
-        held = max(map(held_inside, graph.ops), default=0)
-        return int((peak(graph.ops, graph.outputs) + held) * _SLACK)
+        return int(whole_peak(self._opened) * _SLACK)
 
     def whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
         """The function as one call, if it fits. Its last arguments are the views' positions."""
-        if self.least_whole(forms) > budget:
+        if self.least_whole(forms) > budget or self._largest_product > 2 * budget:
             return None
         trace, count = self.trace, len(self.inputs)
         moving = [(form.type, form.view) for form in forms if form.view and form.view.moves]
@@ -101,6 +106,10 @@ class Programs:
             Request(key, name, function, *types, trace.base, plain, self._donatable)
         )
         return executable if executable and executable.peak_bytes <= budget else None
+
+    @functools.cached_property
+    def _largest_product(self) -> int:
+        return largest_product(self.trace.graph) if len(self.trace.base.device_set) == 1 else 0
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -138,20 +147,30 @@ class Programs:
     def _compiled(
         self, budget: int, bar: Any, refusal: Callable[[Unfit], str] | None = None
     ) -> Program:
-        def foresee(steps: Sequence[tuple[Graph, tuple[int, ...]]]) -> None:
-            self._compiler.compile_ahead((_request(*step) for step in steps), bar.update)
+        """Plans by the estimates, to set every step compiling, and then by what they take."""
+        request = functools.cache(_request)
+
+        def guess(graph: Graph, donatable: tuple[int, ...]) -> Cost:
+            start(request(graph, donatable))
+            bar.update(0)
+            return estimated_cost(graph, donatable)
 
         def measure(graph: Graph, donatable: tuple[int, ...]) -> Cost:
-            bar.update(0)
-            return self._measure(graph, donatable)
+            executable = finish(request(graph, donatable))
+            bar.update()
+            return _cost(executable)
 
         def judge(program: Program) -> float:
+            bar.update(0)
             schedule, places = self.schedule(program), [Place(Imagined(t)) for t in self.inputs]
             schedule.rehearse(budget, places)  # which leaves resident what a repeated call finds
             return schedule.rehearse(budget, places).streams.seconds
 
-        costs = Costs(self._compiler.hardware, budget)
-        return self._cut(Planner(costs, measure, refusal, foresee, judge))
+        planner = Planner(Costs(self._compiler.hardware, budget), guess, refusal, judge)
+        with self._compiler.side_by_side() as (start, finish):
+            with contextlib.suppress(Unfit):  # the compiler may find that it fits after all
+                self._cut(planner)
+            return self._cut(replace(planner, measure=measure))
 
     def _cut(self, planner: Planner) -> Program:
         consumed = [self._opened.inputs[position] for position in self._donatable]
@@ -162,10 +181,7 @@ class Programs:
         return subgraph(self.trace.graph, self.inputs, self.outputs)
 
     def _measure(self, graph: Graph, donatable: tuple[int, ...]) -> Cost:
-        executable = self._compiler.compile(_request(graph, donatable))
-        if executable is None:
-            return Cost(_ENDLESS, ())
-        return Cost(executable.growth, executable.needs.donated, executable)
+        return _cost(self._compiler.compile(_request(graph, donatable)))
 
     def _climb(self, budget: int) -> int:
         """The first budget from this one on in which everything fits by the estimates."""
@@ -199,6 +215,12 @@ def _request(graph: Graph, donatable: tuple[int, ...]) -> Request:
     types = [value.type for value in graph.inputs], [value.type for value in graph.outputs]
     base = graph.ops[-1].base
     return Request(graph_key(graph), name, graph.evaluate_raw, *types, base, donatable=donatable)
+
+
+def _cost(executable: Executable | None) -> Cost:
+    if executable is None:
+        return Cost(_ENDLESS, ())
+    return Cost(executable.growth, executable.needs.donated, executable)
 
 
 def _after(unfit: Unfit, budget: int) -> int:
