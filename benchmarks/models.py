@@ -71,10 +71,23 @@ def inference(report, small):
                 f"{label}, against resident",
                 ours,
                 times["resident `jax.jit`"],
-                most=1.5 if batch == 1 else 1.1,
+                most=1.3 if batch == 1 else 1.1,
+            )
+        if batch == 1:
+            hand = times["`device_put` loop, embedding kept"]
+            report.ratio(
+                f"{label}: speed-up over that loop with the embedding kept", hand, ours, least=1.1
             )
         if "accelerate" in times:
-            report.ratio(f"{label}: speed-up over accelerate", times["accelerate"], ours, least=1)
+            added, theirs = (
+                (times[a].median - times[b].median) * 1e3
+                for a, b in (("accelbuf", "resident `jax.jit`"), ("accelerate", "resident PyTorch"))
+            )
+            what, detail = (
+                f"{label}: time added, less accelerate's",
+                f"{added:.0f} ms − {theirs:.0f} ms",
+            )
+            report.target(what, added - theirs, most=0, unit=" ms", detail=detail)
         report.target(
             f"{label}: upload per call, against data − budget", uploaded / excess, most=1.25
         )

@@ -93,7 +93,7 @@ def planning(report, small):
 
     base = 3 if small else 12
     times = race({"long": plan(10 * base), "short": plan(base)}, rounds=2 if small else 5, warm=1)
-    report.ratio("Planning 120 layers, against 12", *times.values(), most=15)
+    report.ratio("Planning 120 layers, against 12", *times.values(), most=12)
 
 
 if __name__ == "__main__":

@@ -171,6 +171,7 @@ LARGE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Input type is incompatible:DeprecationWarning")
 @pytest.mark.parametrize("name", LARGE)
 def test_arrays_larger_than_the_budget(make_pool, name):
     function, *args = LARGE[name]

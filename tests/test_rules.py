@@ -31,11 +31,15 @@ from support import assert_close, host, run_python
 ROUNDS = 25 if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else 1
 QUICK = {"xla_backend_optimization_level": 0}  # to compile
 AMPLE = Costs(CPU, 2**40)
+REFUSED = TypeError, ValueError, NotImplementedError, ZeroDivisionError, DeprecationWarning
 RICH = ("gather", "scatter", "scatter-add", "conv_general_dilated", "scan", "while", "dot_general")
 
 
 def installed():
-    return {item.name for item in gc.get_objects() if isinstance(item, Primitive)}
+    """Newer JAX keeps `random_gamma_grad`, but traces the function of that name to other ones."""
+    names = {item.name for item in gc.get_objects() if isinstance(item, Primitive)}
+    traced = {op.name for op in graph_for(jax.lax.random_gamma_grad, 1.0, 1.0).ops}
+    return names - {"random_gamma_grad"} | traced
 
 
 def cases(name):
@@ -43,7 +47,7 @@ def cases(name):
     draw, failures = Draw(zlib.crc32(name.encode())), 0
     while failures < 200:
         graph = Graph([], [], [])
-        with contextlib.suppress(TypeError, ValueError, NotImplementedError, ZeroDivisionError):
+        with contextlib.suppress(*REFUSED):
             function, *args = GENERATORS[name](draw)
             jax.jit(function).lower(*args)
             graph = with_known_starts(graph_for(function, *args))

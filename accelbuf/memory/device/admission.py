@@ -25,6 +25,7 @@ from accelbuf.tensor_type import TensorType
 
 MOST_RUNNING = 16
 _BATCH = MOST_RUNNING // 2  # small calls are retired together, which is quicker
+_MOST_DROPPED = 32  # more would live long enough to be scanned by Python's garbage collector
 PIN_PATIENCE = 5.0  # seconds to wait for another thread's pin, which may never be released
 
 
@@ -86,7 +87,8 @@ def admit_at_once(memory: Memory, needs: Needs, inputs: list[Storage]) -> Call |
         return None
     running = memory.running
     with memory.lock:
-        if len(running) >= _BATCH or (memory.dropped and needs.extra > memory.budget // 1024):
+        most_dropped = 0 if needs.extra > memory.budget // 1024 else _MOST_DROPPED
+        if len(running) >= _BATCH or len(memory.dropped) > most_dropped:
             memory.settle()
         accounts = memory.ledger.accounts_of(needs.devices)
         is_full = accounts[0].used + needs.extra > memory.budget or len(running) >= MOST_RUNNING
