@@ -118,6 +118,7 @@ def test_optimistix(make_pool):
     agrees(make_pool(BUDGET), fit, DATA)
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")  # in a package that it imports
 def test_blackjax_chains(make_pool):
     blackjax = framework("blackjax")
     hmc = blackjax.hmc(lambda x: -(x**2).sum() / 2, 0.1, jnp.ones(16), 3)

@@ -67,7 +67,11 @@ def in_pieces(op, draw):
     alone = Graph(operands([op]), [op], op.outputs)
     agenda = Agenda(alone)
     for choice in choices(op, agenda, AMPLE):
-        uneven = replace(choice, pieces=draw.pick([1.5, 2, 2.4, 3.3]))
+        uneven = replace(
+            choice,
+            pieces=draw.pick([1.5, 2, 2.4, 3.3]),
+            assembled=draw.pick([choice.assembled, frozenset()]),
+        )
         yield Graph(alone.inputs, loop_of(uneven, agenda.producer), alone.outputs)
 
 

@@ -35,6 +35,14 @@ class _Piece(NamedTuple):
     step: int  # how many had been handed over when it was made
 
 
+class _Request(NamedTuple):
+    """For room: the bytes of uploads, and those that a step takes beside its inputs."""
+
+    incoming: int
+    growth: int
+    overlaps: bool  # whether the step can wait for the running ones while its uploads go on
+
+
 class Residence:
     def __init__(self, machine: Machine, room: int, arrays: Iterable[Cell]) -> None:
         """`room` is the budget, less what is pinned outside the caller's `arrays`."""
@@ -234,64 +242,75 @@ class Residence:
     def _make_room(
         self, types: list[TensorType], growth: int, spare: set[Cell], *, may_wait: bool = False
     ) -> None:
-        """Evicts what is needed furthest ahead: around the running step if that is cheap.
+        """Makes room for uploads of `types`, and for a step's `growth`. It keeps the cells `spare`.
 
         `growth` is needed only once the running steps have ended, if there are uploads to overlap
         them or the caller `may_wait`.
         """
-        incoming, flights = sum(type.device_bytes for type in types), self._flights
-        is_pipelined = self._machine.is_pipelined
-
-        def shortage() -> int:
-            is_after = incoming or may_wait
-            beside = max(growth, flights.draining) if is_after else growth + flights.draining
-            return self._used + incoming + beside - self._room
-
-        if shortage() <= 0:
+        incoming = sum(type.device_bytes for type in types)
+        request = _Request(incoming, growth, overlaps=bool(incoming) or may_wait)
+        if self._shortage(request) <= 0:
             return
-        if is_pipelined:
-            # These uploads could not start before the dispatched steps end, so waiting is free.
-            self._store(_PIPELINE_DEPTH - 1)
-            while len(flights) > flights.held and shortage() > 0:
-                flights.wait_for_oldest()
-        if shortage() <= 0:
+        self._wait_while_that_is_free(request)
+        if self._shortage(request) <= 0:
             return
-        if not is_pipelined:
-            self._store(1)
-            flights.wait(1 if may_wait else len(flights))
-        unstored = [piece.cell for piece in self._outbox]
         large = (cell for cell in self._large if cell.priority != STAYS)
-        candidates = self._candidates(large, spare.union(unstored))
-        while flights and shortage() > 0:
-            # To get one step ahead, what is not needed at once may go; to get further, only what
-            # this run is done with.
-            is_first = is_pipelined or (incoming and len(flights) == 1)
-            later = (self._now[0], self._now[1] + _SOON) if is_first else self._end
-            running, largest = flights.cells, OVERSIZE * (incoming + growth)
+        candidates = self._candidates(large, spare.union(piece.cell for piece in self._outbox))
+        victims = self._around_running_steps(request, candidates)
+        if victims is None:
+            victims = self._with_nothing_running(request, candidates, spare)
+        for cell in dict.fromkeys(self._donors(types, victims) + victims):
+            if self._shortage(request) > 0 and cell in self._resident:  # or it was stored meanwhile
+                if cell.base is None:
+                    self._machine.evict(cell.data)
+                self._depart(cell)
+
+    def _shortage(self, request: _Request) -> int:
+        growth, draining = request.growth, self._flights.draining
+        beside = max(growth, draining) if request.overlaps else growth + draining
+        return self._used + request.incoming + beside - self._room
+
+    def _wait_while_that_is_free(self, request: _Request) -> None:
+        flights = self._flights
+        if self._machine.is_pipelined:
+            # These uploads could not start before the dispatched steps end.
+            self._store(_PIPELINE_DEPTH - 1)
+            leaving = flights.held
+        else:
+            # One running step keeps a CPU busy, and with no upload to overlap none need run.
+            self._store(1)
+            leaving = int(request.overlaps)
+        while len(flights) > leaving and self._shortage(request) > 0:
+            flights.wait_for_oldest()
+
+    def _around_running_steps(self, request: _Request, candidates: list[Cell]) -> list[Cell] | None:
+        """Waits for steps until enough can go that they do not use and is not needed soon."""
+        flights, soon = self._flights, (self._now[0], self._now[1] + _SOON)
+        largest = OVERSIZE * (request.incoming + request.growth)
+        while flights and self._shortage(request) > 0:
+            running = flights.cells
             around = [
                 cell
                 for cell in candidates
-                if cell.rank >= later and cell not in running and cell.type.device_bytes <= largest
+                if cell.rank >= soon and cell not in running and cell.type.device_bytes <= largest
             ]
-            if sum(cell.type.device_bytes for cell in around) >= shortage():
-                break
+            if sum(cell.type.device_bytes for cell in around) >= self._shortage(request):
+                return around
             self._store(1)
-            if flights and shortage() > 0:
+            if flights and self._shortage(request) > 0:
                 flights.wait_for_oldest()
-        else:
-            if shortage() > 0:
-                self._store(0)
-            around = [cell for cell in candidates if cell in self._resident]
-            if sum(cell.type.device_bytes for cell in around) < shortage():
-                around += self._candidates(self._resident, spare.union(around))
-        for cell in dict.fromkeys(self._donors(types, around) + around):
-            if shortage() <= 0:
-                break
-            if cell not in self._resident:  # it was stored meanwhile
-                continue
-            if cell.base is None:
-                self._machine.evict(cell.data)
-            self._depart(cell)
+        return None
+
+    def _with_nothing_running(
+        self, request: _Request, candidates: list[Cell], spare: set[Cell]
+    ) -> list[Cell]:
+        """The candidates; and if they are too few, even what is tiny or was meant to stay."""
+        if self._shortage(request) > 0:
+            self._store(0)
+        victims = [cell for cell in candidates if cell in self._resident]
+        if sum(cell.type.device_bytes for cell in victims) < self._shortage(request):
+            victims += self._candidates(self._resident, spare.union(victims))
+        return victims
 
     def _candidates(self, cells: Iterable[Cell], spare: set[Cell]) -> list[Cell]:
         """In the order in which they should leave."""

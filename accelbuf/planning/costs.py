@@ -6,7 +6,7 @@ here too.
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accelbuf.hardware import Hardware
 from accelbuf.planning import primitives
@@ -17,9 +17,8 @@ from accelbuf.sizes import KiB, MiB
 _EFFICIENT_RUN = 4 * KiB  # a shorter run of a strided piece costs the host as much as this one
 _WORST_GATHER = 16  # times the link's own time, as for one float32 from each cache line
 _LEAST_TRANSFER = 256 * KiB  # a link is far below its rate for less
-_CALLS_A_STEP = (
-    1000  # a step whose upload lasts as long as this many calls gains nothing by growing
-)
+_CALLS_A_STEP = 1000  # a step whose upload lasts as long as so many calls gains nothing by growing
+_DISK_BANDWIDTH = 250e6
 _NEAR_RESIDENT = 1.3  # what recomputing a whole forward pass comes to
 _MOST_PIECES = 256  # for one operation, unless the budget is at least _AMPLE
 _AMPLE = MiB
@@ -94,6 +93,11 @@ class Costs:
         """To leave the device, and to come back."""
         return 2 * self.moving(nbytes)
 
+    def by_disk(self) -> "Costs":
+        """The costs of what the host has no room for."""
+        slowest = min(self.hardware.link_bandwidth, _DISK_BANDWIDTH)
+        return Costs(replace(self.hardware, link_bandwidth=slowest), self.budget)
+
     def moving_pieces(self, value: Value, axis: int, pieces: float) -> float:
         """Along an inner axis a piece is many short runs, which the host has to gather."""
         runs = math.prod(value.shape[:axis])
@@ -155,6 +159,11 @@ class Costs:
         return self.budget - self.large
 
     @property
+    def host_room(self) -> int:
+        """For waiting values. A hosted notebook has about as much host memory as device memory."""
+        return self.hardware.memory_bytes // 4
+
+    @property
     def streamed(self) -> int:
         """What one step uploads. The next step's share is uploaded while it runs, and most of the
         budget is left to data that stays resident from call to call."""
@@ -164,6 +173,10 @@ class Costs:
     def is_tight(self, fixed: float) -> bool:
         """Whether what every piece reads is too much to stay resident beside the pieces."""
         return fixed > self.roomy
+
+    def assembly(self, fixed: int) -> int:
+        """For results that a loop puts together on the device, rather than on the host."""
+        return min(self.large // 2, self.dominant - fixed)
 
     def piece_room(self, fixed: int) -> int:
         """For one piece, while the next is uploaded and the one before is downloaded."""

@@ -123,7 +123,8 @@ def held_inside(op: Op) -> int:
 def largest_product(graph: Graph) -> int:
     """The largest result of a matrix product or a convolution, which XLA does not fuse away.
 
-    One far beyond the budget spares compiling the whole function, only to learn that.
+    One beyond the budget spares compiling the whole function. Nor could the compiler be trusted
+    there: on CPU it hands some products to a library, whose memory it does not report.
     """
     largest = 0
     for op in without_calls(graph).ops:

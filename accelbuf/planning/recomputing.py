@@ -5,6 +5,7 @@ of a forward pass. What comes before it is divided into segments, and each is ru
 its values are wanted.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -26,21 +27,10 @@ def recomputed(graph: Graph, costs: Costs) -> Graph:
     turn = alive.index(most) + 1
     early, late = lifetimes.ops[:turn], lifetimes.ops[turn:]
     wanted = {value for op in late for value in lifetimes.reads[op]}
-    *segments, final = _segments(with_free(early, lifetimes.producer), wanted, costs)
-    # A value that a later segment reads is kept, so that no segment needs an earlier one run again.
-    kept = set(outputs)
-    for segment in (*segments, final):
-        made = {value for op in segment for value in op.outputs}
-        kept.update(v for op in segment for v in lifetimes.reads[op] if v not in made)
-    replays: dict[Value, Sequence[Op]] = {}
-    for segment in segments:
-        if excess > 0:
-            ops, dropped = _replayed(segment, lifetimes, wanted, kept, costs)
-            sizes = (sum(v.nbytes for v in op.outputs if v in wanted) for op in ops)
-            marked = zip(ops, map(costs.spared, ops, sizes), strict=True)
-            again = [replace(op, recomputed=True, spares=(spared,)) for op, spared in marked]
-            replays.update(dict.fromkeys(dropped, again))
-            excess -= sum(value.nbytes for value in dropped if value in wanted)
+    segments = _segments(with_free(early, lifetimes.producer), wanted, costs)
+    replays, overflow = _replays(segments, lifetimes, wanted, outputs, excess, costs)
+    if overflow > costs.host_room:
+        replays, _ = _replays(segments, lifetimes, wanted, outputs, excess, costs.by_disk())
     if not replays:
         return graph
     producer = dict(lifetimes.producer)
@@ -48,23 +38,61 @@ def recomputed(graph: Graph, costs: Costs) -> Graph:
     return Graph(graph.inputs, with_free(ops, producer), graph.outputs).pruned()
 
 
-def _segments(ops: Sequence[Op], wanted: set[Value], costs: Costs) -> Iterator[list[Op]]:
+def _replays(
+    segments: Sequence[list[Op]],
+    lifetimes: Lifetimes,
+    wanted: set[Value],
+    outputs: set[Value],
+    excess: int,
+    costs: Costs,
+) -> tuple[dict[Value, Sequence[Op]], int]:
+    """What to run again for each value that is dropped, and the bytes that still have to leave."""
+    # A value that a later segment reads is kept, so that no segment needs an earlier one run again.
+    kept, waiting = set(outputs), 0
+    for segment in segments:
+        made = {value for op in segment for value in op.outputs}
+        kept.update(v for op in segment for v in lifetimes.reads[op] if v not in made)
+    replays: dict[Value, Sequence[Op]] = {}
+    for segment in segments[:-1]:
+        if excess > 0:
+            ops, dropped = _replayed(segment, lifetimes, wanted, kept, costs)
+            sizes = (sum(v.nbytes for v in op.outputs if v in wanted) for op in ops)
+            marked = zip(ops, map(costs.spared, ops, sizes), strict=True)
+            again = [replace(op, recomputed=True, spares=(spared,)) for op, spared in marked]
+            replays.update(dict.fromkeys(dropped, again))
+            excess -= sum(value.nbytes for value in dropped & wanted)
+            results = (value for op in segment for value in op.outputs)
+            waiting += sum(v.nbytes for v in results if v in wanted and v not in dropped)
+    return replays, min(waiting, excess)
+
+
+def _segments(ops: Sequence[Op], wanted: set[Value], costs: Costs) -> list[list[Op]]:
     """Runs of operations, which end where least is handed from one to the next."""
     lifetimes = Lifetimes(ops, ())
     crossing = lifetimes.alive()
     weights = [sum(v.nbytes for v in op.outputs if v in wanted) for op in lifetimes.ops]
-    # What is kept between segments, and one segment, are together least at this size. A segment
-    # ends between a half and the whole of `most`.
+
+    def ends(most: float) -> list[int]:
+        """Each segment makes between a half and the whole of `most`."""
+        found, total = [0], 0
+        for at, weight in enumerate(weights):
+            total += weight
+            if total > most and at > found[-1]:
+                late = reversed(range((found[-1] + at) // 2, at))
+                found.append(1 + min(late, key=crossing.__getitem__))
+                total = sum(weights[found[-1] : at + 1])
+        return [*found, len(weights)]
+
+    def held(ends: list[int]) -> int:
+        largest = max(sum(weights[start:end]) for start, end in itertools.pairwise(ends))
+        return largest + sum(crossing[end - 1] for end in ends[1:-1])
+
+    # What is kept between segments, and one segment, are together least at about this size. But
+    # longer ones are better than any that end in the middle of a layer's largest values.
     best = math.sqrt(sum(weights) * max(statistics.median(crossing), 1))
-    most = min(costs.segment, 2 * best)
-    start = total = 0
-    for at, weight in enumerate(weights):
-        total += weight
-        if total > most and at > start:
-            end = 1 + min(reversed(range((start + at) // 2, at)), key=crossing.__getitem__)
-            yield lifetimes.ops[start:end]
-            start, total = end, sum(weights[end : at + 1])
-    yield lifetimes.ops[start:]
+    usual, longer = ends(min(costs.segment, 2 * best)), ends(costs.dominant)
+    chosen = longer if 2 * held(longer) < held(usual) else usual
+    return [lifetimes.ops[start:end] for start, end in itertools.pairwise(chosen)]
 
 
 def _replayed(

@@ -49,6 +49,8 @@ class _Estimate(NamedTuple):
     total: float
     compute: float
     link: float
+    to_device: int  # and its bytes
+    from_device: int
 
 
 class Plan(Tabular):
@@ -102,12 +104,13 @@ class Plan(Tabular):
             )
             for n, (step, f) in enumerate(work, 1)
         ]
-        total, compute, link = self._estimate()
+        total, compute, link, up, down = self._estimate()
         limit = "The link" if link > compute else "Compute"
         notes = [
             f"Peak {format_size(self.peak_device_bytes)}; {format_size(self.bytes_to_device)} to "
             f"the device, {format_size(self.bytes_from_device)} from it; at most "
             f"{format_size(self.peak_spilled_bytes)} spilled.",
+            f"A repeated call uploads {format_size(up)} and downloads {format_size(down)}.",
             f"Estimates for {self.hardware.name}: {_duration(total)} for a repeated call, "
             f"{_duration(self.resident_seconds)} if everything fitted. {limit} is the limit: "
             f"{_duration(compute)} of compute, {_duration(link)} on the link.",
@@ -273,12 +276,13 @@ def _plan(
         step = Compute(
             tuple(ids[: len(values)]), tuple(ids[len(values) :]), trace.name, trace.graph, cost
         )
-        link = sum(array.type.nbytes for array in lent) / hardware.link_bandwidth
+        up = sum(array.type.nbytes for array in lent)
+        link = up / hardware.link_bandwidth
         return make(
             [step],
             {step: Figures(whole.peak_bytes, sum(uploads.values()))},
             peak_spilled_bytes=sum(a.type.nbytes for a in arrays.values() if a.spilled),
-            estimate=lambda: _Estimate(resident_seconds + link, resident_seconds, link),
+            estimate=lambda: _Estimate(resident_seconds + link, resident_seconds, link, up, 0),
         )
     schedule = programs.schedule(programs.cut(budget))
     first = schedule.rehearse(budget, places)
@@ -303,8 +307,11 @@ def _repeated(
     for _ in range(2):
         for array in lent:
             array.resident = False
-        streams = schedule.rehearse(budget, places).streams
-    return _Estimate(streams.seconds, streams.compute_seconds, streams.link_seconds)
+        run = schedule.rehearse(budget, places)
+    streams, steps = run.streams, run.steps.values()
+    moved = sum(step.to_device for step in steps), sum(step.from_device for step in steps)
+    compute = min(streams.compute_seconds, streams.seconds)  # a short call's cost may be hidden
+    return _Estimate(streams.seconds, compute, streams.link_seconds, *moved)
 
 
 def _takes_hardware(function: Callable[..., Any], positional: int, value: object) -> bool:

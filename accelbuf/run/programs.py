@@ -85,7 +85,7 @@ class Programs:
 
     def whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
         """The function as one call, if it fits. Its last arguments are the views' positions."""
-        if self.least_whole(forms) > budget or self._largest_product > 2 * budget:
+        if self.least_whole(forms) > budget or self._largest_product > budget:
             return None
         trace, count = self.trace, len(self.inputs)
         moving = [(form.type, form.view) for form in forms if form.view and form.view.moves]
@@ -120,9 +120,23 @@ class Programs:
         try:
             with progress(f"Compiling {self.trace.name}", unit=" steps") as bar:
                 refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
+                if room := self._beside_packed_weights(budget):
+                    with contextlib.suppress(Unfit):
+                        return self._compiled(room, bar)
                 return self._compiled(budget, bar, refusal)
         except Unfit as unfit:
             raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
+
+    def _beside_packed_weights(self, budget: int) -> int:
+        """The room for steps, if the inputs are packed and can all stay resident. Otherwise 0.
+
+        XLA decodes all of a step's weights at once, so steps that filled the budget would evict
+        the others. On an accelerator three steps are in flight at a time.
+        """
+        graph, costs = self._opened, Costs(self._compiler.hardware, budget)
+        nbytes = sum(value.nbytes for value in graph.inputs)
+        is_packed = any(op.name == "decode_blocks" for op in graph.ops)
+        return (budget - nbytes) // 3 if is_packed and nbytes <= costs.usable else 0
 
     def schedule(self, program: Program) -> Schedule:
         trace, hardware = self.trace, self._compiler.hardware

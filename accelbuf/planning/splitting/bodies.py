@@ -60,7 +60,7 @@ class Turn:
             None if at in way.seeds else self.fetch(v, r and r.axis, r and span.through(r))
             for at, (v, r) in enumerate(zip(op.inputs, way.inputs, strict=True))
         ]
-        piece = Piece(op, way, operands, self._start(span), self._stretch(span).size, self._first)
+        piece = Piece(op, way, operands, self.start(span), self._stretch(span).size, self._first)
         with op.traced():
             if way.fold is not None:
                 old = states[op]
@@ -80,7 +80,7 @@ class Turn:
     def _stretch(self, span: Span) -> Stretch:
         return span.last if self._is_last else span.usual
 
-    def _start(self, span: Span) -> Any:
+    def start(self, span: Span) -> Any:
         return span.last.start if self._is_last else self._index * span.step + span.usual.start
 
     def _aligned(self, array: Any, value: Value, axis: int, span: Span) -> Any:
@@ -96,7 +96,7 @@ class Turn:
         if not (before or after):
             return array
         config = changed(((0, 0, 0),) * array.ndim, axis, (before, after, 0))
-        padded, start = lax.pad(array, np.zeros((), array.dtype), config), self._start(span)
+        padded, start = lax.pad(array, np.zeros((), array.dtype), config), self.start(span)
         at = jnp.clip(
             before + start - jnp.clip(start, 0, length - read), 0, before + read + after - size
         )

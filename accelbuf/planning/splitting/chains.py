@@ -73,7 +73,9 @@ class Grower:
 
     def __init__(self, agenda: Agenda, costs: Costs, most_fixed: float) -> None:
         self._agenda, self._costs, self._most_fixed = agenda, costs, most_fixed
-        self._blocked: set[Op] = set()  # known to need the loop's results
+        # Each reader in a backward pass would otherwise search the whole network again.
+        self._blocked: set[Op] = set()  # known to need the loop's results, or too much else
+        self._refused: set[tuple[Op, int | None, bool]] = set()  # producers that could not join
         self._queue: list[tuple[tuple[int, int], int, Op, Way, Fraction]] = []
         self._offered: set[tuple[Op, Way]] = set()
         self._fresh: list[tuple[Value, int, Fraction]] = []  # pieces that have just come to hand
@@ -239,9 +241,13 @@ class Grower:
         if axis is not None:
             at = op.outputs.index(value)
             ways = [way for way in self._agenda.ways(op) if way.outputs[at] == axis]
-        return depth < _DEEPEST and any(
-            self._try(op, way, scale, shifted=shifted, depth=depth + 1) for way in ways
-        )
+        if depth >= _DEEPEST or (op, axis, shifted) in self._refused:
+            return False
+        if any(self._try(op, way, scale, shifted=shifted, depth=depth + 1) for way in ways):
+            return True
+        if not self._agenda.is_remade(op):  # it may still join as the reader of a piece
+            self._refused.add((op, axis, shifted))
+        return False
 
     def _hoist(self, value: Value) -> bool:
         """Moves what makes `value` ahead of the loop, unless any of that needs the loop."""
@@ -254,6 +260,7 @@ class Grower:
                 self._blocked.update(each for each in stack if each not in chain.owned)
                 return False
             if len(found) + len(stack) > _MOST_HOISTED and not agenda.is_remade(op):
+                self._blocked.add(stack[0])
                 return False
             makers = filter(None, map(agenda.maker, op.inputs))
             if waiting := next(

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
+from operator import attrgetter
 
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import held_inside, peak
@@ -20,6 +21,7 @@ _MOST_REREADS = 3  # later readers are likely to share a loop, so no more than t
 class Choice:
     chain: Chain
     stored: list[tuple[Value, int]]  # written piece by piece
+    assembled: frozenset[Value]  # those of them that are put together on the device
     folded: list[Op]  # whose folds are needed
     deferred: list[Op]  # cheaper to compute again, where they are read, than to store
     spares: tuple[Spared, ...]  # what it makes that an earlier loop deferred
@@ -60,16 +62,18 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     stored = [(value, axis) for _, value, axis in results if axis is not None]
     wanted = {op for op, _, axis in results if axis is None}
     folded = [op for op in chain.owned if op in wanted or op.effectful]
-    moved = [(value, axis) for value, axis in chain.taken if axis is not None] + stored
-
     swept = _swept(chain)
-    nbytes = sum(swept[value] for value, _ in moved)
     fixed, working = _needs(chain, needed, swept, measured)
+    by_turns = any(op.name == "scan" and way.run is None for op, way in chain.owned.items())
+    assembled = _assembled([value for value, _ in stored], 0 if by_turns else costs.assembly(fixed))
+    fixed += sum(value.nbytes for value in assembled)
+    moved = [(value, axis) for value, axis in chain.taken if axis is not None]
+    moved += [(value, axis) for value, axis in stored if value not in assembled]
+    nbytes = sum(swept[value] for value, _ in moved)
     is_dominant = any(v.nbytes > costs.dominant for v, axis in chain.taken if axis is None)
     if is_dominant and not any(op.name == "gather" for op in chain.owned):
         working = min(working, 4 * nbytes)  # that operand is split inside each piece
     pieces = costs.pieces(fixed, working, nbytes)
-    by_turns = any(op.name == "scan" and way.run is None for op, way in chain.owned.items())
     if by_turns and (costs.is_tight(fixed) or not moved):
         pieces = chain.extent  # only with one turn to a piece can the body be cut
     seconds = later + costs.turning(pieces, fixed)
@@ -86,10 +90,18 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     is_coarse = pieces * chain.totals.smallest > 3 * chain.extent
     work = sum(work_of(op, agenda, costs) for op in chain.owned)
     seconds *= 2 if is_coarse else 1
+    is_futile = chain.seed_fixed > costs.budget and working <= costs.roomy and not by_turns
     return Choice(
-        chain, stored, folded, deferred, tuple(spares), fixed, pieces, seconds, work, is_coarse,
-        is_futile=chain.seed_fixed > costs.budget and working <= costs.roomy and not by_turns,
+        chain, stored, assembled, folded, deferred, tuple(spares), fixed, pieces, seconds, work,
+        is_coarse, is_futile,
     )  # fmt: skip
+
+
+def _assembled(results: list[Value], room: int) -> frozenset[Value]:
+    """The smallest results, as many as have room."""
+    plain = sorted((v for v in results if not v.type.is_sharded), key=attrgetter("nbytes"))
+    totals = itertools.accumulate(value.nbytes for value in plain)
+    return frozenset(v for v, total in zip(plain, totals, strict=True) if 0 < total <= room)
 
 
 def leaves(value: Value, chain: Chain, agenda: Agenda) -> bool:

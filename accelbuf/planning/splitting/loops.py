@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
 
+from accelbuf.compat import jaxprs
 from accelbuf.layout.element import Element
 from accelbuf.planning.graph import IDENTITY, Graph, Op, Value
 from accelbuf.planning.importing import trace
@@ -40,7 +42,7 @@ def _piece_size(choice: Choice, most: float) -> int:
 
 
 class _Builder:
-    """The loop's first carry numbers the piece. The others are the states of its folds."""
+    """The loop's first carry numbers the piece. Then come folds' states, and small results."""
 
     def __init__(self, choice: Choice, producer: Mapping[Value, Op]) -> None:
         self._choice, self._producer, self._seed = choice, producer, choice.chain.seed
@@ -56,6 +58,9 @@ class _Builder:
         for op, way, _ in sample.runs:
             if way is not None and way.fold is not None:
                 self._add_fold(op, way)
+        self._assembled = [part for part in choice.stored if part[0] in choice.assembled]
+        for value, _ in self._assembled:
+            self._add_result(value)
         read = dict.fromkeys(value for (value, _), _ in sample.reads)
         self._stored = {value: stored(value, producer, self.before) for value in read}
 
@@ -85,9 +90,16 @@ class _Builder:
         self._results += results
         self.after += ops
 
+    def _add_result(self, value: Value) -> None:
+        self._carries.append(value.fresh())
+        self._results.append(value)
+        like = value.type.struct()
+        self.before += spliced(lambda: [jaxprs.zeros(like)], [], self._carries[-1:], self._seed)
+
     def node(self, size: int) -> LoopNode:
         choice, tiles = self._choice, tiling(self._choice, size)
-        written = [(v, axis, tiles.roots[self._writer[v]]) for v, axis in choice.stored]
+        outside = [part for part in choice.stored if part[0] not in choice.assembled]
+        written = [(v, axis, tiles.roots[self._writer[v]]) for v, axis in outside]
 
         def rebuild(share: float) -> LoopNode | None:
             smaller = _piece_size(choice, size * share)
@@ -97,7 +109,7 @@ class _Builder:
         return LoopNode(
             "loop",
             inputs,
-            (*self._results, *(value for value, _ in choice.stored)),
+            (*self._results, *(value for value, _ in outside)),
             source=self._seed.source,
             effectful=self._seed.effectful,
             origin=self._seed,
@@ -133,6 +145,11 @@ class _Builder:
             turn = Turn(tiles, index, is_last=is_last, first=first)
             turn.run(carries[len(carried) :], states)
             state = [array for op in self._slots for array in states[op]]
+            targets = carries[1 + len(state) : len(carried)]
+            for (value, axis), target in zip(self._assembled, targets, strict=True):
+                span = tiles.roots[self._writer[value]]
+                part, start = turn.fetch(value, axis, span), turn.start(span)
+                state.append(_pasted(target, part, start, axis))
             return [turns if is_last else turns + 1, *state, *(turn.fetch(*x) for x in written)]
 
         carried = [value.type for value in self._results]
@@ -146,6 +163,10 @@ class _Builder:
             reason = f"JAX refuses its pieces ({str(error).splitlines()[0]})"
             raise Unfit(self._seed, need, reason) from error
         return subgraph(graph, inputs, carried + [piece(*each) for each in written])
+
+
+def _pasted(target: Any, part: Any, start: Any, axis: int) -> Any:
+    return lax.dynamic_update_slice_in_dim(target, part, start, axis, allow_negative_indices=False)
 
 
 def _pieces(tiles: Tiling, value: Value, axis: int | None, span: Span | None) -> Pieces | None:

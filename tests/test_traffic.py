@@ -1,0 +1,108 @@
+"""What cut functions move, by the pool's counters and against figures worked out by hand."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import accelbuf as ab
+from accelbuf.hardware import T4
+from cutting import layers, mlp
+from support import KiB, MiB, assert_close, random
+
+pytestmark = pytest.mark.residency
+
+
+def repeated(pool, function, *buffers):
+    """The result of a third call, and what it moved."""
+    for _ in range(3):
+        result = None
+        pool.reset_stats()
+        result = ab.jit(function)(*buffers)
+    stats = pool.stats()
+    return result, stats.bytes_to_device + stats.bytes_from_device
+
+
+def residual_loss(weights, x):
+    for w in weights:
+        x = x + jnp.tanh(x @ w / 8)
+    return (x**2).mean()
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "T4"])
+def test_packed_weights_that_fit_stay_resident(make_pool, hardware):
+    pool = make_pool("2MiB", hardware=hardware)
+    packed = [ab.quantize(w, "Q8_0", pool) for w in layers(64, 128)]
+    x = pool.put(random(4, 128))
+    found, moved = repeated(pool, mlp, packed, x)
+    assert moved == 0
+    assert_close(found, mlp([w.to_host() for w in packed], x.to_host()))
+
+
+def test_a_loops_small_results_never_leave_the_device(make_pool):
+    def function(x):
+        return jnp.sort(jnp.tanh(x @ x.T).max(1))
+
+    pool, x = make_pool("1MiB", hardware="T4"), random(1001, 8) / 4
+    found, moved = repeated(pool, function, pool.put(x))
+    assert moved == 0
+    assert_close(found, function(x))
+
+
+def test_a_deep_gradient_reads_its_batch_once(make_pool):
+    pool, args = make_pool("1MiB", hardware="T4"), (layers(12, 32), random(2**14, 32))
+    found, moved = repeated(pool, jax.grad(residual_loss), *pool.put(args, residency="host"))
+    assert moved <= 1.25 * args[1].nbytes
+    assert_close(found, jax.grad(residual_loss)(*args), 1e-3)
+
+
+def test_a_search_in_a_long_table_looks_up_only_what_it_compares(make_pool):
+    pool, table, queries = make_pool("256KiB", hardware="T4"), np.sort(random(2**20)), random(100)
+    found, moved = repeated(pool, jnp.searchsorted, pool.put(table, residency="host"), queries)
+    assert moved < 32 * KiB
+    assert_close(found, np.searchsorted(table, queries).astype(np.int32))
+
+
+def test_what_the_host_has_no_room_for_is_recomputed_and_the_plan_says_so():
+    def loss(weights, x):  # the mean ties the examples together, so they cannot run in groups
+        for w in weights:
+            x = jnp.tanh(x @ w - x.mean(0))
+        return (x**2).mean()
+
+    weights, x = [jax.ShapeDtypeStruct((256, 256), "f")] * 48, jax.ShapeDtypeStruct((512, 256), "f")
+    slow = dataclasses.replace(T4, flops={"float32": 1e11})  # to spill is quicker than to multiply
+    roomy, cramped = (
+        ab.plan(jax.grad(loss, 1), weights, x, budget="16MiB", hardware=hardware)
+        for hardware in (slow, dataclasses.replace(slow, memory_bytes=16 * MiB))
+    )
+    assert cramped.peak_spilled_bytes < roomy.peak_spilled_bytes / 2
+    assert cramped.seconds > roomy.seconds
+    assert "Recomputed: " in str(cramped) and "at test_traffic.py" in str(cramped).splitlines()[-2]
+    assert "Most traffic: " in str(roomy)
+
+
+def test_frozen_weights_are_never_written(make_pool):
+    optax = pytest.importorskip("optax")
+    rules = {"train": optax.sgd(0.1), "freeze": optax.set_to_zero()}
+    optimiser = optax.multi_transform(rules, ["train"] + ["freeze"] * 15)
+
+    def step(weights, x):
+        gradients = jax.grad(residual_loss)(weights, x)
+        updates, _ = optimiser.update(gradients, optimiser.init(weights))
+        return optax.apply_updates(weights, updates), None
+
+    pool, weights, x = make_pool("128KiB", hardware="T4"), layers(16), random(2, 64)
+    state = pool.put(weights, residency="host")
+    pool.reset_stats()
+    ab.inplace(step)(state, x)
+    assert pool.stats().bytes_from_device <= 2 * weights[0].nbytes
+    assert_close(state, step(weights, x)[0])
+
+
+def test_arrays_are_joined_without_the_device(make_pool):
+    pool, parts = make_pool("64KiB"), [random(300, 100, seed=seed) for seed in range(3)]
+    found, moved = repeated(pool, lambda *xs: jnp.hstack(xs), *pool.put(parts, residency="host"))
+    assert moved == 0
+    assert_close(found, np.hstack(parts))
