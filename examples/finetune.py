@@ -71,7 +71,7 @@ def parse(arguments):
     add("--batch", type=int, default=1)
     add("--tokens", type=int, default=1024, help="in each row of a batch")
     add("--rate", type=float, help="the default is 1e-3 for LoRA and 5e-5 in full")
-    add("--dtype", help="of the arithmetic; the default is float32 on CPU, and else bfloat16")
+    add("--dtype", choices=["float32", "bfloat16"], help="of the arithmetic; by default, by device")
     add("--state", type=Path, help="saved to, and resumed from; the default is in build/")
     add("--save-every", type=int, default=50, metavar="STEPS")
     options = parser.parse_args(arguments)
@@ -101,7 +101,12 @@ def train(path, pool, options):
     config, state, frozen = start(path, pool, full=options.full)
     done, losses = 0, []
     if options.state.exists():
-        saved = ab.load(options.state, pool, like=checkpoint(state, done))
+        try:
+            saved = ab.load(options.state, pool, like=checkpoint(state, done))
+        except ab.LayoutError:
+            raise SystemExit(
+                f"{options.state} is from another model or kind of training. Give another --state."
+            ) from None
         state, done = (saved["trained"], saved["moments"]), saved["steps"]
         if done >= options.steps:
             print(f"{options.state} has had {done} steps. Raise --steps, or delete it.")

@@ -97,6 +97,9 @@ def test_fine_tuning_follows_jax_and_resumes_exactly(pool, small, tmp_path, kind
     unbroken, saved = run("--steps", 4, "--state", tmp_path / "a"), ["--state", tmp_path / "b"]
     assert run("--steps", 2, *saved) + run("--steps", 4, *saved) == unbroken
     assert run("--steps", 4, *saved) == []
+    with pytest.raises(SystemExit, match="another model or kind"):
+        ab.save(tmp_path / "c", {"steps": 1})
+        run("--state", tmp_path / "c")
     assert unbroken == sorted(unbroken, reverse=True)
 
     config, *arrays = finetune.start(small, pool, full=kind == "full")
