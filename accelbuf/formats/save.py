@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import shutil
+import sys
 import uuid
 import warnings
 import zipfile
@@ -21,8 +22,11 @@ from accelbuf.formats import npy, safetensors
 from accelbuf.formats.leaves import Tensor, tensors_of
 from accelbuf.memory.tiers.media import chunks
 from accelbuf.render.progress import progress
+from accelbuf.sizes import MiB
 
 Advance = Callable[[int], object]
+
+_FLUSHED_AT_ONCE = 32 * MiB
 
 
 def save(path: str | PathLike[str], tree: Any) -> None:
@@ -51,7 +55,21 @@ def save(path: str | PathLike[str], tree: Any) -> None:
         write = _write_safetensors
     total = sum(math.prod(t.element.raw_shape(t.shape)) * _width(t) for t in tensors.values())
     with _replacing(target) as file, progress(f"Saving {target.name}", total) as bar:
-        write(file, tensors, bar.update)
+        write(file, tensors, _flushing(file, bar.update))
+
+
+def _flushing(file: IO[bytes], advance: Advance) -> Advance:
+    """Has the disk start on what is written, so that little is left for the final `fsync`."""
+    start = 0
+
+    def advanced(nbytes: int) -> None:
+        nonlocal start
+        advance(nbytes)
+        if sys.platform == "linux" and (end := file.tell()) - start >= _FLUSHED_AT_ONCE:
+            os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+            start = end
+
+    return advanced
 
 
 @contextlib.contextmanager
