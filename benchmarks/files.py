@@ -2,6 +2,7 @@
 
 Each contender runs in a process of its own, so its time includes compiling, and its growth is that
 of the process's peak resident memory. The source has just been written, so it is in the page cache.
+Dask reads and writes `.npy` through memory maps, whose pages count in its growth.
 """
 
 import argparse
@@ -104,14 +105,16 @@ def apart(function, *args):
 
 def standardising(report, kind, options):
     with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, f"in.{kind}"), Path(folder, f"out.{kind}")
+        source = Path(folder, f"in.{kind}")
         wanted = apart(make_source, kind, source, options.rows)
         runs = {with_accelbuf: [], with_dask: []}
         for _ in range(options.rounds):
             for job, results in runs.items():
                 os.sync()  # or one contender pays for the other's writes
-                results.append(apart(measured, job, kind, source, target, options.dtype))
-                check_result(kind, target, wanted)
+                with tempfile.TemporaryDirectory() as empty:
+                    target = Path(empty, f"out.{kind}")
+                    results.append(apart(measured, job, kind, source, target, options.dtype))
+                    check_result(kind, target, wanted)
     (ours, grown), (theirs, dask_grown) = (
         (statistics.median(seconds for seconds, _ in results), max(n for _, n in results) / MiB)
         for results in runs.values()
