@@ -106,6 +106,22 @@ def test_packed_weights_that_fit_upload_nothing_on_a_second_call(make_pool, tmp_
     assert pool.stats().bytes_to_device == 0
 
 
+@pytest.mark.residency
+def test_the_decoded_matrices_of_a_step_do_not_push_out_the_packed_ones(make_pool):
+    def model(weights, x):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return x
+
+    pool = make_pool("24MiB")
+    weights = [ab.quantize(random(768, 768) / 30, "Q8_0", pool) for _ in range(30)]  # 18 MiB
+    x = pool.put(random(4, 768))
+    for _ in range(2):
+        pool.reset_stats()
+        ab.jit(model)(weights, x).block_until_ready()
+    assert pool.stats().bytes_to_device == 0
+
+
 def test_pick_keeps_whole_blocks_packed_and_decodes_the_rest(pool, tmp_path):
     data = blocks("Q4_K", 4, 512)
     values = gguf.dequantize(data, KINDS.Q4_K)
