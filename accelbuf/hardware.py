@@ -32,6 +32,11 @@ class Hardware:
     `flops` gives the operations a second of a matrix product at JAX's default precision, by dtype
     name. `link_bandwidth` is between page-locked host memory and the device, each way.
     `allocator_share` is the part of the memory that JAX takes unless it is told otherwise.
+
+    >>> card = ab.Hardware("mine", 8 * 2**30, {"float32": 10e12}, 400e9, 12e9, 50e-6)
+    >>> x = jax.ShapeDtypeStruct((8192, 8192), np.float32)
+    >>> round(ab.plan(jnp.matmul, x, x, hardware=card).resident_seconds, 2)
+    0.11
     """
 
     name: str

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import accelerator, buffers, models, plans, programs, startup
+from benchmarks import accelerator, buffers, first_calls, models, plans, programs, startup
 from benchmarks.harness import Report
 
 ON_ACCELERATOR = [accelerator.transformer, accelerator.bandwidth]  # first, for the device's peak
@@ -16,7 +16,7 @@ EVERYWHERE = [
     *(models.inference, models.budgets, models.tokens, models.overlap, models.training),
     *(models.clustering, startup.processes, startup.planning, buffers.reuse, buffers.windows),
     *(programs.passes, programs.gradients, programs.growth),
-    *(plans.large_model, plans.sweeps, plans.refusal),
+    *(plans.large_model, plans.rewrites, plans.sweeps, plans.refusal, first_calls.first_calls),
     *(buffers.calls, buffers.scaling, buffers.loop),
 ]
 

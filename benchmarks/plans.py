@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,10 @@ import numpy as np
 import optax
 
 import accelbuf as ab
+from accelbuf.planning import planner
+from accelbuf.planning.splitting import choices, splitter
+from accelbuf.sizes import format_size
+from benchmarks import programs
 from benchmarks.harness import MiB
 from examples import gpt2
 
@@ -62,6 +67,60 @@ def large_model(report, small):
         most=1,
         detail=f"{ours:.1f} s / {theirs:.1f} s",
     )
+
+
+def _sinkhorn(x, y):
+    cost = ((x[:, None] - y[None]) ** 2).sum(-1)
+
+    def turn(_, potentials):
+        f = -jax.nn.logsumexp(potentials[1][None] - cost, 1)
+        return f, -jax.nn.logsumexp(f[:, None] - cost, 0)
+
+    return jax.lax.fori_loop(0, 10, turn, (jnp.zeros(len(x)), jnp.zeros(len(y))))
+
+
+@contextlib.contextmanager
+def _as_written():
+    """The planner only cuts and splits: it recomputes, regroups and streams nothing."""
+    passes = ("recomputed", "streamed", "with_constants_sunk", "with_scans_in_segments")
+    with (
+        mock.patch.multiple(planner, **dict.fromkeys(passes, lambda graph, costs: graph)),
+        mock.patch.object(planner, "crowding", lambda *_: (0, set())),
+        mock.patch.object(splitter, "crowding", lambda *_: (0, set())),
+        mock.patch.object(choices, "_deferred", lambda *_: ([], 0.0)),
+    ):
+        yield
+
+
+def rewrites(report, small):
+    """What each call moves from cold on a T4, without the planner's rewrites and with them."""
+    n = 2**15
+    step, *args = adamw(1 if small else 48, 1600, 4, 1024)
+    labels = jax.ShapeDtypeStruct((n,), np.int32)
+    cases = {
+        "Ten Sinkhorn turns, 65,536 points": (_sinkhorn, *[_floats(2 * n, 3)] * 2),
+        "Attention's gradient, 4 heads over 32,768 tokens": (
+            jax.grad(programs.attention, (0, 1, 2)),
+            *[_floats(4, n, 64)] * 3,
+        ),
+        "Cross entropy's gradient, 32,768 tokens by 131,072 words": (
+            jax.grad(programs.cross_entropy, (0, 1)),
+            *(_floats(n, 1024), _floats(4 * n, 1024), labels),
+        ),
+        "AdamW on GPT-2 XL, 4×1,024 tokens": (ab.inplace(step), *args),
+    }
+
+    def figures(case):
+        plan = ab.plan(*case, budget="12GiB", hardware="T4")
+        return format_size(plan.bytes_to_device + plan.bytes_from_device), f"{plan.seconds:.1f} s"
+
+    rows = []
+    for name, case in list(cases.items())[: 1 if small else None]:
+        with _as_written():
+            before = figures(case)
+        rows.append((name, *itertools.chain(*zip(before, figures(case), strict=True))))
+    columns = ["moved as written", "moved as planned", "time as written", "time as planned"]
+    report.table(["in 12 GiB of a T4, modelled", *columns], rows)
 
 
 def _residual(batch, depth):

@@ -1,11 +1,10 @@
-"""What only a fresh process shows: the first call, and the growth of its memory."""
+"""What only a fresh process shows: the growth of its memory. And how planning time grows."""
 
 import functools
 import json
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import jax
@@ -37,7 +36,7 @@ def _measure(mode, path, budget):
             samples.append(_anonymous_bytes())
 
     threading.Thread(target=sample, daemon=True).start()
-    pool, start = ab.MemoryPool(budget, host_budget=0), time.perf_counter()
+    pool = ab.MemoryPool(budget, host_budget=0)
     if mode != "resident":
         weights = checkpoint.Checkpoint(Path(path), None).load(pool)
     forward = {
@@ -48,12 +47,11 @@ def _measure(mode, path, budget):
         ),
     }[mode]
     logits = np.asarray(forward())
-    first = time.perf_counter() - start
     for _ in range(5):
         np.asarray(forward())
     done.set()
     growth = (max(samples) - samples[0]) / MiB
-    print(json.dumps({"first": first, "growth": growth, "logits": logits.tolist()}))
+    print(json.dumps({"growth": growth, "logits": logits.tolist()}))
 
 
 def _fresh(*arguments):
@@ -71,14 +69,6 @@ def processes(report, small):
         error = np.abs(np.subtract(found["logits"], resident["logits"])).max()
         report.target(f"{label}: largest logit error", error, most=2e-3, unit="")
         report.target(f"{label}: growth of the process", found["growth"], most=most, unit=" MiB")
-        if (mode, budget) == ("whole", 200):
-            detail = f"{found['first']:.2f} s / {resident['first']:.2f} s, one process each"
-            report.target(
-                f"{label}: first call, against `jax.jit`'s",
-                found["first"] / resident["first"],
-                most=1.5,
-                detail=detail,
-            )
 
 
 def planning(report, small):

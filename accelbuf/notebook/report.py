@@ -80,7 +80,12 @@ class Report(Tabular):
 
 
 def report() -> Report:
-    """Every live device array of the process, by what holds it. Moves no data and keeps nothing."""
+    """Every live device array of the process, by what holds it. Moves no data and keeps nothing.
+
+    >>> table = jnp.ones((1000, 123))
+    >>> [row.size_bytes for row in ab.report().rows if row.shape == table.shape]
+    [492000]
+    """
     names: dict[Any, tuple[str, str]] = {}
     for variable, path, value in holders.find(holders.roots()):
         keys = [value._storage] if isinstance(value, TPUTensorBuffer) else _blocks(value)
@@ -116,6 +121,11 @@ def reclaim() -> int:
 
     Returns the bytes that this freed. It only drops those references, so whatever a variable also
     holds stays. Pools give up their idle blocks too.
+
+    >>> kept = jnp.ones(3)
+    >>> freed = ab.reclaim()  # which never touches what a variable holds
+    >>> kept.tolist()
+    [1.0, 1.0, 1.0]
     """
     before = _settled_bytes()
     for name in ("last_value", "last_traceback", "last_type", "last_exc"):

@@ -131,6 +131,11 @@ def jit(
     waiting for them. A function that does not fit the budget is cut into steps that do, and its
     results may then lie in any tier. Donated buffers are freed. `pool` is needed only if no
     argument is a buffer.
+
+    >>> pool = ab.MemoryPool("1MiB")
+    >>> x = pool.put(np.ones((4096, 256), np.float32), residency="host")  # 4 MiB
+    >>> ab.jit(lambda x: (x * x).sum(0))(x)[0].item()
+    4096.0
     """
 
     def wrap(function: Callable[..., Any]) -> Jitted:
@@ -151,6 +156,11 @@ def inplace(
     """`jit` for `fn(state, *args) -> (new_state, aux)`. Also a decorator.
 
     The call stores the new state in the same buffers, all or none, and returns `aux`.
+
+    >>> state = ab.MemoryPool("1MiB").put({"w": np.float32([1, 2])})
+    >>> double = ab.inplace(lambda s: ({"w": 2 * s["w"]}, s["w"].sum()))
+    >>> double(state).item(), state["w"].to_host().tolist()
+    (3.0, [2.0, 4.0])
     """
 
     def wrap(function: Callable[..., Any]) -> Jitted:

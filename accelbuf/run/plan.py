@@ -214,6 +214,11 @@ def plan(
     Arguments may be buffers, arrays or `jax.ShapeDtypeStruct`s. To plan with static or donated
     arguments, pass the `ab.jit` or `ab.inplace` function. `device` may be a compile-only one.
     `hardware` is a name or a `Hardware`; by default that of the buffers' pool, or of the device.
+
+    >>> x = jax.ShapeDtypeStruct((2**20, 8192), np.float32)  # 32 GiB
+    >>> plan = ab.plan(jnp.mean, x, hardware="T4")
+    >>> plan.bytes_to_device // 2**30, plan.peak_device_bytes <= plan.budget
+    (32, True)
     """
     binding = (fn if isinstance(fn, Jitted) else jit(fn)).binding
     if hardware is _ABSENT:

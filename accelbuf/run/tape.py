@@ -50,6 +50,12 @@ class Tape:
 
     The tape saves each function's inputs, and `backward` runs the function again to get its
     derivative. A tape is for one thread.
+
+    >>> tape = ab.Tape(ab.MemoryPool("1MiB"))
+    >>> x = tape.leaf(np.float32([1, 2]))
+    >>> tape.backward(tape.apply(lambda x: (x**2).sum(), x))
+    >>> tape.read_grad(x).tolist()
+    [2.0, 4.0]
     """
 
     def __init__(self, pool: MemoryPool) -> None:
