@@ -106,3 +106,15 @@ def test_arrays_are_joined_without_the_device(make_pool):
     found, moved = repeated(pool, lambda *xs: jnp.hstack(xs), *pool.put(parts, residency="host"))
     assert moved == 0
     assert_close(found, np.hstack(parts))
+
+
+def test_a_cross_entropy_by_log_softmax_stores_neither_scores_nor_their_gradient(make_pool):
+    def loss(hidden, table, labels):
+        scores = jax.nn.log_softmax(hidden @ table.T)
+        return -jnp.take_along_axis(scores, labels[:, None], 1).mean()
+
+    args = random(512, 16), random(2048, 16) / 4, np.arange(512, dtype=np.int32)
+    pool, function = make_pool("2MiB", hardware="T4"), jax.grad(loss, (0, 1))
+    found, moved = repeated(pool, function, *pool.put(args))
+    assert moved < 512 * 2048 * 4 / 8
+    assert_close(found, function(*args), 1e-3)

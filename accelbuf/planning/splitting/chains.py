@@ -222,7 +222,7 @@ class Grower:
         if made is not None and not (made.rigid and shifted):
             return made
         is_small = value.nbytes <= self._costs.negligible and not self._agenda.is_remade(maker)
-        if not (is_small and self._hoist(value)):
+        if not (is_small and self._hoist(value, self._costs.dominant)):
             if made is None and maker and self._pull(maker, value, axis, scale, shifted, depth):
                 return chain.made[value, axis]
             if not self._hoist(value):
@@ -249,8 +249,11 @@ class Grower:
             self._refused.add((op, axis, shifted))
         return False
 
-    def _hoist(self, value: Value) -> bool:
-        """Moves what makes `value` ahead of the loop, unless any of that needs the loop."""
+    def _hoist(self, value: Value, largest: float = math.inf) -> bool:
+        """Moves what makes `value` ahead of the loop, unless any of that needs the loop.
+
+        Nor does it move what makes a value larger than `largest`, which is better made in pieces.
+        """
         chain, agenda = self._chain, self._agenda
         first = agenda.maker(value)
         stack, found = [first] if first and first not in chain.hoisted else [], dict[Op, None]()
@@ -261,6 +264,8 @@ class Grower:
                 return False
             if len(found) + len(stack) > _MOST_HOISTED and not agenda.is_remade(op):
                 self._blocked.add(stack[0])
+                return False
+            if not op.free and any(result.nbytes > largest for result in op.outputs):
                 return False
             makers = filter(None, map(agenda.maker, op.inputs))
             if waiting := next(
