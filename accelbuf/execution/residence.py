@@ -258,7 +258,7 @@ class Residence:
         candidates = self._candidates(large, spare.union(piece.cell for piece in self._outbox))
         victims = self._around_running_steps(request, candidates)
         if victims is None:
-            victims = self._with_nothing_running(request, candidates, spare)
+            victims = self._at_any_cost(request, candidates, spare)
         for cell in dict.fromkeys(self._donors(types, victims) + victims):
             if self._shortage(request) > 0 and cell in self._resident:  # or it was stored meanwhile
                 if cell.base is None:
@@ -284,29 +284,34 @@ class Residence:
             flights.wait_for_oldest()
 
     def _around_running_steps(self, request: _Request, candidates: list[Cell]) -> list[Cell] | None:
-        """Waits for steps until enough can go that they do not use and is not needed soon."""
+        """Waits for steps until enough can go that they do not use and is not needed soon.
+
+        A cell far larger than the request stays: it would cost much to bring back, for little room.
+        """
         flights, soon = self._flights, (self._now[0], self._now[1] + _SOON)
         largest = OVERSIZE * (request.incoming + request.growth)
-        while flights and self._shortage(request) > 0:
+        while True:
+            if not flights and self._shortage(request) > 0:
+                self._store(0)
             running = flights.cells
             around = [
                 cell
                 for cell in candidates
-                if cell.rank >= soon and cell not in running and cell.type.device_bytes <= largest
+                if cell.rank >= soon and cell.type.device_bytes <= largest
+                if cell in self._resident and cell not in running
             ]
             if sum(cell.type.device_bytes for cell in around) >= self._shortage(request):
                 return around
+            if not flights:
+                return None
             self._store(1)
             if flights and self._shortage(request) > 0:
                 flights.wait_for_oldest()
-        return None
 
-    def _with_nothing_running(
+    def _at_any_cost(
         self, request: _Request, candidates: list[Cell], spare: set[Cell]
     ) -> list[Cell]:
         """The candidates; and if they are too few, even what is tiny or was meant to stay."""
-        if self._shortage(request) > 0:
-            self._store(0)
         victims = [cell for cell in candidates if cell in self._resident]
         if sum(cell.type.device_bytes for cell in victims) < self._shortage(request):
             victims += self._candidates(self._resident, spare.union(victims))
