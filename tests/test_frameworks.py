@@ -87,14 +87,13 @@ def plain(optimiser):
     return (params, optimiser.init(params)), step
 
 
-MODELS = {
-    "linen": linen,
-    "nnx": nnx,
-    "equinox": equinox,
+FRAMEWORKS = {"linen": linen, "nnx": nnx, "equinox": equinox}
+OPTIMISERS = {
     "multisteps": lambda: plain(optax.MultiSteps(OPTIMISER, 2)),
     "if_finite": lambda: plain(optax.apply_if_finite(OPTIMISER, 3)),
     "lamb": lambda: plain(optax.lamb(1e-3)),
 }
+MODELS = FRAMEWORKS | OPTIMISERS
 
 
 def nbytes(tree):
@@ -106,7 +105,9 @@ def nbytes(tree):
 
 
 @pytest.mark.parametrize("share", [8, 1 / 4], ids=["fits", "cut"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "model", [*FRAMEWORKS, *(pytest.param(name, marks=pytest.mark.slow) for name in OPTIMISERS)]
+)
 def test_training_follows_jax_jit(make_pool, monkeypatch, model, share):
     state, step = MODELS[model]()
     reference = framework("equinox").filter_jit(step) if model == "equinox" else jax.jit(step)
@@ -145,6 +146,7 @@ def test_equinox_filters_and_modules_as_results(pool):
     assert_close(copied, model, 0)
 
 
+@pytest.mark.slow
 def test_a_state_larger_than_the_device_is_built_in_the_pool(make_pool):
     def init(key):
         return [jax.random.normal(k, (WIDTH, WIDTH)) for k in jax.random.split(key, 32)]

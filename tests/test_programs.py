@@ -33,6 +33,23 @@ def test_equal_steps_compile_once_and_runs_repeat_exactly(make_pool, monkeypatch
     assert_close(first, mlp(weights, x))
 
 
+@pytest.mark.parametrize(
+    "key_of", [lambda key, n: jax.random.split(key, 24)[n], jax.random.fold_in]
+)
+def test_layers_with_keys_of_their_own_compile_once(make_pool, key_of):
+    def noisy(key, weights, x):
+        for n, w in enumerate(weights):
+            x = jnp.tanh(x @ w) * jax.random.bernoulli(key_of(key, n), 0.9, x.shape)
+        return x
+
+    pool, args = make_pool("256KiB"), (jax.random.key(0), layers(24, 80), random(4, 80))
+    buffers = pool.put(args)
+    with compilations() as count:
+        found = ab.jit(noisy)(*buffers)
+        assert count() <= 6
+    assert_close(found, jax.jit(noisy)(*args))
+
+
 def test_each_value_is_freed_after_its_last_use():
     plan = ab.plan(
         jax.grad(lambda w, x: mlp(w, x).sum()), layers(16), random(8, 64), budget="96KiB"
@@ -230,6 +247,7 @@ def test_random_programs(make_pool, seed):
         jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_a_restart_compiles_nothing_with_jaxs_persistent_cache(tmp_path):
     script = """
         import sys, jax, numpy as np, accelbuf as ab

@@ -200,4 +200,5 @@ def test_the_process_holds_little_more_than_the_budget_while_it_trains():
         assert losses[2] < losses[0]
         print(max(samples) - samples[0])
     """
-    assert float(run_python(script)) < 2 * 96
+    # Or glibc keeps some of the blocks that XLA frees, and how many differs from run to run.
+    assert float(run_python(script, env={"MALLOC_MMAP_THRESHOLD_": "1048576"})) < 1.5 * 96

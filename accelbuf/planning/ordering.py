@@ -13,6 +13,7 @@ from accelbuf.planning.primitives import ELEMENTWISE, LIGHT, REDUCTIONS
 Rank = tuple[int, ...]  # one that extends another sorts just after it
 _START: Rank = (-1,)
 _DEEPEST = 8
+_LARGEST_SETTINGS = 2048  # bytes, as of the keys for 256 layers
 
 
 def ordered(graph: Graph) -> Graph:
@@ -52,11 +53,19 @@ def _working_roots(
     ready: dict[Op, Rank] = {}
     for at, (op, makers) in enumerate(needs.items()):
         ready[op] = max((ready[maker] for maker in makers), default=_START)
-        if op.effectful or op.recomputed or not (op.name in LIGHT or op.name in REDUCTIONS):
+        if _tells_layers_apart(op):
+            roots[op] = (*ready[op][:_DEEPEST], at)
+        elif op.effectful or op.recomputed or not (op.name in LIGHT or op.name in REDUCTIONS):
             roots[op] = ready[op] = (at,)
         elif ready[op] != _START and (op.name in REDUCTIONS or _merges(op, makers, uses)):
             roots[op] = ready[op] = (*ready[op][:_DEEPEST], at)
     return roots, ready
+
+
+def _tells_layers_apart(op: Op) -> bool:
+    """Whether it picks a layer's own key or setting. Without those, equal layers compile once."""
+    is_small = all(value.nbytes <= _LARGEST_SETTINGS for value in op.inputs)
+    return op.name in ("slice", "random_fold_in") and is_small and not op.recomputed
 
 
 def _merges(op: Op, makers: list[Op], uses: Counter[Value]) -> bool:
