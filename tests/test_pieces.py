@@ -243,3 +243,11 @@ def test_many_scattered_rows_are_read_a_chunk_at_a_time(make_pool, monkeypatch, 
     monkeypatch.setattr(Layout, "narrowed", lambda *args: reads.append(1) or narrowed(*args))
     assert_same_bits(ab.jit(lambda x, i: x[i])(buffer, rows), table[rows])
     assert len(reads) < 100
+
+
+@pytest.mark.parametrize("budget", [40, 50, 64])
+def test_a_scaled_draw_has_the_same_bits_wherever_it_is_cut(make_pool, budget):
+    def draw(key):
+        return jax.nn.initializers.lecun_normal()(key, (256, 16))
+
+    assert_same_bits(ab.jit(draw, pool=make_pool(budget * KiB))(KEY), jax.jit(draw)(KEY))

@@ -37,7 +37,7 @@ RICH = ("gather", "scatter", "scatter-add", "conv_general_dilated", "scan", "whi
 
 def installed():
     """Newer JAX keeps `random_gamma_grad`, but traces the function of that name to other ones."""
-    names = {item.name for item in gc.get_objects() if isinstance(item, Primitive)}
+    names = {item.name for item in gc.get_objects() if issubclass(type(item), Primitive)}
     traced = {op.name for op in graph_for(jax.lax.random_gamma_grad, 1.0, 1.0).ops}
     return names - {"random_gamma_grad"} | traced
 
@@ -113,7 +113,7 @@ def test_every_primitive_of_this_jax_is_classified():
     script = """
         import gc, jax, jax.scipy.linalg, jax.scipy.special, jax.experimental.sparse
         from jax.extend.core import Primitive
-        print(*{item.name for item in gc.get_objects() if isinstance(item, Primitive)})
+        print(*{item.name for item in gc.get_objects() if issubclass(type(item), Primitive)})
     """
     kinds = RULES, DECOMPOSITIONS, primitives.LIMITS, primitives.WRAPPERS, primitives.CHECKPOINTS
     assert sorted(set(run_python(script).split()).difference(*kinds, importing.CALLS)) == []

@@ -9,6 +9,8 @@ from accelbuf.planning.estimate import Lifetimes, Tally, footprint
 from accelbuf.planning.graph import Graph, Op, Value, operands, with_free
 from accelbuf.planning.nodes import Node
 
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
 
 class StepSize(NamedTuple):
     """What a step should stay within, unless a single operation is larger."""
@@ -27,7 +29,22 @@ def cut(graph: Graph, costs: Costs, kept: Collection[Value]) -> list[Graph]:
 def halves(step: Graph) -> list[Graph]:
     """For a step whose estimate was low. Empty if it is only one operation."""
     ops = [op for op in step.ops if not op.free]
-    return _steps(step, [ops[: len(ops) // 2], ops[len(ops) // 2 :]]) if len(ops) > 1 else []
+    if len(ops) < 2:
+        return []
+    seams = [at for at in range(1, len(ops)) if not _round_together(ops[at - 1], ops[at])]
+    middle = min(seams or [len(ops) // 2], key=lambda at: abs(at - len(ops) // 2))
+    return _steps(step, [ops[:middle], ops[middle:]])
+
+
+def _round_together(first: Op, second: Op) -> bool:
+    """XLA fuses a product with a sum, and merges constant factors. A cut would change the bits.
+
+    Where the second operation only scales or shifts, as in a random draw, it takes no more room.
+    """
+    if first.name not in _ARITHMETIC or second.name not in _ARITHMETIC:
+        return False
+    others = [value for value in second.inputs if value is not first.outputs[0]]
+    return len(others) == 1 and others[0].type.size == 1 and first.outputs[0].type.size > 1
 
 
 def _steps(graph: Graph, groups: list[list[Op]]) -> list[Graph]:
@@ -71,6 +88,8 @@ def _groups(lifetimes: Lifetimes, size: StepSize, budget: int) -> Iterator[list[
             late = range((start + end) // 2, end - 1)
             full = [at for at in late if fullness[at - start] * 2 >= fullness[-2]] or [end - 2]
             end = 1 + min(reversed(full), key=crossing.__getitem__)
+        while end < len(ops) and _round_together(ops[end - 1], ops[end]):
+            end += 1
         yield ops[start:end]
         start = end
 
