@@ -126,8 +126,12 @@ class TensorType:
         names = () if axes is None else (axes,) if isinstance(axes, str) else axes
         return math.prod(self.sharding.mesh.shape[name] for name in names)  # type: ignore[attr-defined]
 
-    def __repr__(self) -> str:
+    @functools.cached_property
+    def _text(self) -> str:
         return f"{self.element}[{','.join(map(str, self.shape))}]"
+
+    def __repr__(self) -> str:
+        return self._text  # the timeline asks at every transfer
 
 
 def tensor_type(shape: Shape, element: Element, sharding: Sharding) -> TensorType:

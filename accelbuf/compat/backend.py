@@ -1,10 +1,10 @@
 """What devices and their runtimes can do."""
 
-import ctypes
 import errno
 import functools
 import math
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import jax
@@ -81,10 +81,9 @@ def memory_of(shard: jax.Array) -> HostArray:
     """
     if not shard.size:
         return np.empty(shard.shape, shard.dtype)
-    start = ctypes.cast(shard.unsafe_buffer_pointer(), ctypes.POINTER(ctypes.c_uint8))
-    # A one-byte array type stretched by strides: ctypes would keep a type for every length.
-    first = np.frombuffer(start.contents, np.uint8)  # type: ignore[call-overload]
-    data = np.lib.stride_tricks.as_strided(first, (shard.nbytes,), (1,))
+    start = shard.unsafe_buffer_pointer(), False  # not read-only
+    interface = {"data": start, "shape": (shard.nbytes,), "typestr": "|u1", "version": 3}
+    data = np.asarray(SimpleNamespace(__array_interface__=interface))
     return data.view(shard.dtype).reshape(shard.shape)
 
 

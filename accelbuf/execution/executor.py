@@ -108,6 +108,9 @@ class Executor:
         storage.type = type
 
     def _lease(self, storage: Storage, *, leased: bool) -> None:
+        if storage.array is None:
+            storage.leased = leased
+            return
         with self._memory.refiling(storage):
             storage.leased = leased
 

@@ -39,7 +39,7 @@ class Medium(abc.ABC):
         """Copies the elements of `layout` into `out`, which has its shape."""
 
     def read_box(self, whole: Layout, box: Box, out: HostArray) -> None:
-        self.read(whole.indexed(box), out)
+        self.read(whole if out.shape == whole.shape else whole.indexed(box), out)
 
     def page_locked(self, layout: Layout, type: TensorType) -> jax.Array | None:
         """The elements of `layout`, if it holds just those as a page-locked array of `type`."""
@@ -134,6 +134,9 @@ class Sequential(Medium):
 
     def read(self, layout: Layout, out: HostArray) -> None:
         if not layout.size:
+            return
+        if out.flags.c_contiguous and layout == Layout.dense(out.shape, layout.offset):
+            self.read_run(layout.offset, out.reshape(-1))
             return
         needed, view = layout.compacted()
         if needed.size < layout.size:
