@@ -85,6 +85,7 @@ def test_a_model_that_it_would_get_wrong_is_refused(pool, small, change):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.parametrize("kind", ["lora", "full"])
 def test_fine_tuning_follows_jax_and_resumes_exactly(pool, small, tmp_path, kind):
     (tmp_path / "my text.txt").write_text(TEXT[:32] * 9, encoding="utf-8-sig")
@@ -113,6 +114,7 @@ def test_fine_tuning_follows_jax_and_resumes_exactly(pool, small, tmp_path, kind
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.parametrize("kind", [None, "Q8_0"])
 def test_lora_never_writes_the_frozen_weights(make_pool, small, kind):
     pool = make_pool("128KiB")

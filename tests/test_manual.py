@@ -73,6 +73,7 @@ def test_notebooks_run_in_a_real_kernel(path, monkeypatch):
     assert ("Delete what you no longer need" in str(outputs)) == (path.stem == "out_of_memory")
 
 
+@pytest.mark.once
 def test_the_demo_gives_one_text_however_it_is_run(capsys):
     from examples import demo
 
@@ -95,6 +96,7 @@ def test_the_examples_work_with_the_installed_tokenizer():
     assert (model.encode("more memory"), model.decode([1, 0])) == ([0, 1], "memory more")
 
 
+@pytest.mark.once
 def test_the_demo_says_when_there_is_no_network(tmp_path):
     script = """
         from examples import checkpoint, demo, gpt2
@@ -112,6 +114,7 @@ def test_k_means_converges():
     assert errors[2] <= errors[1] < errors[0]
 
 
+@pytest.mark.once
 def test_the_benchmarks_run(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     run_python("from benchmarks.__main__ import main; main()", "--small", "--out", tmp_path)
@@ -119,7 +122,7 @@ def test_the_benchmarks_run(tmp_path, monkeypatch):
     assert (tmp_path / "budget.png").stat().st_size
 
 
-@pytest.mark.growth
+@pytest.mark.once
 def test_the_benchmarks_of_files_and_fine_tuning_run(monkeypatch):
     monkeypatch.chdir(ROOT)
     script = "from benchmarks.{} import main; main()"

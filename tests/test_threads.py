@@ -145,7 +145,7 @@ def test_a_forked_worker_harms_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.growth
+@pytest.mark.once
 def test_nothing_grows_in_100_000_steps():
     script = """
         import gc, resource, jax.numpy as jnp, numpy as np, psutil, accelbuf as ab
@@ -171,6 +171,7 @@ def test_nothing_grows_in_100_000_steps():
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_process_holds_little_more_than_the_budget_while_it_trains():
     script = """
         import threading, jax, jax.numpy as jnp, numpy as np, optax, psutil, accelbuf as ab
