@@ -9,12 +9,12 @@ from jax import lax
 from accelbuf.hardware import CPU, T4
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.cutting import cut
-from accelbuf.planning.estimate import Lifetimes
+from accelbuf.planning.estimate import Lifetimes, estimated_cost
 from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.nodes import LoopNode
 from accelbuf.planning.ordering import ordered
 from accelbuf.planning.planner import Planner, prepared
-from accelbuf.planning.program import Cost
+from accelbuf.planning.program import Cost, Loop
 from accelbuf.planning.recomputing import recomputed
 from accelbuf.planning.simplifying import simplified
 from accelbuf.planning.splitting.rules import ways_of
@@ -90,6 +90,18 @@ def test_planning_asks_again_when_an_estimate_was_low():
         assert count() == 0
     assert max(step.peak_bytes for step in program.computes()) <= 256 * KiB
     assert sum(len(step.graph.ops) for step in program.computes()) == 80
+
+
+def test_a_step_that_must_store_too_large_a_cast_is_never_compiled():
+    def measure(graph, donatable):
+        widest = max(value.nbytes for op in graph.ops for value in op.outputs)
+        assert widest <= MiB
+        return estimated_cost(graph, donatable)
+
+    table = jnp.zeros((5120, 64), jnp.bfloat16)  # 640 KiB, and twice that as float32
+    graph = graph_for(lambda table, x: jnp.tanh(table.astype("f") @ x), table, random(64))
+    program = Planner(Costs(CPU, MiB), measure).program(graph, [])
+    assert any(isinstance(step, Loop) for step in program.work)
 
 
 def test_activations_are_recomputed_where_that_is_quicker_and_effects_never():

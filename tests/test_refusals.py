@@ -1,5 +1,6 @@
 """What cannot be cut, what `ab.jit` says about it, and the settings that it follows."""
 
+import gc
 import re
 
 import jax
@@ -70,6 +71,17 @@ def test_the_least_budget_is_the_least(make_pool):
 def test_a_function_of_jaxs_own_is_blamed_on_its_caller(make_pool):
     with pytest.raises(ab.OutOfBudgetError, match=r"at \S*test_refusals.py:\d+"):
         ab.jit(jnp.linalg.eigh, pool=make_pool("64KiB"))(random(200, 200))
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_planning_leaves_the_garbage_collector_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with pytest.raises(ab.OutOfBudgetError):
+            ab.plan(jnp.linalg.eigvalsh, random(256, 256), budget="64KiB")
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_branch_that_cannot_be_planned_fails_only_if_it_is_taken(make_pool):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 
 from accelbuf.planning.control import graphs_in
-from accelbuf.planning.graph import Graph, Op, Value, sources
+from accelbuf.planning.graph import Graph, Op, Value, sources, with_free
 from accelbuf.planning.opening import without_calls
 from accelbuf.planning.primitives import CONTROL, HASHES, LIGHT, REDUCTIONS
 from accelbuf.planning.program import Cost
@@ -106,6 +106,17 @@ def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
 def footprint(op: Op, producer: Mapping[Value, Op]) -> int:
     """The least that one operation needs: its operands and results, and what its body holds."""
     return sum(value.nbytes for value in (*sources(op, producer), *op.outputs)) + held_inside(op)
+
+
+def with_stored_casts(graph: Graph) -> int:
+    """The most that one of the graph's products needs. XLA stores the casts that those read."""
+    producer, most = graph.producers(), 0
+    for op in graph.ops:
+        if op.name == "dot_general" and _sums(op):
+            casts = [c for c in with_free([op], producer) if c.name == "convert_element_type"]
+            wider = [c.outputs[0].nbytes for c in casts if c.outputs[0].nbytes > c.inputs[0].nbytes]
+            most = max(most, footprint(op, producer) + sum(wider) if wider else 0)
+    return most
 
 
 def held_inside(op: Op) -> int:

@@ -219,16 +219,16 @@ def read(known: Mapping[Value, Any], values: Iterable[Value]) -> list[Any]:
 def with_free(ops: Iterable[Op], producer: Mapping[Value, Op]) -> list[Op]:
     """The operations, each after the free ones that it needs and that are not listed yet."""
     listed: dict[Op, None] = {}
-
-    def add(op: Op) -> None:
-        for value in op.inputs:
-            if (maker := producer.get(value)) is not None and maker.free and maker not in listed:
-                add(maker)
-        listed[op] = None
-
     for op in ops:
-        add(op)
+        _list_after_free(op, producer, listed)
     return list(listed)
+
+
+def _list_after_free(op: Op, producer: Mapping[Value, Op], listed: dict[Op, None]) -> None:
+    for value in op.inputs:
+        if (maker := producer.get(value)) is not None and maker.free and maker not in listed:
+            _list_after_free(maker, producer, listed)
+    listed[op] = None
 
 
 def operands(ops: Sequence[Op]) -> list[Value]:
@@ -239,4 +239,7 @@ def operands(ops: Sequence[Op]) -> list[Value]:
 
 def sources(op: Op, producer: Mapping[Value, Op]) -> list[Value]:
     """The stored values that `op` reads, itself or through free operations."""
-    return operands(with_free([op], producer))
+    for value in op.inputs:
+        if (maker := producer.get(value)) is not None and maker.free:
+            return operands(with_free([op], producer))
+    return [value for value in dict.fromkeys(op.inputs) if value.literal is None]

@@ -12,7 +12,13 @@ from typing import Any, TypeVar
 from accelbuf.planning import nodes
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.cutting import cut, halves
-from accelbuf.planning.estimate import estimated_cost, footprint, peak, whole_peak
+from accelbuf.planning.estimate import (
+    estimated_cost,
+    footprint,
+    peak,
+    whole_peak,
+    with_stored_casts,
+)
 from accelbuf.planning.graph import Graph, Op, Value, identity, operands
 from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.nodes import LoopNode, Node, Unfit
@@ -201,7 +207,10 @@ class _Lowering:
         )
 
     def _compute(self, graph: Graph, later: Collection[Value]) -> Compute:
-        cost = self._planner.measure(graph, self._dying(graph, later))
+        if (need := with_stored_casts(graph)) > self._costs.budget:  # no compiler need say so
+            cost = Cost(max(need - sum(value.nbytes for value in graph.inputs), 0), ())
+        else:
+            cost = self._planner.measure(graph, self._dying(graph, later))
         ops = [op for op in graph.ops if not op.free] or list(graph.ops)
         main = max(ops, key=lambda op: (bool(op.source), footprint(op, {})))
         names = self._name(graph.inputs), self._name(graph.outputs)

@@ -8,6 +8,7 @@ from typing import Any
 from jax.sharding import Sharding
 
 from accelbuf.errors import UsageError
+from accelbuf.run import collector
 from accelbuf.run.arguments import Chosen, describe, with_statics
 from accelbuf.run.compiler import Compiler
 from accelbuf.run.constants import snapshot
@@ -35,6 +36,7 @@ class Binding:
         """The devices of the call, as a replicated sharding."""
         return describe(self.function, tree, default, planning=True)[1]
 
+    @collector.paused()
     def programs(
         self,
         tree: Tree,

@@ -28,6 +28,7 @@ from accelbuf.planning.program import Cost, Program
 from accelbuf.planning.refusals import alone, enough_for
 from accelbuf.planning.splicing import subgraph
 from accelbuf.render.progress import progress
+from accelbuf.run import collector
 from accelbuf.run.arguments import Role
 from accelbuf.run.compiler import Compiler, Request
 from accelbuf.run.tracing import Trace
@@ -115,6 +116,7 @@ class Programs:
     def _key(self) -> Hashable:
         return graph_key(self.trace.graph)
 
+    @collector.paused()
     def cut(self, budget: int) -> Program:
         """Raises, before anything runs, if the function cannot fit."""
         try:
