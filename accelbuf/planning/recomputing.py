@@ -28,9 +28,10 @@ def recomputed(graph: Graph, costs: Costs) -> Graph:
     early, late = lifetimes.ops[:turn], lifetimes.ops[turn:]
     wanted = {value for op in late for value in lifetimes.reads[op]}
     segments = _segments(with_free(early, lifetimes.producer), wanted, costs)
-    replays, overflow = _replays(segments, lifetimes, wanted, outputs, excess, costs)
+    kept = outputs | _kept(segments, late, lifetimes, costs)
+    replays, overflow = _replays(segments, lifetimes, wanted, kept, excess, costs)
     if overflow > costs.host_room:
-        replays, _ = _replays(segments, lifetimes, wanted, outputs, excess, costs.by_disk())
+        replays, _ = _replays(segments, lifetimes, wanted, kept, excess, costs.by_disk())
     if not replays:
         return graph
     producer = dict(lifetimes.producer)
@@ -38,21 +39,39 @@ def recomputed(graph: Graph, costs: Costs) -> Graph:
     return Graph(graph.inputs, with_free(ops, producer), graph.outputs).pruned()
 
 
+def _kept(
+    segments: Sequence[list[Op]], late: Sequence[Op], lifetimes: Lifetimes, costs: Costs
+) -> set[Value]:
+    """What a later segment reads, so that no segment needs an earlier one run again.
+
+    The turn can fall inside the last layer, whose rest then reads a few values from the layer
+    before. Those are kept too, or that whole layer would be run again while the last is alive.
+    """
+    kept: set[Value] = set()
+    for segment in segments:
+        made = {value for op in segment for value in op.outputs}
+        kept.update(v for op in segment for v in lifetimes.reads[op] if v not in made)
+    earlier = {value for segment in segments[:-1] for op in segment for value in op.outputs}
+    room = costs.negligible
+    for value in (value for op in late for value in lifetimes.reads[op]):
+        if value in earlier and value not in kept:
+            if (room := room - value.nbytes) < 0:
+                break
+            kept.add(value)
+    return kept
+
+
 def _replays(
     segments: Sequence[list[Op]],
     lifetimes: Lifetimes,
     wanted: set[Value],
-    outputs: set[Value],
+    kept: set[Value],
     excess: int,
     costs: Costs,
 ) -> tuple[dict[Value, Sequence[Op]], int]:
     """What to run again for each value that is dropped, and the bytes that still have to leave."""
-    # A value that a later segment reads is kept, so that no segment needs an earlier one run again.
-    kept, waiting = set(outputs), 0
-    for segment in segments:
-        made = {value for op in segment for value in op.outputs}
-        kept.update(v for op in segment for v in lifetimes.reads[op] if v not in made)
     replays: dict[Value, Sequence[Op]] = {}
+    waiting = 0
     for segment in segments[:-1]:
         if excess > 0:
             ops, dropped = _replayed(segment, lifetimes, wanted, kept, costs)
