@@ -96,16 +96,11 @@ def rewrites(report, small):
     """What each call moves from cold on a T4, without the planner's rewrites and with them."""
     n = 2**15
     step, *args = adamw(1 if small else 48, 1600, 4, 1024)
-    labels = jax.ShapeDtypeStruct((n,), np.int32)
     cases = {
         "Ten Sinkhorn turns, 65,536 points": (_sinkhorn, *[_floats(2 * n, 3)] * 2),
         "Attention's gradient, 4 heads over 32,768 tokens": (
             jax.grad(programs.attention, (0, 1, 2)),
             *[_floats(4, n, 64)] * 3,
-        ),
-        "Cross entropy's gradient, 32,768 tokens by 131,072 words": (
-            jax.grad(programs.cross_entropy, (0, 1)),
-            *(_floats(n, 1024), _floats(4 * n, 1024), labels),
         ),
         "AdamW on GPT-2 XL, 4×1,024 tokens": (ab.inplace(step), *args),
     }

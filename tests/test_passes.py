@@ -104,6 +104,21 @@ def test_a_step_that_must_store_too_large_a_cast_is_never_compiled():
     assert any(isinstance(step, Loop) for step in program.work)
 
 
+def test_no_layer_is_run_again_before_the_forward_pass_has_ended():
+    def loss(weights, x):
+        for w in weights:
+            h = jnp.sin(x @ w)
+            x = x + jnp.tanh(jnp.exp(h @ h.T / 16) / 256) @ h / 256
+        return jnp.cumsum(x, 1).sum()
+
+    args, costs = (layers(12, 4), random(256, 4)), Costs(T4, MiB)
+    function = jax.value_and_grad(loss)
+    graph = recomputed(prepared(graph_for(function, *args), costs), costs)
+    first_again = next(at for at, op in enumerate(graph.ops) if op.recomputed and not op.free)
+    assert [op.name for op in graph.ops].index("cumsum") < first_again
+    agrees(graph, function, *args)
+
+
 def test_activations_are_recomputed_where_that_is_quicker_and_effects_never():
     def loss(weights, x, key):
         for at, w in enumerate(weights):
