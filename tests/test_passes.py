@@ -106,10 +106,13 @@ def test_a_step_that_must_store_too_large_a_cast_is_never_compiled():
 
 def test_no_layer_is_run_again_before_the_forward_pass_has_ended():
     def loss(weights, x):
+        skips = []
         for w in weights:
-            h = jnp.sin(x @ w)
-            x = x + jnp.tanh(jnp.exp(h @ h.T / 16) / 256) @ h / 256
-        return jnp.cumsum(x, 1).sum()
+            skips.append(h := jnp.sin(x @ w))
+            x = x + jnp.tanh(h @ h.T / 16).mean(1, keepdims=True)
+        wide = lax.stop_gradient(jnp.tile(x, (2, 1)))
+        scale = (wide @ wide.T).max()  # most is alive here, and the forward pass is not over
+        return jnp.cumsum(x / scale + skips[0], 1).sum()
 
     args, costs = (layers(12, 4), random(256, 4)), Costs(T4, MiB)
     function = jax.value_and_grad(loss)
