@@ -41,7 +41,7 @@ def pool_table(
     """`held` has each buffer's name, type, size and residency. A closed pool has no `stats`."""
     if stats is None:
         return Table("MemoryPool (closed)")
-    largest = heapq.nlargest(_LARGEST, held, key=lambda row: (row[2], row))
+    largest = heapq.nsmallest(_LARGEST, held, key=lambda row: (-row[2], len(row[0]), row))
     return Table(
         f"MemoryPool: device {format_size(stats.device_bytes)} of {format_size(budget)}, host "
         f"{format_size(stats.host_bytes)} of {format_size(host_budget)}, disk "
