@@ -289,6 +289,7 @@ def product(name, d):
         ["ab,bc->ac", "a,a->", "abc,adc->abd", "abc,cbd->ad", "ab,c->abc", "cab,bda->acd"]
     )
     wanted = d.pick([None, None, np.float32, np.int32])
+    wanted = None if np.dtype(dtype).kind == "c" else wanted  # older XLA has no such product
     operands = [
         d.array([sizes[c] for c in each], dtype) for each in formula.split("->")[0].split(",")
     ]

@@ -83,15 +83,24 @@ def test_temporaries_are_reserved(pool):
     assert pool.stats().peak_device_bytes >= values.nbytes + temporaries > MiB
 
 
+def test_a_product_sees_new_values_at_an_old_address(pool):
+    x, w = random(128, 256), random(256, 256)
+    product, halve = ab.jit(jnp.matmul), ab.inplace(lambda w: (w / 2, None))
+    buffer = pool.put(w)
+    for turn in range(4):
+        np.testing.assert_allclose(product(x, buffer).to_host(), x @ w / 2**turn, atol=1e-3)
+        halve(buffer)
+
+
 @pytest.mark.residency
 def test_calls_return_before_the_device_has_finished(pool):
-    slow = ab.jit(lambda a: jax.lax.fori_loop(0, 40, lambda _, b: jnp.tanh(b @ b), a))
-    step = ab.inplace(lambda a: (slow(a), None))
+    slow = ab.jit(lambda a, turns: jax.lax.fori_loop(0, turns, lambda _, b: jnp.tanh(b @ b), a))
+    step = ab.inplace(lambda a, turns: (slow(a, turns), None))
     x = pool.put(random(384, 384))
-    slow(x), step(x)
-    for _ in range(20):  # a busy machine may stop this thread for as long as the calls take
-        y = slow(x)
-        step(y), step(y)
+    slow(x, 1), step(x, 1)
+    for turns in (40, 160, 640, 2560):  # a busy machine may stop this thread for a long time
+        y = slow(x, turns)
+        step(y, turns), step(y, turns)
         if is_running := not y._storage.array.is_ready():
             break
     assert is_running

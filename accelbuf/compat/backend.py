@@ -146,9 +146,19 @@ def can_rearrange(device: Device, dtype: np.dtype[Any]) -> bool:
     """Whether compiled code may slice, broadcast and update arrays of `dtype`.
 
     On CPU, JAX 0.7 writes past the end of a 2-bit result. Probing for that would corrupt the heap,
-    so this alone goes by version.
+    so this goes by version.
     """
     return jax.__version_info__ >= (0, 8) or bit_width(dtype) != 2 or not is_host_memory(device)
+
+
+def compiler_options(device: Device) -> dict[str, Any] | None:
+    """On CPU, JAX 0.7 has XNNPACK keep a product's operand by its address, and misses new values.
+
+    A pool reuses addresses all the time. Only some shapes and processors show the fault, so this
+    goes by version. JAX 0.10 is known to be free of it.
+    """
+    is_faulty = jax.__version_info__ < (0, 10) and device.platform == "cpu"
+    return {"xla_cpu_use_xnnpack": False} if is_faulty else None
 
 
 def no_ambient_mesh(sharding: Sharding) -> AbstractContextManager[Any]:

@@ -77,6 +77,7 @@ def lower_function(
         keep_unused=True,  # or a spare is dropped, with no warning
         in_shardings=tuple(type.sharding for type in arguments),
         out_shardings=tuple(type.sharding for type in outputs),
+        compiler_options=backend.compiler_options(outputs[0].devices[0]),
     )
     with backend.no_ambient_mesh(outputs[0].sharding):
         lowered = jitted.lower(*(type.raw_struct() for type in arguments))
