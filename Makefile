@@ -5,7 +5,7 @@ NEWER_PYTHON = $(shell .venv-uv/bin/uv python find --system '>=3.12' 2>/dev/null
 	ls -d $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python 2>/dev/null | tail -n 1)
 PYTEST := -m pytest -n 2 --dist worksteal
 QUICK := -m 'not slow'
-WITH_POOLS := $(patsubst %,--ignore=tests/test_%.py,passes rules tpu_lowering)
+WITH_POOLS := $(patsubst %,--ignore=tests/test_%.py,decompositions passes rules tpu_lowering)
 GPU_COMPILER_JAX := 0.10.2
 
 .PHONY: demo finetune test test-long lint test-modes test-oldest test-newest test-gpu-compiler test-tpu
