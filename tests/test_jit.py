@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import accelbuf as ab
-from support import MiB, address, assert_close, assert_same_bits, compilations, random
+from support import MiB, address, assert_close, assert_same_bits, compilations, in_threads, random
 
 
 def test_trees_of_buffers_arrays_numbers_and_statics(pool):
@@ -98,13 +98,18 @@ def test_calls_return_before_the_device_has_finished(pool):
     step = ab.inplace(lambda a, turns: (slow(a, turns), None))
     x = pool.put(random(384, 384))
     slow(x, 1), step(x, 1)
-    for turns in (40, 160, 640, 2560):  # a busy machine may stop this thread for a long time
-        y = slow(x, turns)
-        step(y, turns), step(y, turns)
-        if is_running := not y._storage.array.is_ready():
-            break
-    assert is_running
-    assert np.isfinite(y.block_until_ready().to_host()).all()
+
+    def calls(_):
+        for turns in (40, 160, 640, 2560):  # a busy machine may stop this thread for a long time
+            y = slow(x, turns)
+            step(y, turns), step(y, turns)
+            if is_running := not y._storage.array.is_ready():
+                break
+        assert is_running
+        assert np.isfinite(y.block_until_ready().to_host()).all()
+
+    # JAX 0.7 makes every call wait, on a thread where another test's callback has raised.
+    in_threads(1, calls)
 
 
 @pytest.mark.residency
