@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import threading
 
 import dask.array
 import h5py
@@ -115,6 +116,27 @@ def test_each_stored_chunk_is_decoded_once_a_pass_and_written_once(make_pool):
     ab.jit(jnp.negative, pool=pool)(source).to_host(out=target)
     assert set(source.touched.values()) == set(target.touched.values()) == {1}
     assert_same_bits(target._values, -values)
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "T4"])
+def test_pieces_are_read_ahead_and_a_failed_read_ends_the_call(make_pool, hardware):
+    class Fragile(Minimal):
+        def __getitem__(self, index):
+            threads.append(threading.current_thread())
+            if index[0].stop > readable:
+                raise OSError("The share was unmounted.")
+            return super().__getitem__(index)
+
+    values, threads, readable = random(2**14, 32), [], 2**14
+    negate = ab.jit(jnp.negative, pool=make_pool("256KiB", hardware=hardware))
+    assert_same_bits(negate(Fragile(values)), -values)
+    assert len(threads) > 8
+    assert threading.current_thread() not in threads
+    readable //= 2
+    with pytest.raises(OSError, match="unmounted"):
+        negate(Fragile(values))
+    assert not any(thread.is_alive() for thread in threads)
+    assert_same_bits(negate(Minimal(values)), -values)
 
 
 def test_sharded_in_and_out(make_pool, on_disk, devices, tier):

@@ -60,7 +60,7 @@ class DryRun:
     """Takes the longest branch of a `cond`, and one turn of a `while_loop`."""
 
     def __init__(self, hardware: Hardware, *, pipelined: bool) -> None:
-        self.is_pipelined, self._hardware = pipelined, hardware
+        self.is_pipelined, self._hardware, self.reads_ahead = pipelined, hardware, False
         self.streams = Streams(hardware, pipelined=pipelined)
         self._current = Figures()
         self.steps: dict[Step | None, Figures] = {None: self._current}

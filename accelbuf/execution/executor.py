@@ -38,7 +38,7 @@ class Executor:
         self, memory: Memory, account: Account, on_step: Callable[[], object], *, pipelined: bool
     ) -> None:
         self._memory, self._account, self._on_step = memory, account, on_step
-        self.is_pipelined = pipelined
+        self.is_pipelined = self.reads_ahead = pipelined
         self._inputs: set[Storage] = set()
         self._made: set[Storage] = set()
         self._calls: deque[Call] = deque()
@@ -62,6 +62,7 @@ class Executor:
                     check_usable(memory, storage)
                 memory.program_thread = threading.get_ident()
                 self._inputs = set(inputs)
+                self.reads_ahead = self.is_pipelined or any(map(_is_foreign, inputs))
                 for storage in self._inputs:
                     self._lease(storage, leased=True)
                 self._others = sum(s.type.device_bytes for s in self._account.policy)
@@ -139,8 +140,14 @@ class Executor:
         lower = data.lower
         if data.array is not None or lower is None or not lower.on_disk:
             return
-        # For a part, a file that the host tier has room for is read whole instead.
-        if layout == data.type.raw_layout or not staging.is_worth_keeping(data):
+        is_whole = layout == data.type.raw_layout
+        if self.is_pipelined:
+            # For a part, a file that the host tier has room for is read whole instead.
+            is_wanted = is_whole or not staging.is_worth_keeping(data)
+        else:
+            # A CPU reads straight into a block. Only a slow source repays one more copy.
+            is_wanted = _is_foreign(data) and not is_whole
+        if is_wanted:
             self._ahead.start(lower, layout, type)
 
     def upload(self, items: list[Storage]) -> None:
@@ -168,8 +175,9 @@ class Executor:
             self._memory.end(data, DROPPED)
 
     def copy(self, data: Storage, layout: Layout, type: TensorType, *, resident: bool) -> Storage:
-        if resident and self.is_pipelined and data.array is None:
-            return self._own(reading.upload_part(data, layout, type, self._ceiling, self._ahead))
+        if resident and data.array is None and (self.is_pipelined or _is_foreign(data)):
+            upload = reading.upload_part if self.is_pipelined else reading.copy_part
+            return self._own(upload(data, layout, type, self._ceiling, self._ahead))
         if not resident:
             self._downloads.save(data)
         tier = Residency.DEVICE if resident else None
@@ -227,6 +235,10 @@ class Executor:
                     f"Its arguments are as they were. JAX said: {call.error}"
                 ) from call.error
             self._calls.popleft()
+
+
+def _is_foreign(storage: Storage) -> bool:
+    return storage.lower is not None and storage.lower.is_foreign
 
 
 def standing(storage: Storage) -> Standing:

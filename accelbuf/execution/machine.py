@@ -29,6 +29,10 @@ class Machine(Protocol):
     def is_pipelined(self) -> bool:
         """Whether an upload overlaps a step only if it is issued before that step is dispatched."""
 
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether it has any use for `foresee`."""
+
     def standing(self, data: Any) -> Standing: ...
     def is_pinned(self, data: Any) -> bool: ...
     def expect(self, nbytes: int) -> None:

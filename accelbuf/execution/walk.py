@@ -45,7 +45,6 @@ class Walk:
         """`priorities` are those of the outermost program's outputs. See `Cell.priority`."""
         self._machine, self._device = machine, Residence(machine, room, arrays)
         self._priorities = priorities
-        self._foresees = machine.is_pipelined and not isinstance(machine, DryRun)
 
     def run(self, program: Program, inputs: Sequence[Cell]) -> list[Any]:
         """The outputs, each an array of its own. Takes one reference to each input."""
@@ -66,7 +65,7 @@ class Walk:
             # What an outer frame holds is needed later than any of ours.
             cell.next_needed((-depth, use))
         self._device.release(cells.pop(id) for id in program.unused)
-        position, work = 0, program.work if self._foresees else []
+        position, work = 0, program.work if self._machine.reads_ahead else []
         for step in program.steps:
             if isinstance(step, FreeOp):
                 self._device.release(cells.pop(id) for id in step.targets if id in cells)
@@ -155,7 +154,7 @@ class Walk:
         direction = -1 if step.reverse else 1
         for at in self._turns(step):
             program = _body(step, at)
-            if self._foresees:
+            if self._machine.reads_ahead:
                 self._foresee_pieces(step, others, at, direction)
             operands = []
             for position, (cell, pieces) in enumerate(zip(others, step.reads, strict=True)):

@@ -143,6 +143,19 @@ def upload_part(
     return part
 
 
+def copy_part(
+    storage: Storage, layout: Layout, type: TensorType, ceiling: int, ahead: ReadAhead
+) -> Storage:
+    """`copy_view` to a CPU's device memory, of what may have been read ahead."""
+    with lower_copy(storage, evict=True) as medium:
+        shards = dict(
+            zip(map(str, type.boxes.values()), ahead.take(medium, layout, type), strict=True)
+        )
+    storage.excerpted += type.nbytes
+    source = Source(lambda box, out: np.copyto(out, shards[str(box)]))
+    return placing.create(storage.memory, type, source, Residency.DEVICE, ceiling=ceiling)
+
+
 def copy_rows(
     storage: Storage, layout: Layout, rows: HostArray, type: TensorType, tier: Residency | None
 ) -> Storage:

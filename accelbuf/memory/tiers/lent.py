@@ -24,7 +24,7 @@ class _LentMedium(Medium):
     """Reads another medium, but neither writes nor releases it."""
 
     def __init__(self, medium: Medium) -> None:
-        self._medium, self.on_disk = medium, medium.on_disk
+        self._medium, self.on_disk, self.is_foreign = medium, medium.on_disk, medium.is_foreign
 
     def read(self, layout: Layout, out: HostArray) -> None:
         self._medium.read(layout, out)

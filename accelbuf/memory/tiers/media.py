@@ -28,6 +28,7 @@ class Medium(abc.ABC):
     writable = False  # true of the pool's own copies; never of a caller's file or array
     fleeting = False  # valid only until the storage has another copy
     on_disk = False
+    is_foreign = False  # another library reads it, and may decompress or fetch it
     array: jax.Array | None = None  # the whole copy, if JAX can upload it directly
 
     @property
