@@ -65,7 +65,7 @@ def cases(name):
 def in_pieces(op, draw):
     """For each way, a graph that runs only `op` as a loop, with pieces of any size."""
     alone = Graph(operands([op]), [op], op.outputs)
-    agenda = Agenda(alone)
+    agenda = Agenda(alone, set())
     for choice in choices(op, agenda, AMPLE):
         uneven = replace(
             choice,

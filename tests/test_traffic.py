@@ -118,3 +118,50 @@ def test_a_cross_entropy_by_log_softmax_stores_neither_scores_nor_their_gradient
     found, moved = repeated(pool, function, *pool.put(args))
     assert moved < 512 * 2048 * 4 / 8
     assert_close(found, function(*args), 1e-3)
+
+
+def attention_loss(x, weights):
+    """Of 4 heads, whose scores take 4 MiB for 512 tokens."""
+    for w, up, down in weights:
+        q, k, v = (x @ w / 8).reshape(len(x), 3, 4, -1).transpose(1, 2, 0, 3)
+        scores = (q @ k.mT / 4).astype(jnp.float32)
+        shares = jax.nn.softmax(jnp.where(jnp.tri(len(x), dtype=bool), scores, -jnp.inf))
+        x = x + (shares.astype(x.dtype) @ v).transpose(1, 0, 2).reshape(x.shape)
+        x = x + jnp.tanh(x @ up / 8) @ down / 8
+    return (x.astype(jnp.float32) ** 2).mean()
+
+
+def attention_weights(count):
+    shapes = (32, 96), (32, 32), (32, 32)
+    return [[random(*shape, seed=seed) for shape in shapes] for seed in range(count)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", ["7MiB", "11MiB"])
+def test_scores_that_just_fit_are_not_stored_either(make_pool, budget):
+    args, function = (random(512, 32), attention_weights(2)), jax.grad(attention_loss)
+    pool = make_pool(budget, hardware=dataclasses.replace(T4, call_seconds=1e-6))
+    found, moved = repeated(pool, function, *pool.put(args))
+    assert moved < 4 * MiB
+    assert_close(found, jax.jit(function)(*args), 1e-3)
+
+
+def test_steps_shrink_to_keep_weights_that_the_host_has_no_room_for(make_pool):
+    def function(weights, x):
+        row = weights[0][0]
+        for _ in range(3):
+            for w in weights:
+                row = jnp.tanh(row @ w / 16)
+            x = x + jnp.tanh(x * row[:16] @ x.T) @ x / len(x)  # this takes most of the budget
+            row = row + x.mean()
+        return row
+
+    args = [random(256, 256, seed=seed) for seed in range(16)], random(640, 16) / 4
+    slow = dataclasses.replace(T4, flops={"float32": 1e10}, call_seconds=1e-6)  # uploads hide
+    traffic = []
+    for memory_bytes in (T4.memory_bytes, 4 * MiB):
+        pool = make_pool("4MiB", hardware=dataclasses.replace(slow, memory_bytes=memory_bytes))
+        found, moved = repeated(pool, function, *pool.put(args, residency="host"))
+        assert_close(found, jax.jit(function)(*args), 1e-3)
+        traffic.append(moved)
+    assert traffic[1] < 0.85 * traffic[0]

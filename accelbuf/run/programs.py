@@ -38,6 +38,7 @@ from accelbuf.trees import call_site
 
 _ENDLESS = 2**60
 _SLACK = 1.05  # for what the estimate cannot see
+_AS_QUICK = 1.05  # modelled times within this ratio count as equal
 
 
 class Form(NamedTuple):
@@ -124,8 +125,12 @@ class Programs:
                 refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
                 if room := self._beside_packed_weights(budget):
                     with contextlib.suppress(Unfit):
-                        return self._compiled(room, bar)
-                return self._compiled(budget, bar, refusal)
+                        return self._compiled(self._planner(room, bar), bar)
+                usual = self._planner(budget, bar, refusal)
+                with contextlib.suppress(Unfit):
+                    if frugal := self._beside_large_weights(usual, bar):
+                        return self._compiled(frugal, bar)
+                return self._compiled(usual, bar)
         except Unfit as unfit:
             raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
 
@@ -140,6 +145,30 @@ class Programs:
         is_packed = any(op.name == "decode_blocks" for op in graph.ops)
         return (budget - nbytes) // 3 if is_packed and nbytes <= costs.usable else 0
 
+    def _beside_large_weights(self, usual: Planner, bar: Any) -> Planner | None:
+        """A planner of smaller steps, if the weights that then stay resident cost no time.
+
+        Planning twice pays only for weights that are read more than once in a call, and that the
+        host has no room for. Their uploads then wait for a disk, however well the link hides them.
+        """
+        costs, given = usual.costs, set(self._donatable)
+        nbytes = sum(type.device_bytes for at, type in enumerate(self.inputs) if at not in given)
+        if nbytes <= max(costs.usable, costs.host_room):
+            return None
+        seconds, moved = self._repeated(self._cut(usual), costs.budget)
+        if moved <= nbytes:
+            return None
+        frugal = self._planner(costs.segment, bar)
+        new_seconds, new_moved = self._repeated(self._cut(frugal), costs.budget)
+        return frugal if new_seconds <= seconds * _AS_QUICK and new_moved < moved else None
+
+    def _repeated(self, program: Program, budget: int) -> tuple[float, int]:
+        """The modelled seconds of a repeated call, and the bytes that it moves."""
+        schedule, places = self.schedule(program), [Place(Imagined(t)) for t in self.inputs]
+        schedule.rehearse(budget, places)  # which leaves resident what a repeated call finds
+        run = schedule.rehearse(budget, places)
+        return run.streams.seconds, sum(f.to_device + f.from_device for f in run.steps.values())
+
     def schedule(self, program: Program) -> Schedule:
         trace, hardware = self.trace, self._compiler.hardware
         positions = {at: position for position, at in enumerate(trace.stored)}
@@ -153,16 +182,25 @@ class Programs:
             budget = self._climb(1)
             while (whole := self.whole(forms, budget)) is None:
                 try:
-                    self._compiled(budget, bar)
+                    self._compiled(self._planner(budget, bar), bar)
                 except Unfit as unfit:
                     budget = _after(unfit, budget)
                 else:
                     return budget
         return whole.peak_bytes
 
-    def _compiled(
+    def _planner(
         self, budget: int, bar: Any, refusal: Callable[[Unfit], str] | None = None
-    ) -> Program:
+    ) -> Planner:
+        """One that goes by the estimates."""
+
+        def judge(program: Program) -> float:
+            bar.update(0)
+            return self._repeated(program, budget)[0]
+
+        return Planner(Costs(self._compiler.hardware, budget), estimated_cost, refusal, judge)
+
+    def _compiled(self, planner: Planner, bar: Any) -> Program:
         """Plans by the estimates, to set every step compiling, and then by what they take."""
         request = functools.cache(_request)
 
@@ -176,16 +214,9 @@ class Programs:
             bar.update()
             return _cost(executable)
 
-        def judge(program: Program) -> float:
-            bar.update(0)
-            schedule, places = self.schedule(program), [Place(Imagined(t)) for t in self.inputs]
-            schedule.rehearse(budget, places)  # which leaves resident what a repeated call finds
-            return schedule.rehearse(budget, places).streams.seconds
-
-        planner = Planner(Costs(self._compiler.hardware, budget), guess, refusal, judge)
         with self._compiler.side_by_side() as (start, finish):
             with contextlib.suppress(Unfit):  # the compiler may find that it fits after all
-                self._cut(planner)
+                self._cut(replace(planner, measure=guess))
             return self._cut(replace(planner, measure=measure))
 
     def _cut(self, planner: Planner) -> Program:

@@ -16,8 +16,9 @@ class Agenda:
     If something turns out to need that result stored, the operation is *forced* back.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.keep = set(graph.outputs)
+    def __init__(self, graph: Graph, crowded: set[Value]) -> None:
+        """The `crowded` values wait while more is alive than fits."""
+        self.keep, self.crowded = set(graph.outputs), crowded
         self.producer: dict[Value, Op] = {}
         self.pending: dict[Op, tuple[int, int]] = {}  # each one's place in the order
         self.deferred: set[Op] = set()

@@ -170,7 +170,8 @@ def _deferred(
             outside = (r for v in results for r in agenda.readers(v) if r not in chain.owned)
             readers = list(itertools.islice(outside, _MOST_REREADS))
             nbytes = sum(value.nbytes for value in results)
-            can_defer = nbytes > costs.segment and agenda.keep.isdisjoint(results)
+            least = costs.segment if agenda.crowded.isdisjoint(results) else costs.assembly(0)
+            can_defer = nbytes > least and agenda.keep.isdisjoint(results)
             can_defer = can_defer and all(_can_remake(reader, agenda) for reader in readers)
             found = _remaking(op, chain, needed, stored, agenda, costs) if can_defer else None
             if found and found[1] * len(readers) < costs.moving(nbytes) * (1 + len(readers)):

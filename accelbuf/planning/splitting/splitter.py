@@ -21,6 +21,7 @@ from accelbuf.planning.splitting.loops import loop_of
 
 _MOST_PARTS = 16  # of a concatenation in a loop, where each piece looks at them all
 _PATIENCE = 16
+_NEAR = 16  # operations
 
 
 def split(
@@ -44,8 +45,8 @@ class _Splitter:
         self, graph: Graph, costs: Costs, in_piece: bool, measured: Mapping[Op, int], eager: bool
     ) -> None:
         self._graph, self._costs, self._in_piece, self._measured = graph, costs, in_piece, measured
-        self._agenda, self._eager = Agenda(graph), eager
-        self._excess, self._crowded = crowding(graph, costs)
+        self._excess, crowded = crowding(graph, costs)
+        self._agenda, self._eager = Agenda(graph, crowded), eager
         self._tried: set[Op] = set()  # for a loop that only relieves crowding
         self._fruitless = 0
 
@@ -83,7 +84,10 @@ class _Splitter:
         if (lookup := self._plain_lookup(op, need)) is not None:
             return lookup
         if need <= costs.budget:
-            return self._by_choice(op) if agenda.makers(op) else self._for_crowding(op)
+            if agenda.makers(op):
+                return self._by_choice(op)
+            early = self._for_readers(op)
+            return self._for_crowding(op) if early is None else early
         least = costs.least_to_split(estimate)
         if costs.budget < least and op.name not in primitives.CONTROL and not self._in_piece:
             raise Unfit(op, least, "it would take too many pieces")
@@ -154,9 +158,38 @@ class _Splitter:
         best = min(choices(op, self._agenda, self._costs), key=_rate, default=None)
         return None if best is None or best.is_coarse else self._loop(best)
 
+    def _for_readers(self, op: Op) -> list[Op] | None:
+        """A loop that starts at an operation that fits, since one that does not reads its result.
+
+        Made whole, a large result would have to leave the device to make room for those pieces.
+        """
+        costs = self._costs
+        found = choices(op, self._agenda, costs) if self._leads_to_pieces(op) else []
+
+        def pays(choice: Choice) -> bool:
+            if choice.is_coarse or any(value.nbytes > costs.segment for value, _ in choice.stored):
+                return False
+            spared = {value for member in (op, *choice.deferred) for value in member.outputs}
+            return choice.seconds < costs.spilling(sum(value.nbytes for value in spared))
+
+        best = min(filter(pays, found), key=_rate, default=None)
+        return None if best is None else self._loop(best)
+
+    def _leads_to_pieces(self, op: Op) -> bool:
+        """Whether large values lead from it, in a few steps, to an operation that does not fit."""
+        agenda, costs = self._agenda, self._costs
+        near = [op]
+        for each in itertools.islice(near, _NEAR):  # which grows meanwhile
+            large = (value for value in each.outputs if value.nbytes > costs.segment)
+            for reader in (r for value in large for r in agenda.readers(value) if r not in near):
+                if footprint(reader, agenda.producer) > costs.budget:
+                    return True
+                near.append(reader)
+        return False
+
     def _for_crowding(self, op: Op) -> list[Op] | None:
         """A loop around operations that each fit, if it keeps their results from piling up."""
-        if op in self._tried or self._crowded.isdisjoint(op.outputs):
+        if op in self._tried or self._agenda.crowded.isdisjoint(op.outputs):
             return None
         self._fruitless += 1
         if self._fruitless > _PATIENCE and self._fruitless % _PATIENCE:
@@ -167,7 +200,7 @@ class _Splitter:
             if chain is None:
                 continue
             self._tried.update(chain.owned)
-            made = (v for member in chain.owned for v in member.outputs if v in self._crowded)
+            made = (v for member in chain.owned for v in member.outputs if v in agenda.crowded)
             spared = sum(value.nbytes for value in made if not leaves(value, chain, agenda))
             if spared <= costs.negligible:
                 continue
