@@ -225,6 +225,7 @@ def test_a_short_read_of_the_spill_file_raises(pool):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_really_full_disk(tmp_path):
     script = """
         import resource, sys, numpy as np, pytest, accelbuf as ab

@@ -87,13 +87,14 @@ def plain(optimiser):
     return (params, optimiser.init(params)), step
 
 
-FRAMEWORKS = {"linen": linen, "nnx": nnx, "equinox": equinox}
-OPTIMISERS = {
+MODELS = {
+    "linen": linen,
+    "nnx": nnx,
+    "equinox": equinox,
     "multisteps": lambda: plain(optax.MultiSteps(OPTIMISER, 2)),
     "if_finite": lambda: plain(optax.apply_if_finite(OPTIMISER, 3)),
     "lamb": lambda: plain(optax.lamb(1e-3)),
 }
-MODELS = FRAMEWORKS | OPTIMISERS
 
 
 def nbytes(tree):
@@ -106,7 +107,8 @@ def nbytes(tree):
 
 @pytest.mark.parametrize("share", [8, 1 / 4], ids=["fits", "cut"])
 @pytest.mark.parametrize(
-    "model", [*FRAMEWORKS, *(pytest.param(name, marks=pytest.mark.slow) for name in OPTIMISERS)]
+    "model",
+    [pytest.param(name, marks=() if name == "linen" else pytest.mark.slow) for name in MODELS],
 )
 def test_training_follows_jax_jit(make_pool, monkeypatch, model, share):
     state, step = MODELS[model]()

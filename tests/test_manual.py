@@ -85,6 +85,7 @@ def test_the_demo_gives_one_text_however_it_is_run(capsys):
     assert re.search(r"Q8_0 changes the logits by at most 0\.0", capsys.readouterr().out)
 
 
+@pytest.mark.once
 def test_the_examples_work_with_the_installed_tokenizer():
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -107,6 +108,7 @@ def test_the_demo_says_when_there_is_no_network(tmp_path):
     assert "no network" in printed and "tokens per second" in printed
 
 
+@pytest.mark.once
 def test_k_means_converges():
     from examples import kmeans
 
@@ -131,6 +133,7 @@ def test_the_benchmarks_of_files_and_fine_tuning_run(monkeypatch):
     assert "resumed losses differ by | 0 |" in run_python(script.format("finetune"), "--small")
 
 
+@pytest.mark.once
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     script = """
         import subprocess, sys, zipfile, os, glob
