@@ -29,9 +29,8 @@ lint: .venv/lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# Most tests of pieces make one call on data that is off the device, so spilling adds little.
 test-modes: .venv/test
-	.venv/bin/python $(PYTEST) $(WITH_POOLS) --ignore=tests/test_pieces.py --always-spill
+	.venv/bin/python $(PYTEST) $(WITH_POOLS) --always-spill
 	.venv/bin/python $(PYTEST) $(WITH_POOLS) --staged
 
 test-oldest test-newest: test-%: .venv-%/ready
