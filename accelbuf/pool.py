@@ -288,7 +288,7 @@ class MemoryPool(Tabular):
         'upload'
         """
         with self._memory:
-            return Timeline(self.budget, tuple(map(Event._make, self._memory.events)))
+            return Timeline(self.budget, tuple(map(Event._make, self._memory.history.events)))
 
     def trim(self) -> None:
         """Waits for running calls, then gives idle blocks back."""

@@ -23,7 +23,7 @@ def advise(memory: Memory, hardware: Hardware, growth: int) -> None:
     `growth` is what that call takes beside its arguments.
     """
     with memory:
-        period, cut = memory.traffic.take(), _last_cut.pop(memory, None)
+        period, cut = memory.history.traffic.take(), _last_cut.pop(memory, None)
         data = sum(storage.type.device_bytes for storage in memory.live)
     if period is None or data > period.nbytes // _LAPS:
         return
@@ -35,7 +35,7 @@ def advise(memory: Memory, hardware: Hardware, growth: int) -> None:
         return
     size = format_size(enough, round_up=True).replace(" ", "")
     fits = f"the pool's {format_size(data)}" if cut is None else f"all of {cut.trace.name}"
-    memory.traffic.stop()
+    memory.history.traffic.stop()
     warnings.warn(
         f"This loop spends {share:.0%} of its time moving data to and from the device, in a budget "
         f"of {format_size(memory.budget)}. With budget='{size}', {fits} would fit. If the device "

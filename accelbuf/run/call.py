@@ -53,7 +53,7 @@ class Specialised:
 
     def __call__(self, pool: MemoryPool, leaves: list[Any]) -> Any:
         trace, executable, memory = self._trace, self._whole, pool._memory
-        if memory.traffic.period:
+        if memory.history.traffic.period:
             advise(memory, pool.hardware, executable.growth if executable else 0)
         is_checked = backend.checks_values()
         if self._is_simple and executable is not None and not is_checked:

@@ -19,10 +19,10 @@ from accelbuf.compat import backend
 from accelbuf.errors import BufferFreedError, StateError
 from accelbuf.memory.books import ledger
 from accelbuf.memory.books.calls import Call, Upload
+from accelbuf.memory.books.history import History
 from accelbuf.memory.books.idle import Block, IdleBlocks
 from accelbuf.memory.books.ledger import Ledger, is_reusable
 from accelbuf.memory.books.storage import Storage
-from accelbuf.memory.books.traffic import TrafficMeter
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.media import Medium
@@ -30,8 +30,6 @@ from accelbuf.memory.tiers.spill import SpillFile
 from accelbuf.tensor_type import TensorType
 
 DROPPED = "was dropped"
-_MOST_EVENTS = 20_000
-_GLANCE = 0.1  # seconds between two looks at a call, within which it counts as watched
 _array_of = attrgetter("array")
 _bytes_of = attrgetter("device_bytes")
 
@@ -48,22 +46,18 @@ class Memory:
         self.host = host
         self.spill = spill
         self.idle = IdleBlocks()
-        self.traffic = TrafficMeter()
+        self.history = History(self.ledger, host, spill)
         self.live: set[Storage] = set()
         self.running: deque[Call] = deque()  # retired strictly oldest first
         self.uploading: deque[Call] = deque()  # likewise; they do not hold up the calls
         self.dropped: deque[Storage] = deque()  # finalisers touch only this queue and the next
         self.abandoned_pins: deque[tuple[Storage, int]] = deque()
-        self.events: deque[tuple[str, str, float, float, int, int, int, int]] = deque(
-            maxlen=_MOST_EVENTS
-        )
         self.holders: Counter[int] = Counter()  # holds by thread
         self.pinners: Counter[int] = Counter()
         self.program_lock = threading.Lock()  # cut programs take turns: each wants all the budget
         self.program_thread: int | None = None
         self._upload_error: Exception | None = None
         self._touched: Sequence[Storage] = ()
-        self._computed_until = 0.0
         self.closed = self.forked = False
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
@@ -106,39 +100,10 @@ class Memory:
         """Whether their device memory is read and written by address instead."""
         return not self._staged and backend.is_addressable(type.devices[0], type.raw_dtype)
 
-    # The record of what moved.
-
-    def note_upload(self, storage: Storage, start: float) -> None:
-        type = storage.type
-        self.ledger.count_upload(type.devices, type.upload_bytes // len(type.devices))
-        self.log("upload", str(storage), start, type.upload_bytes)
-
-    def note_download(self, storage: Storage, start: float, nbytes: int) -> None:
-        self.ledger.count_download(storage.type.devices, nbytes)
-        self.log("download", str(storage), start, nbytes)
-
-    def note_dispatch(self, call: Call, start: float, nbytes: int) -> None:
-        call.started, call.seen_running = start, time.perf_counter()
-        self.log("run", call.name, start, nbytes)
-
-    def _note_compute(self, call: Call) -> None:
-        """JAX does not say when a call ended. Unless it was watched, this is when it last ran."""
-        now, start = time.perf_counter(), max(call.started, self._computed_until)
-        end = now if now - call.seen_running < _GLANCE else call.seen_running
-        self._computed_until = max(start, end)
-        self.log("compute", call.name, start, 0, self._computed_until)
-
     def reset_figures(self) -> None:
         self.ledger.reset()
         self.host.reset_peak()
-        self.events.clear()
-
-    def log(self, kind: str, name: str, start: float, nbytes: int, end: float = 0) -> None:
-        used = max([account.used for account in self.ledger.accounts.values()], default=0)
-        now = end or time.perf_counter()
-        self.events.append((kind, name, start, now, nbytes, used, self.host.used, self.spill.used))
-        if kind in ("upload", "download", "spill"):
-            self.traffic.note(start, now, nbytes)
+        self.history.events.clear()
 
     # Storages. Everything here is called with the lock held.
 
@@ -263,7 +228,7 @@ class Memory:
             storage.detach()
         elif is_reusable(storage.type):
             self.detach(storage, reuse=storage.reusable and self._has_room_to_idle(storage))
-            self.log("free", str(storage), time.perf_counter(), storage.type.nbytes)
+            self.history.log("free", str(storage), time.perf_counter(), storage.type.nbytes)
         else:
             self.detach(storage, reuse=False)
 
@@ -475,7 +440,7 @@ class Memory:
     def _retire(self, call: Call) -> None:
         call.done = True
         if call.started:
-            self._note_compute(call)
+            self.history.note_compute(call)
         if call.error is not None and isinstance(call, Upload):
             self._upload_error = call.error
         for account in call.accounts:

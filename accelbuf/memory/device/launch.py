@@ -64,7 +64,7 @@ def launch(
             continue
         with memory.lock:
             outputs = memory.commit(call, executable.outputs, arrays, donated, into, fate)
-            memory.note_dispatch(call, start, executable.peak_bytes)
+            memory.history.note_dispatch(call, start, executable.peak_bytes)
         if memory.spill.released:
             memory.spill.sweep()
         failure = _early_failure(memory, executable, call, is_step=calls is not None)

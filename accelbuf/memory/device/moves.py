@@ -59,9 +59,9 @@ def copy_down(
         from_device = storage.array is not None and storage.host is None
         memory.add_lower(storage, medium, host=not medium.on_disk)
         if from_device:
-            memory.note_download(storage, start, type.nbytes)
+            memory.history.note_download(storage, start, type.nbytes)
         else:
-            memory.log("spill", str(storage), start, type.nbytes)
+            memory.history.log("spill", str(storage), start, type.nbytes)
 
 
 def keep_on_host(storage: Storage, shards: transfer.Shards | None = None) -> None:

@@ -45,7 +45,7 @@ def upload_missing(
         with memory:
             for storage, array in zip(batch, arrays, strict=True):
                 memory.arrive(storage, array, call, mapped=mapped)
-                memory.note_upload(storage, start)
+                memory.history.note_upload(storage, start)
                 start = time.perf_counter()
             if ahead is not None and sources:
                 memory.queue_upload(call.name, batch, sources)

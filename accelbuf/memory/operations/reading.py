@@ -71,7 +71,7 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
                 np.copyto(inside(out, box), shard)
     if direct:
         with memory:
-            memory.note_download(storage, start, out.nbytes)
+            memory.history.note_download(storage, start, out.nbytes)
         return out
     needed, view = layout.compacted() if out.size else (layout, layout)
     with deferred:

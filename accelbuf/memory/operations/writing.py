@@ -102,7 +102,7 @@ def paste(
                 for box, shard in moves.shards_of(source, fetched):
                     lower.write(layout.indexed(box), shard)
             with memory:
-                memory.note_download(source, start, type.nbytes)
+                memory.history.note_download(source, start, type.nbytes)
     if not direct:
         with reading.lower_copy(source) as medium, memory.holding(target, exclusive=True):
             assert target.lower is not None

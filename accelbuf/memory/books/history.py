@@ -1,0 +1,53 @@
+"""The record of what a pool moved and ran, for its timeline and its advice."""
+
+import time
+from collections import deque
+
+from accelbuf.memory.books.calls import Call
+from accelbuf.memory.books.ledger import Ledger
+from accelbuf.memory.books.storage import Storage
+from accelbuf.memory.books.traffic import TrafficMeter
+from accelbuf.memory.tiers.host import HostTier
+from accelbuf.memory.tiers.spill import SpillFile
+
+_MOST_EVENTS = 20_000
+_GLANCE = 0.1  # seconds between two looks at a call, within which it counts as watched
+
+
+class History:
+    def __init__(self, ledger: Ledger, host: HostTier, spill: SpillFile) -> None:
+        self._ledger, self._host, self._spill = ledger, host, spill
+        self.events: deque[tuple[str, str, float, float, int, int, int, int]] = deque(
+            maxlen=_MOST_EVENTS
+        )
+        self.traffic = TrafficMeter()
+        self._computed_until = 0.0
+
+    def note_upload(self, storage: Storage, start: float) -> None:
+        type = storage.type
+        self._ledger.count_upload(type.devices, type.upload_bytes // len(type.devices))
+        self.log("upload", str(storage), start, type.upload_bytes)
+
+    def note_download(self, storage: Storage, start: float, nbytes: int) -> None:
+        self._ledger.count_download(storage.type.devices, nbytes)
+        self.log("download", str(storage), start, nbytes)
+
+    def note_dispatch(self, call: Call, start: float, nbytes: int) -> None:
+        call.started, call.seen_running = start, time.perf_counter()
+        self.log("run", call.name, start, nbytes)
+
+    def note_compute(self, call: Call) -> None:
+        """JAX does not say when a call ended. Unless it was watched, this is when it last ran."""
+        now, start = time.perf_counter(), max(call.started, self._computed_until)
+        end = now if now - call.seen_running < _GLANCE else call.seen_running
+        self._computed_until = max(start, end)
+        self.log("compute", call.name, start, 0, self._computed_until)
+
+    def log(self, kind: str, name: str, start: float, nbytes: int, end: float = 0) -> None:
+        used = max([account.used for account in self._ledger.accounts.values()], default=0)
+        now = end or time.perf_counter()
+        self.events.append(
+            (kind, name, start, now, nbytes, used, self._host.used, self._spill.used)
+        )
+        if kind in ("upload", "download", "spill"):
+            self.traffic.note(start, now, nbytes)
