@@ -17,7 +17,8 @@ import pytest
 
 import accelbuf as ab
 from accelbuf.memory.books import ledger
-from accelbuf.memory.device import moves, transfer
+from accelbuf.memory.device import moves
+from accelbuf.memory.transports import transfer
 from support import KiB, LiveBytes, assert_same_bits, random, run_python
 
 EXHAUSTED = "RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes."

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from accelbuf.cache import Cache
-from accelbuf.execution import keeping
 from accelbuf.execution.dry_run import DryRun, Imagined, Leaving
 from accelbuf.execution.machine import STAYS, Cell, Machine, Standing
 from accelbuf.execution.walk import Walk
@@ -13,6 +12,7 @@ from accelbuf.hardware import Hardware
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.operations.reading import can_slice
 from accelbuf.planning.program import Program
+from accelbuf.scheduling import keeping
 from accelbuf.tensor_type import TensorType
 
 _SMALL_STATE = 4  # a state within this share of the room stays resident, old beside new

@@ -7,8 +7,9 @@ import jax
 
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Storage
-from accelbuf.memory.device import moves, transfer
+from accelbuf.memory.device import moves
 from accelbuf.memory.tiers import page_locked
+from accelbuf.memory.transports import transfer
 
 
 class Downloads:

@@ -11,13 +11,13 @@ import numpy as np
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.memory.books.storage import Residency, Storage
-from accelbuf.memory.device import transfer
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers import page_locked
 from accelbuf.memory.tiers.host import HostBlock
 from accelbuf.memory.tiers.media import Fill, InMemory, Medium, chunks
 from accelbuf.memory.tiers.page_locked import allowance
 from accelbuf.memory.tiers.segments import Segments
+from accelbuf.memory.transports import transfer
 from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import Box, TensorType
 

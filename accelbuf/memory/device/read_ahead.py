@@ -4,8 +4,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from accelbuf.layout.strided import Layout
-from accelbuf.memory.device import transfer
 from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.transports import transfer
 from accelbuf.tensor_type import TensorType
 
 _PATIENCE = 64  # requests after which a read that nobody took gives way to another

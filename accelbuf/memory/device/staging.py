@@ -7,11 +7,12 @@ import jax
 from accelbuf.dtypes import HostArray
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.storage import Storage
-from accelbuf.memory.device import moves, transfer
+from accelbuf.memory.device import moves
 from accelbuf.memory.tiers import page_locked
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.tiers.page_locked import allowance
 from accelbuf.memory.tiers.segments import Segments
+from accelbuf.memory.transports import transfer
 from accelbuf.tensor_type import TensorType
 
 Read = Callable[[Medium, Layout, TensorType], transfer.Shards]

@@ -11,9 +11,10 @@ from accelbuf.memory.books.idle import Block
 from accelbuf.memory.books.ledger import is_reusable
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Storage
-from accelbuf.memory.device import kernels, moves, read_ahead, staging, transfer
+from accelbuf.memory.device import kernels, moves, read_ahead, staging
 from accelbuf.memory.device.read_ahead import ReadAhead
 from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.transports import transfer
 from accelbuf.sizes import MiB
 
 _LARGEST_BATCH = 256 * MiB  # a batch's sources are all on the host at once
