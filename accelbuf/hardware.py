@@ -33,6 +33,9 @@ class Hardware:
     name. `link_bandwidth` is between page-locked host memory and the device, each way.
     `allocator_share` is the part of the memory that JAX takes unless it is told otherwise.
 
+    The rest prices the host: `call_seconds` to dispatch a step, `transfer_seconds` to issue the
+    transfer of an array, and `copy_bandwidth` to copy within its own memory.
+
     >>> card = ab.Hardware("mine", 8 * 2**30, {"float32": 10e12}, 400e9, 12e9, 50e-6)
     >>> x = jax.ShapeDtypeStruct((8192, 8192), np.float32)
     >>> round(ab.plan(jnp.matmul, x, x, hardware=card).resident_seconds, 2)
@@ -47,6 +50,8 @@ class Hardware:
     call_seconds: float
     allocator_share: float = 1.0
     accelerator: bool = True  # False if the device's memory is the host's own
+    transfer_seconds: float = 50e-6
+    copy_bandwidth: float = 5e9
 
     def __post_init__(self) -> None:
         if not isinstance(self.flops, Mapping) or "float32" not in self.flops:
@@ -56,11 +61,12 @@ class Hardware:
             )
         object.__setattr__(self, "flops", _Rates(self.flops))
         sizes = ("memory_bytes", "memory_bandwidth", "link_bandwidth", "allocator_share")
-        figures = {name: getattr(self, name) for name in (*sizes, "call_seconds")}
+        costs = ("call_seconds", "transfer_seconds")
+        figures = {name: getattr(self, name) for name in (*sizes, "copy_bandwidth", *costs)}
         figures |= {f"flops[{name!r}]": rate for name, rate in self.flops.items()}
         for name, value in figures.items():
             is_finite = isinstance(value, numbers.Real) and math.isfinite(value)
-            if not is_finite or value < 0 or (value == 0 and name != "call_seconds"):
+            if not is_finite or value < 0 or (value == 0 and name not in costs):
                 raise UsageError(
                     f"Hardware's {name}={value!r} must be a positive number, in bytes and seconds."
                 )
@@ -85,7 +91,7 @@ def _tpu(name: str, gib: float, tera: float, memory: float, link: float) -> Hard
 
 
 # Arithmetic and memory rates are the makers' peaks for dense matrices, with TF32 for float32 where
-# a card has it. A GPU's link is four fifths of its PCIe peak. The TPUs' links, the costs of a call
+# a card has it. A GPU's link is four fifths of its PCIe peak. The TPUs' links, the host's costs
 # and the whole of the CPU's record are estimates.
 CPU = Hardware("cpu", 16 * GiB, {"float32": 150e9}, 20e9, 8e9, 150e-6, accelerator=False)
 T4 = _gpu("T4", 15_095, _tera(float32=8.1, float16=65, int8=130, float64=0.25), 320e9, 12.5e9)

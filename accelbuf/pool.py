@@ -81,8 +81,7 @@ class MemoryPool(Tabular):
         if host_budget is None:
             host_budget = limits.default_host_budget()
         host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
-        staged = self._hardware.accelerator
-        self._memory = Memory(nbytes, HostTier(host_bytes), SpillFile(spill_dir), staged=staged)
+        self._memory = Memory(nbytes, HostTier(host_bytes), SpillFile(spill_dir), self._hardware)
         # All that compiled functions depend on, in forms that are quick to hash.
         place = tensor_type((), Element(np.dtype(bool)), spread(self._placement))
         self._key = nbytes, place, repr(self._hardware)

@@ -65,7 +65,17 @@ class TensorType:
         held = {str(box) for box in self.boxes.values()}
         return len(held) * math.prod(self.shard_shape) >= math.prod(self.raw_shape)
 
-    @property
+    @functools.cached_property
+    def page_locked(self) -> Sharding | None:
+        """Its placement in page-locked host memory, if it can lie there."""
+        is_possible = (
+            0 < self.nbytes == self.upload_bytes  # replicas would be stored once for each device
+            and self.sharding.is_fully_addressable
+            and backend.has_page_locked(self.devices[0])
+        )
+        return self.sharding.with_memory_kind(backend.PAGE_LOCKED) if is_possible else None
+
+    @functools.cached_property
     def is_sharded(self) -> bool:
         return len(self.sharding.device_set) > 1
 
@@ -127,11 +137,11 @@ class TensorType:
         return math.prod(self.sharding.mesh.shape[name] for name in names)  # type: ignore[attr-defined]
 
     @functools.cached_property
-    def _text(self) -> str:
+    def text(self) -> str:
         return f"{self.element}[{','.join(map(str, self.shape))}]"
 
     def __repr__(self) -> str:
-        return self._text  # the timeline asks at every transfer
+        return self.text  # the timeline asks at every transfer
 
 
 def tensor_type(shape: Shape, element: Element, sharding: Sharding) -> TensorType:

@@ -71,7 +71,7 @@ def _spill(memory):
         return
     for storage in list(memory.live):
         with memory:
-            idle = storage.array is not None and not (storage.pins or storage.leased)
+            idle = storage.array is not None and not storage.pins
             if not idle or storage.fate or memory.is_blocked(storage, exclusive=True):
                 continue
             memory.hold(storage, exclusive=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import accelbuf as ab
-from accelbuf.execution import dry_run
+from accelbuf.scheduling.device import Device
 from cutting import layers, mlp
 from support import KiB, MiB, assert_close, assert_same_bits, random
 
@@ -111,12 +111,12 @@ def test_a_small_state_beside_streamed_weights_is_never_downloaded(make_pool, ha
     assert_close(state, wanted, 1e-3)
 
 
-def test_a_dry_run_of_nested_loops_takes_few_turns(monkeypatch, hardware):
+def test_scheduling_nested_loops_takes_few_turns(monkeypatch, hardware):
     def function(x):
         return jax.lax.scan(lambda total, rows: (total, jnp.tanh(rows)), 0.0, x)[1]
 
-    calls, run = [], dry_run.DryRun.run
-    monkeypatch.setattr(dry_run.DryRun, "run", lambda *args: calls.append(1) or run(*args))
+    calls, compute = [], Device.compute
+    monkeypatch.setattr(Device, "compute", lambda *args: calls.append(1) or compute(*args))
     x = jax.ShapeDtypeStruct((3000, 2**22, 128), np.float32)
     plan = ab.plan(function, x, budget="2MiB", hardware=hardware)
     assert plan.bytes_to_device == plan.bytes_from_device == 3000 * 2048 * MiB

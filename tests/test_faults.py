@@ -17,8 +17,7 @@ import pytest
 
 import accelbuf as ab
 from accelbuf.memory.books import ledger
-from accelbuf.memory.device import moves
-from accelbuf.memory.transports import transfer
+from accelbuf.memory.transports import cpu, transfer
 from support import KiB, LiveBytes, assert_same_bits, random, run_python
 
 EXHAUSTED = "RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes."
@@ -85,7 +84,7 @@ POINTS = {
     "read": (os, "preadv", OSError(errno.EIO, "Input/output error")),
     "write": (os, "pwrite", OSError(errno.EIO, "Input/output error")),
     "extent": (os, "posix_fallocate", OSError(errno.ENOSPC, "No space left on device")),
-    "host block": (moves, "HostBlock", MemoryError()),
+    "host block": (cpu, "HostBlock", MemoryError()),
     "upload": (jax, "device_put", RuntimeError("INTERNAL: the transfer failed")),
     "allocation": (jax, "device_put", RuntimeError(EXHAUSTED)),
     "dispatch": (jax.stages.Compiled, "__call__", RuntimeError("INTERNAL: no such luck")),
@@ -170,7 +169,8 @@ def test_ctrl_c_anywhere_leaves_a_state_wholly_old_or_wholly_new(make_pool, ctrl
         with state[0].pinned(), pool.scope():
             state[1][:4].clone()
 
-    work()
+    for _ in range(4):  # until it finds a schedule made, and so takes its usual course
+        work()
     with interrupt_at(-1) as lines:
         work()
     stopped = 0

@@ -248,7 +248,7 @@ def test_segments_read_and_write_as_one_array(operations):
     for (index, transposed), row, count in operations:
         rows = np.s_[row : row + count]
         locked = jax.device_put(mirror[rows].copy(), sharding.with_memory_kind(backend.PAGE_LOCKED))
-        medium.keep(type.raw_layout.indexed(rows), locked)
+        medium.keep(type.raw_layout.indexed(rows), locked, type.shaped(locked.shape))
         layout, view = type.raw_layout.indexed(index), mirror[index]
         layout, view = (layout.transposed(None), view.T) if transposed else (layout, view)
         medium.read(layout, found := np.empty(view.shape, "f4"))

@@ -30,10 +30,10 @@ def is_array_like(value: Any) -> bool:
     )
 
 
-def is_read_in_parts(value: Any) -> bool:
+def is_read_in_parts(value: Any, beyond: int = CHUNK) -> bool:
     """True of array-likes, and of NumPy arrays that are too large to convert in one go."""
     if isinstance(value, np.ndarray):
-        return value.nbytes > CHUNK and not isinstance(value, np.ma.MaskedArray | np.matrix)
+        return value.nbytes > beyond and not isinstance(value, np.ma.MaskedArray | np.matrix)
     return is_array_like(value)
 
 

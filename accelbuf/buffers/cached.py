@@ -81,7 +81,7 @@ class CachedTensor(TPUTensorBuffer):
         part = layout.over(self._host.reshape(-1)) if rows is None else self._host[rows]
         opened = False
         try:
-            with deferred, storage.memory.holding(storage, exclusive=True, changing=True):
+            with deferred, storage.memory.holding(storage, exclusive=True):
                 if storage.stale:
                     raise StateError(
                         f"Buffer {storage} has an open scoped_mut, and they do not nest."

@@ -12,6 +12,7 @@ from accelbuf.dtypes import HostArray, Shape, canonical, is_integer, narrow
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, UsageError
 from accelbuf.layout.element import Element
 from accelbuf.memory.tiers.boxed import dtype_of
+from accelbuf.memory.tiers.lent import TINY
 from accelbuf.memory.tiers.media import Medium
 
 tracing: contextvars.ContextVar[bool] = contextvars.ContextVar("accelbuf.tracing", default=False)
@@ -52,9 +53,10 @@ def lendable(value: Any, what: str, most_kept: int) -> HostArray | jax.Array | M
     """
     if isinstance(value, Medium):
         return value
-    is_ready = isinstance(value, np.ndarray) and value.flags.c_contiguous
-    if array_likes.is_read_in_parts(value) and (not is_ready or _needs_converting(value, what)):
-        return array_likes.sliced(value, what, most_kept=most_kept)
+    if array_likes.is_read_in_parts(value, beyond=TINY):
+        is_dense = isinstance(value, np.ndarray) and value.flags.c_contiguous
+        if not is_dense or array_likes.own_type(value, what)[1] != value.dtype:
+            return array_likes.sliced(value, what, most_kept=most_kept)
     return raw_array(value, what)[0]
 
 

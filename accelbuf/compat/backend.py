@@ -5,9 +5,10 @@ import functools
 import math
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
+import jax.experimental
 import numpy as np
 from jax.extend.backend import backends
 from jax.sharding import Sharding
@@ -132,6 +133,12 @@ def checks_values() -> bool:
     """Whether JAX raises when compiled code gives a NaN or an infinity."""
     config: Any = jax.config
     return bool(config.jax_debug_nans or config.jax_debug_infs)
+
+
+def keeping_64_bits() -> AbstractContextManager[Any]:
+    """Stops JAX from narrowing 64-bit arrays on this thread."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return cast(AbstractContextManager[Any], home.enable_x64(True))
 
 
 def takes_directly(dtype: np.dtype[Any]) -> bool:

@@ -1,1 +1,1 @@
-"""Runs programs: the interpreter, residence, the real machine and the counting one."""
+"""Replays a schedule on a pool's real memory. It decides nothing."""

@@ -22,7 +22,7 @@ from accelbuf.pool import MemoryPool
 from accelbuf.run.advice import advise, note_cut_call
 from accelbuf.run.arguments import Role, plain_argument
 from accelbuf.run.cut_call import CutCall
-from accelbuf.run.debugging import check_values
+from accelbuf.run.debugging import check_storages
 from accelbuf.run.programs import Form, Programs
 from accelbuf.run.views import route
 from accelbuf.tensor_type import TensorType, local_devices
@@ -79,12 +79,12 @@ class Specialised:
             with contextlib.ExitStack() as cleanup:
                 if cut is not None:
                     note_cut_call(memory, self._programs)
-                    outputs = cut.run(memory, leaves, cleanup, waits=bool(self._given))
+                    outputs = cut.run(memory, leaves)
                 else:
                     assert executable is not None
                     outputs = self._run_whole(memory, executable, leaves, routes, fate, cleanup)
                     with placing.abandoning(outputs):
-                        check_values(trace, outputs)
+                        check_storages(trace, outputs)
             for at in self._donated:
                 if leaves[at]._layout is not None:
                     leaves[at]._end(fate)

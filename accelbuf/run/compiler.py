@@ -17,6 +17,7 @@ from accelbuf.layout.element import Element
 from accelbuf.memory.device.admission import Needs
 from accelbuf.memory.device.compiling import Executable, RawFunction, lower_function
 from accelbuf.memory.device.recovery import Relief
+from accelbuf.memory.transports.choice import transport_for
 from accelbuf.tensor_type import TensorType, local_devices, spread, tensor_type
 
 _KEPT = 256
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     base: Sharding
     plain: Sequence[TensorType] = ()
     donatable: tuple[int, ...] = ()
+    is_step: bool = False  # of a cut call
 
 
 Compile = Callable[[Request], Executable | None]
@@ -80,9 +82,10 @@ class Compiler:
             workers.shutdown(cancel_futures=True)
 
     def _is_pooled(self, request: Request) -> bool:
-        # An accelerator's allocator reuses memory by itself. There, idle blocks go only to calls
-        # that give up no input, which is what keeps a plain loop's results at one address.
-        return not (self.hardware.accelerator and request.donatable)
+        # An accelerator's allocator reuses memory by itself. There, idle blocks go only to whole
+        # calls that give up no input, which is what keeps a plain loop's results at one address.
+        transport = transport_for(self.hardware, local_devices(request.base)[0])
+        return transport.reuses_blocks or not (request.donatable or request.is_step)
 
     def _key(self, request: Request) -> Hashable:
         settings = self._is_pooled(request), jaxprs.config_key()

@@ -1,132 +1,168 @@
-"""Runs a function that does not fit: leases its arguments, walks its program, and commits."""
+"""Runs a function that does not fit: leases its arguments, replays a schedule, and commits."""
 
 import contextlib
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from accelbuf.buffers import intake
-from accelbuf.errors import BufferFreedError
-from accelbuf.execution.dry_run import Imagined
-from accelbuf.execution.executor import Executor, standing
-from accelbuf.execution.schedule import Place
-from accelbuf.memory.books.ledger import Account
+from accelbuf.cache import Cache
+from accelbuf.compat import backend
+from accelbuf.errors import AccelbufError
+from accelbuf.execution.lease import Lease, standing
+from accelbuf.execution.session import Session
+from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Storage
-from accelbuf.memory.device import admission
-from accelbuf.memory.device.admission import Needs, refusal
+from accelbuf.memory.device import admission, moves
+from accelbuf.memory.device.admission import CrowdedError, Needs, refusal
+from accelbuf.memory.device.launch import bring_in
 from accelbuf.memory.device.recovery import Relief
+from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.lent import lent
+from accelbuf.memory.tiers.media import Medium
 from accelbuf.render.progress import progress
 from accelbuf.run.debugging import check_values
 from accelbuf.run.programs import Programs
-from accelbuf.run.views import raw_layout
-from accelbuf.tensor_type import TensorType, local_devices
+from accelbuf.run.views import from_zero, raw_layout
+from accelbuf.scheduling.cells import Standing
+from accelbuf.scheduling.commands import Tier
+from accelbuf.scheduling.scheduler import Schedule, Start
+from accelbuf.tensor_type import local_devices
+
+_MOST_SCHEDULES = 16
+_LENT = Standing(tier=Tier.LENT)
+
+
+class _Arguments(NamedTuple):
+    storages: list[Storage]  # distinct; they take the first registers, and `lent` the next
+    lent: list[Medium]
+    arrays: tuple[int, ...]  # as in `Start`
+    layouts: tuple[Layout | None, ...]
+    shifts: list[int]  # of the views
 
 
 class CutCall:
     def __init__(self, programs: Programs, budget: int) -> None:
         self._programs, self._trace = programs, programs.trace
-        self._schedule = programs.schedule(programs.cut(budget))
-        self._devices = local_devices(self._trace.base)
+        self._scheduler = programs.scheduler(programs.cut(budget))
+        self._schedules: Cache[Start, Schedule] = Cache(_MOST_SCHEDULES)
+        self._needs = Needs(f"a step of {self._trace.name}", local_devices(self._trace.base))
         self._has_run = False
+        self._largest_step = max(
+            (s.peak_bytes for s in self._scheduler.program.computes()), default=0
+        )
+        has_effects = any(op.effectful for op in self._trace.graph.ops)
+        self._is_repeatable = self._trace.base.is_fully_addressable and not has_effects
 
-    def run(
-        self, memory: Memory, leaves: list[Any], cleanup: contextlib.ExitStack, *, waits: bool
-    ) -> list[Storage]:
-        """The results, but for the new state. It `waits` if any argument is to be given up.
+    def run(self, memory: Memory, leaves: list[Any]) -> list[Storage]:
+        """The results, but for the new state. They are finished when it returns.
 
         The arguments are intact until the end, so a run in which the device ran out is repeated.
         """
-        trace, schedule = self._trace, self._schedule
-        places = self._places(memory, leaves, cleanup)
-        state = [leaves[at]._storage for at in trace.updated]
-        # A first run is the one that reads the checkpoint.
-        bar = progress(
-            f"Loading and running {trace.name}",
-            len(schedule.program.work),
-            unit=" steps",
-            shown=not self._has_run,
-        )
-        on_step, self._has_run = cleanup.enter_context(bar).update, True
-        account, relief = memory.ledger.accounts_of(self._devices)[0], None
-        while True:
-            executor = Executor(memory, account, on_step, pipelined=schedule.pipelined)
-            try:
-                return self._attempt(memory, account, executor, places, state, waits=waits)
-            except BufferFreedError:
-                if (error := executor.out_of_memory()) is None:
-                    raise
-            most = max(step.peak_bytes for step in schedule.program.computes())
-            relief = relief or Relief(memory, Needs(f"a step of {trace.name}", self._devices), most)
-            has_effects = any(op.effectful for op in trace.graph.ops)
-            relief.make_room(error, repeatable=trace.base.is_fully_addressable and not has_effects)
+        trace, arguments, relief = self._trace, self._arguments(memory, leaves), None
+        with contextlib.ExitStack() as cleanup:
+            on_step = None if self._has_run else self._progress(cleanup)
+            while True:
+                try:
+                    results = self._in_turn(memory, arguments, on_step)
+                    break
+                except Exception as error:
+                    if isinstance(error, AccelbufError) or not backend.is_out_of_memory(error):
+                        raise
+                    relief = relief or Relief(memory, self._needs, self._largest_step)
+                    relief.make_room(error, repeatable=self._is_repeatable)
+        count = len(trace.updated)
+        with placing.abandoning(results[count:]):
+            for storage in results[:count]:
+                if storage.pins:
+                    bring_in(memory, [storage])
+        return results[count:]
 
-    def _attempt(
-        self,
-        memory: Memory,
-        account: Account,
-        executor: Executor,
-        places: list[Place],
-        state: list[Storage],
-        *,
-        waits: bool,
-    ) -> list[Storage]:
-        schedule, inputs = self._schedule, [place.array for place in places]
-        with executor.leasing(inputs):
-            room = self._room(memory, account, executor, places)
-            executor.start(inputs, schedule.leaving(room, places, standing))
-            results = schedule.run(executor, room, places)
-            # An accelerator may have run out in the last steps, and can still try again.
-            if waits or schedule.pipelined:
-                executor.finish()
-            check_values(self._trace, results)
-            with placing.exchanging(memory, state, results[: len(state)]):
-                for storage, type in zip(results, self._programs.outputs, strict=True):
-                    executor.claim(storage, type)
-        return results[len(state) :]
+    def _progress(self, cleanup: contextlib.ExitStack) -> Callable[[int], object]:
+        """A first run is the one that reads the checkpoint."""
+        self._has_run, steps = True, len(self._scheduler.program.work)
+        name = f"Loading and running {self._trace.name}"
+        bar = cleanup.enter_context(progress(name, steps, unit=" steps"))
+        return lambda position: bar.update(position + 1 - bar.n)
 
-    def _places(
-        self, memory: Memory, leaves: list[Any], cleanup: contextlib.ExitStack
-    ) -> list[Place]:
-        trace, places = self._trace, []
+    def _arguments(self, memory: Memory, leaves: list[Any]) -> _Arguments:
+        trace = self._trace
+        numbers: dict[Storage, int] = {}
+        arrays, layouts, shifts = [], [], []
         for at in trace.stored:
-            buffer = leaves[at]
+            buffer, layout = leaves[at], None
             if buffer._layout is not None:
                 reading.check_complete(buffer._storage)
-            layout = buffer._layout and raw_layout(buffer, trace.windows.get(at))
-            places.append(Place(buffer._storage, layout))
-        for value in [leaves[at] for at in trace.plain] + trace.constants:
-            type = self._programs.inputs[len(places)]
-            places.append(Place(_stand_in(memory, value, type, cleanup)))
-        return places
+                layout, shift = from_zero(raw_layout(buffer, trace.windows.get(at)))
+                shifts.append(shift)
+            arrays.append(numbers.setdefault(buffer._storage, len(numbers)))
+            layouts.append(layout)
+        values = [leaves[at] for at in trace.plain] + trace.constants
+        media = [lent(intake.lendable(x, "An argument", memory.host.budget // 2)) for x in values]
+        arrays += range(len(numbers), len(numbers) + len(media))
+        layouts += [None] * len(media)
+        return _Arguments(list(numbers), media, tuple(arrays), tuple(layouts), shifts)
 
-    def _room(
-        self, memory: Memory, account: Account, executor: Executor, places: list[Place]
-    ) -> int:
-        """The budget less what is pinned. Raises, before anything runs, if that is too little."""
-        waited = 0.0
-        while True:
-            outside = executor.pinned_outside()
-            room = memory.budget - sum(storage.type.device_bytes for storage in outside)
-            if not account.pinned:
-                return room
-            arrays = {s: Imagined.of(s.type, standing(s)) for s, _ in places}
-            peak = self._schedule.rehearse(room, [Place(arrays[s], at) for s, at in places]).peak
-            if peak <= room:
-                return room
-            with memory:
-                if waited > admission.PIN_PATIENCE or not memory.others_pin():
-                    pinned = list(account.pinned)
-                    need = peak - sum(s.type.device_bytes for s in pinned if s not in outside)
-                    raise refusal(memory, f"a step of {self._trace.name}", need, account, pinned)
-                waited += memory.wait()
+    def _in_turn(
+        self, memory: Memory, arguments: _Arguments, on_step: Callable[[int], object] | None
+    ) -> list[Storage]:
+        """Waits for the room that it needs. Meanwhile it holds nothing that others might want."""
+        while not memory.program_lock.acquire(timeout=0.05):
+            deferred.check()
+        try:
+            deadline = time.monotonic() + admission.PIN_PATIENCE
+            while True:
+                with Lease(memory, arguments.storages, self._needs.devices) as lease:
+                    schedule = self._schedule(memory, lease, arguments)
+                    if schedule.peak > schedule.start.room:
+                        self._check_pins(memory, schedule, arguments.storages, deadline)
+                    else:
+                        with contextlib.suppress(CrowdedError):
+                            return self._replay(memory, lease, schedule, arguments, on_step)
+                with memory:
+                    memory.wait()
+        finally:
+            memory.program_lock.release()
 
+    def _schedule(self, memory: Memory, lease: Lease, arguments: _Arguments) -> Schedule:
+        storages, media, arrays, layouts, shifts = arguments
+        for position in self._scheduler.given:
+            if (storage := storages[arrays[position]]).mapped and not storage.pins:
+                moves.evict(storage)  # a mapped block cannot be donated
+        viewed = {n for n, layout in zip(arrays, layouts, strict=True) if layout} if shifts else ()
+        standings = [standing(s, is_viewed=n in viewed) for n, s in enumerate(storages)]
+        types = [s.type for s in storages] + self._programs.inputs[len(self._trace.stored) :]
+        standings += [_LENT] * len(media)
+        start = Start(
+            lease.room(), memory.host.budget, tuple(types), tuple(standings), arrays, layouts
+        )
+        return self._schedules.get(start, lambda: self._scheduler.schedule(start))
 
-def _stand_in(
-    memory: Memory, value: Any, type: TensorType, cleanup: contextlib.ExitStack
-) -> Storage:
-    """A storage for the length of a call, over a caller's array."""
-    raw = intake.lendable(value, "An argument", memory.host.budget // 2)
-    storage = placing.register(memory, type, None, lent(raw))
-    cleanup.callback(placing.release, storage)
-    return storage
+    def _check_pins(
+        self, memory: Memory, schedule: Schedule, storages: list[Storage], deadline: float
+    ) -> None:
+        """Refuses, before anything runs, unless another thread may yet unpin what is in the way."""
+        with memory:
+            if time.monotonic() > deadline or not memory.others_pin():
+                account = memory.ledger.accounts_of(self._needs.devices)[0]
+                need = schedule.peak - sum(s.type.device_bytes for s in storages if s.pins)
+                raise refusal(memory, self._needs.name, need, account, list(account.pinned))
+
+    def _replay(
+        self,
+        memory: Memory,
+        lease: Lease,
+        schedule: Schedule,
+        arguments: _Arguments,
+        on_step: Callable[[int], object] | None,
+    ) -> list[Storage]:
+        storages, media, arrays, _, shifts = arguments
+        blocks, types = lease.reserve(self._needs.name, schedule.peak), self._programs.outputs
+        transport = self._scheduler.transport
+        with Session(memory, transport, lease, schedule, blocks, on_step) as session:
+            session.run(storages, media, shifts, types)
+            if backend.checks_values():
+                check_values(self._trace, types, session.readers(types))
+            return session.commit(types, [storages[arrays[at]] for at in self._scheduler.state])

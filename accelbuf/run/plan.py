@@ -11,9 +11,7 @@ import jax
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
-from accelbuf.execution.dry_run import Figures, Imagined
-from accelbuf.execution.executor import standing
-from accelbuf.execution.schedule import Place, Schedule
+from accelbuf.execution.lease import standing
 from accelbuf.hardware import Hardware, hardware_for, is_hardware
 from accelbuf.memory import limits
 from accelbuf.memory.books.storage import Storage
@@ -34,13 +32,26 @@ from accelbuf.planning.program import (
 from accelbuf.render.table import Table, Tabular
 from accelbuf.run.compiler import Compiler
 from accelbuf.run.jit import Jitted, jit
-from accelbuf.run.programs import Form, Programs
-from accelbuf.run.views import raw_layout, route
+from accelbuf.run.programs import ENDLESS, Form, Programs
+from accelbuf.run.views import from_zero, raw_layout, route
+from accelbuf.scheduling.cells import Standing
+from accelbuf.scheduling.clock import Clock, repeated
+from accelbuf.scheduling.commands import Tier
+from accelbuf.scheduling.scheduler import Start
+from accelbuf.scheduling.streams import Stream
 from accelbuf.sizes import format_size, parse_size
-from accelbuf.tensor_type import local_devices, placement, spread
+from accelbuf.tensor_type import TensorType, local_devices, placement, spread
 
 _MOST_NAMED = 3
 _ABSENT: Any = object()  # None is a value that the function's own `hardware` may be given
+
+
+class Figures(NamedTuple):
+    """The bytes of one step."""
+
+    peak: int
+    to_device: int
+    from_device: int
 
 
 class _Estimate(NamedTuple):
@@ -49,6 +60,7 @@ class _Estimate(NamedTuple):
     total: float
     compute: float
     link: float
+    host: float  # its busiest thread
     to_device: int  # and its bytes
     from_device: int
 
@@ -66,7 +78,7 @@ class Plan(Tabular):
         budget: int,
         hardware: Hardware,
         steps: Sequence[Step | FreeOp],
-        figures: dict[Step | None, Figures],
+        figures: Sequence[Figures],
         *,
         peak_spilled_bytes: int,
         resident_seconds: float,
@@ -75,10 +87,10 @@ class Plan(Tabular):
     ) -> None:
         self.budget, self.hardware = budget, hardware
         self.steps = tuple(steps)
-        self.peak_device_bytes = max(each.peak for each in figures.values())
+        self.peak_device_bytes = max(each.peak for each in figures)
         self.peak_spilled_bytes = peak_spilled_bytes
-        self.bytes_to_device = sum(each.to_device for each in figures.values())
-        self.bytes_from_device = sum(each.from_device for each in figures.values())
+        self.bytes_to_device = sum(each.to_device for each in figures)
+        self.bytes_from_device = sum(each.from_device for each in figures)
         self.resident_seconds = resident_seconds
         self._name, self._figures, self._find_min_budget = name, figures, find_min_budget
         self._estimate = functools.cache(estimate)
@@ -94,7 +106,9 @@ class Plan(Tabular):
         return self._find_min_budget()
 
     def _table(self) -> Table:
-        work = [(step, self._figures[step]) for step in self.steps if isinstance(step, Step)]
+        work = list(
+            zip((s for s in self.steps if isinstance(s, Step)), self._figures, strict=False)
+        )
         rows = [
             (
                 str(n),
@@ -104,8 +118,8 @@ class Plan(Tabular):
             )
             for n, (step, f) in enumerate(work, 1)
         ]
-        total, compute, link, up, down = self._estimate()
-        limit = "The link" if link > compute else "Compute"
+        total, compute, link, host, up, down = self._estimate()
+        limit = max((compute, "Compute"), (link, "The link"), (host, "The host"))[1]
         notes = [
             f"Peak {format_size(self.peak_device_bytes)}; {format_size(self.bytes_to_device)} to "
             f"the device, {format_size(self.bytes_from_device)} from it; at most "
@@ -113,7 +127,8 @@ class Plan(Tabular):
             f"A repeated call uploads {format_size(up)} and downloads {format_size(down)}.",
             f"Estimates for {self.hardware.name}: {_duration(total)} for a repeated call, "
             f"{_duration(self.resident_seconds)} if everything fitted. {limit} is the limit: "
-            f"{_duration(compute)} of compute, {_duration(link)} on the link.",
+            f"{_duration(compute)} of compute, {_duration(link)} on the link, "
+            f"{_duration(host)} on the host.",
         ]
         notes += _traffic(work) if len(work) > 1 else []
         notes += _recomputation([step for step, _ in work], self.hardware)
@@ -246,25 +261,17 @@ def _plan(
     """`moved` says that it is for other devices than the buffers are on."""
     trace = programs.trace
     values = [given[at] for at in trace.stored + trace.plain] + trace.constants
-    arrays: dict[Storage, Imagined] = {}
-    places, forms, uploads, lent = [], [], {}, []
-    for position, (value, type) in enumerate(zip(values, programs.inputs, strict=True)):
-        if isinstance(value, TPUTensorBuffer) and not moved:
+    buffers = {at: x for at, x in enumerate(values) if isinstance(x, TPUTensorBuffer) and not moved}
+    forms, uploads = list(map(Form, programs.inputs)), {}
+    for at, (value, type) in enumerate(zip(values, programs.inputs, strict=True)):
+        if at in buffers:
             value._check()
-            window = trace.windows.get(trace.stored[position])
-            array = arrays.setdefault(value._storage, _imagined(value._storage))
-            places.append(Place(array, value._layout and raw_layout(value, window)))
-            form, _, excerpt = route(value, type, window, budget)
-            uploads[position if excerpt else array] = (
-                0 if array.resident else form.type.upload_bytes
-            )
+            forms[at], _, excerpt = route(value, type, trace.windows.get(trace.stored[at]), budget)
+            is_resident = value._storage.array is not None
+            nbytes = 0 if is_resident else forms[at].type.upload_bytes
+            uploads[at if excerpt else value._storage] = nbytes
         else:
-            places.append(Place(Imagined(type)))
-            form = Form(type)
-            uploads[position] = 0 if isinstance(value, int | float) else type.upload_bytes
-            lent += [places[-1].array] * (position >= len(trace.stored))
-        forms.append(form)
-
+            uploads[at] = 0 if isinstance(value, int | float) else type.upload_bytes
     stored = tuple(forms[: len(trace.stored)])
     resident_seconds = hardware.call_seconds + compute_seconds(trace.graph, hardware)
     make = functools.partial(
@@ -281,42 +288,62 @@ def _plan(
         step = Compute(
             tuple(ids[: len(values)]), tuple(ids[len(values) :]), trace.name, trace.graph, cost
         )
-        up = sum(array.type.nbytes for array in lent)
+        up = sum(type.nbytes for type in programs.inputs[len(stored) :])
         link = up / hardware.link_bandwidth
+        storages = {buffer._storage for buffer in buffers.values()}
+        lowers = [(s.type.nbytes, s.disk or s.host) for s in storages]
         return make(
             [step],
-            {step: Figures(whole.peak_bytes, sum(uploads.values()))},
-            peak_spilled_bytes=sum(a.type.nbytes for a in arrays.values() if a.spilled),
-            estimate=lambda: _Estimate(resident_seconds + link, resident_seconds, link, up, 0),
+            [Figures(whole.peak_bytes, sum(uploads.values()), 0)],
+            peak_spilled_bytes=sum(nbytes for nbytes, lower in lowers if lower and lower.writable),
+            estimate=lambda: _Estimate(resident_seconds + link, resident_seconds, link, 0, up, 0),
         )
-    schedule = programs.schedule(programs.cut(budget))
-    first = schedule.rehearse(budget, places)
+    scheduler = programs.scheduler(programs.cut(budget))
+    schedule = scheduler.schedule(_start(programs, buffers, budget))
+    first, work = Clock(scheduler, schedule), scheduler.program.work
+    imagined = [type for at, type in enumerate(programs.inputs[: len(stored)]) if at not in buffers]
     return make(
-        schedule.program.steps,
-        first.steps,
-        peak_spilled_bytes=first.peak_spilled,
-        estimate=lambda: _repeated(schedule, budget, places, lent),
+        scheduler.program.steps,
+        [
+            Figures(schedule.peaks.get(at, 0), first.to_device[at], first.from_device[at])
+            for at in range(len(work) or 1)
+        ],
+        peak_spilled_bytes=first.peak_spilled - sum(type.nbytes for type in imagined),
+        # By the third call, what stays resident has settled.
+        estimate=lambda: _estimate(repeated(scheduler, first, 2)),
     )
 
 
-def _imagined(storage: Storage) -> Imagined:
-    lower = storage.disk or storage.host
-    spilled = lower is not None and lower.writable
-    return Imagined.of(storage.type, standing(storage), spilled=spilled)
+def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer], budget: int) -> Start:
+    """Any other array stands for a buffer on the host. Numbers and constants are the caller's."""
+    trace = programs.trace
+    viewed = {buffer._storage for buffer in buffers.values() if buffer._layout}
+    found: dict[Storage | int, tuple[int, TensorType, Standing]] = {}
+    arrays, layouts = [], []
+    for at, type in enumerate(programs.inputs):
+        layout, number = None, len(found)
+        if (buffer := buffers.get(at)) is None:
+            tier = Tier.HOST if at < len(trace.stored) else Tier.LENT
+            entry = found[at] = number, type, Standing(tier=tier)
+        else:
+            storage = buffer._storage
+            now = standing(storage, is_viewed=storage in viewed)
+            entry = found.setdefault(storage, (number, storage.type, now))
+            if buffer._layout is not None:
+                layout = from_zero(raw_layout(buffer, trace.windows.get(trace.stored[at])))[0]
+        arrays.append(entry[0])
+        layouts.append(layout)
+    types = tuple(type for _, type, _ in found.values())
+    standings = tuple(each for _, _, each in found.values())
+    host_room = min((buffer._pool.host_budget for buffer in buffers.values()), default=ENDLESS)
+    return Start(budget, host_room, types, standings, tuple(arrays), tuple(layouts))
 
 
-def _repeated(
-    schedule: Schedule, budget: int, places: list[Place], lent: list[Imagined]
-) -> _Estimate:
-    """The third call. By then what stays resident has settled; what was `lent` never stays."""
-    for _ in range(2):
-        for array in lent:
-            array.resident = False
-        run = schedule.rehearse(budget, places)
-    streams, steps = run.streams, run.steps.values()
-    moved = sum(step.to_device for step in steps), sum(step.from_device for step in steps)
-    compute = min(streams.compute_seconds, streams.seconds)  # a short call's cost may be hidden
-    return _Estimate(streams.seconds, compute, streams.link_seconds, *moved)
+def _estimate(clock: Clock) -> _Estimate:
+    streams, busy = clock.streams, clock.streams.busy
+    host = max(busy[Stream.HOST], busy[Stream.READER], busy[Stream.WRITER])
+    moved = clock.to_device.total(), clock.from_device.total()
+    return _Estimate(streams.seconds, busy[Stream.COMPUTE], streams.link_seconds, host, *moved)
 
 
 def _takes_hardware(function: Callable[..., Any], positional: int, value: object) -> bool:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from accelbuf.compat import backend
 from accelbuf.errors import OutOfBudgetError
-from accelbuf.execution.dry_run import Imagined
-from accelbuf.execution.schedule import Place, Schedule
+from accelbuf.execution import slicing
 from accelbuf.layout.lowering import Lowering
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
+from accelbuf.memory.transports.choice import transport_for
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import (
     estimated_cost,
@@ -32,11 +31,15 @@ from accelbuf.run import collector
 from accelbuf.run.arguments import Role
 from accelbuf.run.compiler import Compiler, Request
 from accelbuf.run.tracing import Trace
+from accelbuf.scheduling.cells import Standing
+from accelbuf.scheduling.clock import Clock, repeated
+from accelbuf.scheduling.device import SliceGrowth
+from accelbuf.scheduling.scheduler import Scheduler, Start
 from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import TensorType, local_devices, tensor_type
 from accelbuf.trees import call_site
 
-_ENDLESS = 2**60
+ENDLESS = 2**60
 _SLACK = 1.05  # for what the estimate cannot see
 _AS_QUICK = 1.05  # modelled times within this ratio count as equal
 
@@ -164,17 +167,21 @@ class Programs:
 
     def _repeated(self, program: Program, budget: int) -> tuple[float, int]:
         """The modelled seconds of a repeated call, and the bytes that it moves."""
-        schedule, places = self.schedule(program), [Place(Imagined(t)) for t in self.inputs]
-        schedule.rehearse(budget, places)  # which leaves resident what a repeated call finds
-        run = schedule.rehearse(budget, places)
-        return run.streams.seconds, sum(f.to_device + f.from_device for f in run.steps.values())
+        # A judge compiles nothing, so it takes a view's copy to need no temporaries.
+        scheduler = self.scheduler(program, lambda whole, part: part.type.device_bytes)
+        count = len(self.inputs)
+        standings, arrays = (Standing(),) * count, tuple(range(count))
+        start = Start(budget, ENDLESS, tuple(self.inputs), standings, arrays, (None,) * count)
+        clock = repeated(scheduler, Clock(scheduler, scheduler.schedule(start)), 1)
+        return clock.streams.seconds, clock.to_device.total() + clock.from_device.total()
 
-    def schedule(self, program: Program) -> Schedule:
+    def scheduler(self, program: Program, slice_growth: SliceGrowth | None = None) -> Scheduler:
         trace, hardware = self.trace, self._compiler.hardware
         positions = {at: position for position, at in enumerate(trace.stored)}
         state = [positions[at] for at in trace.updated]
-        pipelined = hardware.accelerator or not backend.is_host_memory(local_devices(trace.base)[0])
-        return Schedule(program, self.inputs, state, hardware, pipelined=pipelined)
+        transport = transport_for(hardware, local_devices(trace.base)[0])
+        slice_growth = slice_growth or functools.partial(slicing.slice_growth, transport)
+        return Scheduler(program, state, self._donatable, hardware, transport, slice_growth)
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
         """Each refusal says what it lacked, so the search climbs from refusal to refusal."""
@@ -243,7 +250,7 @@ class Programs:
     def _refusal(self, unfit: Unfit, budget: int, *, is_branch: bool = False) -> str:
         """Compiles only what cannot be split, by itself. Estimates do for all that can."""
         need = alone(unfit.op, self._measure) if unfit.remedy else 0
-        need = max(need if need < _ENDLESS else 0, _after(unfit, budget))
+        need = max(need if need < ENDLESS else 0, _after(unfit, budget))
         enough = need if is_branch else self._climb(enough_for(self._opened, need, self._measure))
         remedy = (
             f"To run it in this budget, {unfit.remedy}. Otherwise use" if unfit.remedy else "Use"
@@ -261,15 +268,17 @@ def _request(graph: Graph, donatable: tuple[int, ...]) -> Request:
     name = f"a step with {max(graph.ops, key=lambda op: footprint(op, {})).name}"
     types = [value.type for value in graph.inputs], [value.type for value in graph.outputs]
     base = graph.ops[-1].base
-    return Request(graph_key(graph), name, graph.evaluate_raw, *types, base, donatable=donatable)
+    return Request(
+        graph_key(graph), name, graph.evaluate_raw, *types, base, (), donatable, is_step=True
+    )
 
 
 def _cost(executable: Executable | None) -> Cost:
     if executable is None:
-        return Cost(_ENDLESS, ())
+        return Cost(ENDLESS, ())
     return Cost(executable.growth, executable.needs.donated, executable)
 
 
 def _after(unfit: Unfit, budget: int) -> int:
     """The next budget that is worth trying."""
-    return unfit.need if budget < unfit.need < _ENDLESS else budget * 2
+    return unfit.need if budget < unfit.need < ENDLESS else budget * 2

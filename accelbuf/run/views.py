@@ -23,6 +23,12 @@ def raw_layout(buffer: TPUTensorBuffer, window: Window | None) -> Layout:
     return window.source(buffer._raw) if window else buffer._raw
 
 
+def from_zero(layout: Layout) -> tuple[Layout, int]:
+    """The same view moved to the start of its storage, and by how much it was moved."""
+    shift = layout.first if layout.size else layout.offset
+    return Layout(layout.shape, layout.strides, layout.offset - shift), shift
+
+
 def route(buffer: TPUTensorBuffer, dense: TensorType, window: Window | None, budget: int) -> Route:
     """`dense` is the type that the function takes."""
     storage, layout = buffer._storage, raw_layout(buffer, window)

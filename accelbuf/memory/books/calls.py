@@ -1,4 +1,4 @@
-"""Work on the device that holds memory: calls of compiled code, and uploads."""
+"""Work on the device that holds memory."""
 
 from __future__ import annotations
 
@@ -70,32 +70,4 @@ class Call:
                     continue  # another thread donated it just now
                 self.error = error.with_traceback(None)
             break
-        return True
-
-
-class Upload(Call):
-    """Copies that were issued together. Unlike a call's outputs, each ends or fails by itself."""
-
-    def __init__(self, name: str, storages: Sequence[Storage], sources: Sequence[Any]) -> None:
-        super().__init__((), 0, name)
-        self.outputs, self.dispatched = storages, True
-        self.failed: set[Storage] = set()
-        # Each source is held until its copy is over, and so stays counted as page-locked.
-        self._copies = [(s, s.array, source) for s, source in zip(storages, sources, strict=True)]
-
-    def witness(self) -> Any:
-        return self._copies[-1][1] if self._copies else None
-
-    def poll(self) -> bool:
-        while (array := self.witness()) is not None:
-            try:
-                if not array.is_deleted():  # else the call that it was donated to answers for it
-                    if not array.is_ready():
-                        return False
-                    array.block_until_ready()
-            except Exception as error:
-                if not array.is_deleted():
-                    self.error = error.with_traceback(None)
-                    self.failed.add(self._copies[-1][0])
-            self._copies.pop()
         return True

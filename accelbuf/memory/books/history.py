@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 
+from accelbuf.compat.backend import Device
 from accelbuf.memory.books.calls import Call
 from accelbuf.memory.books.ledger import Ledger
 from accelbuf.memory.books.storage import Storage
@@ -13,15 +15,31 @@ from accelbuf.memory.tiers.spill import SpillFile
 _MOST_EVENTS = 20_000
 _GLANCE = 0.1  # seconds between two looks at a call, within which it counts as watched
 
+Event = tuple[str, str, float, float, int, int, int, int]
+
+
+class Record:
+    """What a cut call has done. It is kept without the pool's lock, and added at the end."""
+
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque(maxlen=_MOST_EVENTS)
+        self.uploaded = self.downloaded = 0  # bytes to each device, and from them all
+        self.waited = 0.0  # the seconds that the calling thread spent on transfers
+
 
 class History:
     def __init__(self, ledger: Ledger, host: HostTier, spill: SpillFile) -> None:
         self._ledger, self._host, self._spill = ledger, host, spill
-        self.events: deque[tuple[str, str, float, float, int, int, int, int]] = deque(
-            maxlen=_MOST_EVENTS
-        )
+        self.events: deque[Event] = deque(maxlen=_MOST_EVENTS)
         self.traffic = TrafficMeter()
         self._computed_until = 0.0
+
+    def add(self, record: Record, devices: Sequence[Device], start: float) -> None:
+        self.events += record.events
+        self._ledger.count_upload(devices, record.uploaded)
+        self._ledger.count_download(devices, record.downloaded)
+        if nbytes := record.uploaded * len(devices) + record.downloaded:
+            self.traffic.note(start, time.perf_counter(), record.waited, nbytes)
 
     def note_upload(self, storage: Storage, start: float) -> None:
         type = storage.type
@@ -44,10 +62,9 @@ class History:
         self.log("compute", call.name, start, 0, self._computed_until)
 
     def log(self, kind: str, name: str, start: float, nbytes: int, end: float = 0) -> None:
-        used = max([account.used for account in self._ledger.accounts.values()], default=0)
-        now = end or time.perf_counter()
+        used, now = self._ledger.most_used(), end or time.perf_counter()
         self.events.append(
             (kind, name, start, now, nbytes, used, self._host.used, self._spill.used)
         )
         if kind in ("upload", "download", "spill"):
-            self.traffic.note(start, now, nbytes)
+            self.traffic.note(start, now, now - start, nbytes)

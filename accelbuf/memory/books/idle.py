@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 
+from accelbuf.compat.backend import Device
 from accelbuf.memory.books.ledger import Account
 from accelbuf.tensor_type import TensorType
 
@@ -60,6 +61,11 @@ class IdleBlocks:
                 self._remove(next(reversed(self._kinds[kind]))) for _ in range(available)
             ]
         return taken
+
+    def take_all(self, account: Account, devices: tuple[Device, ...]) -> list[Block]:
+        """Those on just these devices, oldest first. They stay charged."""
+        blocks = [block for block in account.idle if block.kind.devices == devices]
+        return list(map(self._remove, blocks))
 
     def age(self, account: Account, *, missed: bool) -> None:
         """Notes a request, and drops the blocks that have failed to serve too many."""

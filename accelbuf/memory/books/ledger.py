@@ -30,9 +30,8 @@ class Account:
         self.device = device
         self.used = self.peak = 0
         self.to_device = self.from_device = 0
-        self.policy = Policy()  # resident storages, but for the pinned and the leased
+        self.policy = Policy()  # resident storages, but for the pinned
         self.pinned: dict[Storage, None] = {}
-        self.leased: dict[Storage, None] = {}
         self.idle: OrderedDict[Block, None] = OrderedDict()  # oldest first
         self.idle_bytes = 0
 
@@ -71,6 +70,9 @@ class Ledger:
     def used_on(self, device: Device) -> int:
         account = self.accounts.get(device)
         return account.used if account else 0
+
+    def most_used(self) -> int:
+        return max([account.used for account in self.accounts.values()], default=0)
 
     def count_upload(self, devices: Sequence[Device], each: int) -> None:
         for account in self.accounts_of(tuple(devices)):

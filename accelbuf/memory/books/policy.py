@@ -1,7 +1,7 @@
 """Which resident storage leaves a device next."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from accelbuf.memory.books.storage import Storage
@@ -40,7 +40,7 @@ class Policy:
         for storage in storages:
             hot[storage], storage.last_use = None, now
 
-    def touch(self, storages: list[Storage]) -> None:
+    def touch(self, storages: Iterable[Storage]) -> None:
         hot, cold = self._hot, self._cold
         now = self._clock = self._clock + 1
         for storage in storages:

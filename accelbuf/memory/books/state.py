@@ -11,14 +11,14 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from operator import attrgetter
-from typing import Any
 
 import jax
 
-from accelbuf.compat import backend
+from accelbuf.compat.backend import Device
 from accelbuf.errors import BufferFreedError, StateError
+from accelbuf.hardware import Hardware
 from accelbuf.memory.books import ledger
-from accelbuf.memory.books.calls import Call, Upload
+from accelbuf.memory.books.calls import Call
 from accelbuf.memory.books.history import History
 from accelbuf.memory.books.idle import Block, IdleBlocks
 from accelbuf.memory.books.ledger import Ledger, is_reusable
@@ -27,6 +27,8 @@ from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.tiers.spill import SpillFile
+from accelbuf.memory.transports.base import Transport
+from accelbuf.memory.transports.choice import transport_for
 from accelbuf.tensor_type import TensorType
 
 DROPPED = "was dropped"
@@ -38,10 +40,10 @@ everywhere: weakref.WeakSet[Memory] = weakref.WeakSet()
 
 
 class Memory:
-    def __init__(self, budget: int, host: HostTier, spill: SpillFile, *, staged: bool) -> None:
-        """`staged` makes even a CPU take the transfer path of an accelerator."""
+    def __init__(self, budget: int, host: HostTier, spill: SpillFile, hardware: Hardware) -> None:
         self.budget = budget
-        self._staged = staged
+        self._hardware = hardware
+        self._transports: dict[Device, Transport] = {}
         self.ledger = Ledger()
         self.host = host
         self.spill = spill
@@ -49,14 +51,11 @@ class Memory:
         self.history = History(self.ledger, host, spill)
         self.live: set[Storage] = set()
         self.running: deque[Call] = deque()  # retired strictly oldest first
-        self.uploading: deque[Call] = deque()  # likewise; they do not hold up the calls
         self.dropped: deque[Storage] = deque()  # finalisers touch only this queue and the next
         self.abandoned_pins: deque[tuple[Storage, int]] = deque()
         self.holders: Counter[int] = Counter()  # holds by thread
         self.pinners: Counter[int] = Counter()
         self.program_lock = threading.Lock()  # cut programs take turns: each wants all the budget
-        self.program_thread: int | None = None
-        self._upload_error: Exception | None = None
         self._touched: Sequence[Storage] = ()
         self.closed = self.forked = False
         self.lock = threading.RLock()
@@ -73,7 +72,7 @@ class Memory:
         deferred.__enter__()
         self.lock.acquire()
         try:
-            if self.running or self.uploading or self.dropped or self.abandoned_pins:
+            if self.running or self.dropped or self.abandoned_pins:
                 self.settle()
         except BaseException:
             self.__exit__()
@@ -92,13 +91,11 @@ class Memory:
         if self.closed:
             raise BufferFreedError("This pool is closed. Make a new ab.MemoryPool.")
 
-    def is_staged(self, type: TensorType) -> bool:
-        """Whether arrays of `type` reach their device over a link, in truth or in rehearsal."""
-        return self._staged or not backend.is_host_memory(type.devices[0])
-
-    def is_addressable(self, type: TensorType) -> bool:
-        """Whether their device memory is read and written by address instead."""
-        return not self._staged and backend.is_addressable(type.devices[0], type.raw_dtype)
+    def transport(self, type: TensorType) -> Transport:
+        device = type.devices[0]
+        if device not in self._transports:
+            self._transports[device] = transport_for(self._hardware, device)
+        return self._transports[device]
 
     def reset_figures(self) -> None:
         self.ledger.reset()
@@ -117,8 +114,6 @@ class Memory:
         for account in self.ledger.accounts_of(storage.type.devices):
             if storage.pins:
                 account.pinned[storage] = None
-            elif storage.leased:
-                account.leased[storage] = None
             else:
                 account.policy.add(storage, crowded=crowded)
 
@@ -126,14 +121,12 @@ class Memory:
         for account in self.ledger.accounts_of(storage.type.devices):
             if storage.pins:
                 account.pinned.pop(storage, None)
-            elif storage.leased:
-                account.leased.pop(storage, None)
             else:
                 account.policy.remove(storage)
 
     @contextlib.contextmanager
     def refiling(self, storage: Storage) -> Iterator[None]:
-        """Surrounds a change to `pins` or `leased`."""
+        """Surrounds a change to `pins`."""
         self.delist(storage)
         yield
         if storage.array is not None and storage.fate is None:
@@ -171,8 +164,7 @@ class Memory:
         if storage.borrowed or not delete:
             for account in accounts:
                 account.credit(kind.device_bytes)
-        elif reuse and is_reusable(kind) and not (storage.leased and self.is_staged(kind)):
-            # An accelerator's steps seldom take a spare, and its uploads never can.
+        elif reuse and is_reusable(kind):
             self.idle.add(Block(array, kind, accounts, storage.shared, storage.mapped))
         else:
             Block(array, kind, accounts, storage.shared, storage.mapped).discard()
@@ -192,15 +184,14 @@ class Memory:
             self.host.order.pop(storage, None)
         storage.drop_lower(host=host, disk=disk)
 
-    def exchange(self, target: Storage, source: Storage) -> None:
-        """Gives `target` the values of `source`, which ends with the old ones."""
-        with self.refiling(target), self.refiling(source):
-            target.exchange(source)
-        self.host.order.pop(target, None)
-        self.host.order.pop(source, None)
-        if target.host is not None:
-            self.host.order[target] = None
-        self.end(source, DROPPED)
+    def touch(self, storages: Sequence[Storage]) -> None:
+        """Notes that they have just been used, on the device and on the host."""
+        self._touched, order = (), self.host.order
+        for account in self.ledger.accounts.values():
+            account.policy.touch(storages)
+        for storage in storages:
+            if storage in order:
+                order.move_to_end(storage)
 
     def end(self, storage: Storage, fate: str, *, reuse: bool = True) -> None:
         """Ends a storage now. Its memory follows as soon as nothing holds it."""
@@ -214,7 +205,7 @@ class Memory:
         if storage.array is None:
             return
         call, size = storage.call, storage.type.device_bytes
-        is_plain = not (storage.pins or storage.leased or storage.shared)
+        is_plain = not (storage.pins or storage.shared)
         if call is not None and not call.done:
             self.delist(storage)
             if not isinstance(call.orphans, list):
@@ -240,17 +231,13 @@ class Memory:
     def _has_room_to_idle(self, storage: Storage) -> bool:
         kind = storage.type.kind
         idle_bytes = self.ledger.accounts_of(kind.devices)[0].idle_bytes
-        if storage.leased:  # the program's next steps will want it
-            return True
         return idle_bytes <= self.budget // 4 and self.idle.is_wanted(kind)
 
     # Holds.
 
-    def is_blocked(self, storage: Storage, *, exclusive: bool, changing: bool = False) -> bool:
+    def is_blocked(self, storage: Storage, *, exclusive: bool) -> bool:
         if storage.busy or not exclusive:
             return storage.busy
-        if changing and storage.leased and self.program_thread != threading.get_ident():
-            return True
         if storage.is_running:
             for call in self.running:  # an earlier call may be yet to hand the array to JAX
                 if not call.dispatched:
@@ -275,16 +262,25 @@ class Memory:
         if storage.fate is not None:
             self.end(storage, storage.fate)
 
+    def hold_all(self, storages: Sequence[Storage]) -> None:
+        """One exclusive hold on them all. It shows that the thread has room, even on none."""
+        self.holders[threading.get_ident()] += 1
+        for storage in storages:
+            storage.busy = True
+
+    def unhold_all(self, storages: Sequence[Storage]) -> None:
+        _decrement(self.holders, threading.get_ident())
+        for storage in storages:
+            storage.busy = False
+            if storage.fate is not None:
+                self.end(storage, storage.fate)
+
     @contextlib.contextmanager
-    def holding(
-        self, *storages: Storage, exclusive: bool = False, changing: bool = False
-    ) -> Iterator[None]:
+    def holding(self, *storages: Storage, exclusive: bool = False) -> Iterator[None]:
         """Holds distinct, live storages, all at once, with the lock released."""
         with deferred:
             with self:
-                while any(
-                    self.is_blocked(s, exclusive=exclusive, changing=changing) for s in storages
-                ):
+                while any(self.is_blocked(s, exclusive=exclusive) for s in storages):
                     self.wait()
                 for storage in storages:
                     storage.check()
@@ -389,26 +385,10 @@ class Memory:
             self._retire(call)
         self.settle()
 
-    def queue_upload(self, name: str, storages: list[Storage], sources: list[Any]) -> None:
-        """Notes that the device copies of `storages` are still on their way."""
-        upload = Upload(name, storages, sources)
-        for storage in storages:
-            storage.call = storage.producer = upload
-        self.uploading.append(upload)
-
-    def finish_uploads(self) -> Exception | None:
-        """Waits for the running program's uploads, and gives the error of any that failed."""
-        with self:
-            newest = self.uploading[-1] if self.uploading else None
-        self.wait_for(newest)
-        error, self._upload_error = self._upload_error, None
-        return error
-
     def settle(self) -> None:
         """Retires what has finished, and ends what finalisers have queued."""
-        for queue in (self.uploading, self.running):
-            while queue and queue[0].poll():
-                self._retire(queue.popleft())
+        while self.running and self.running[0].poll():
+            self._retire(self.running.popleft())
         if self.running and self.running[0].started:
             self.running[0].seen_running = time.perf_counter()
         dropped = self.dropped
@@ -418,11 +398,10 @@ class Memory:
             self.unpin(*self.abandoned_pins.popleft())
 
     def wait_for(self, call: Call | None) -> None:
-        """Returns once `call`, and so all before it in its queue, is retired. Takes the lock."""
-        queue = self.uploading if isinstance(call, Upload) else self.running
+        """Returns once `call`, and so all before it, is retired. Takes the lock."""
         while call is not None and not call.done:
             with self:
-                oldest = call if call.done else queue[0]
+                oldest = call if call.done else self.running[0]
                 witness = None if call.done else oldest.witness()
                 if isinstance(witness, Call):
                     self.wait()
@@ -433,35 +412,25 @@ class Memory:
 
     def drain(self) -> None:
         with self:
-            newest = [queue[-1] for queue in (self.uploading, self.running) if queue]
-        for call in newest:
-            self.wait_for(call)
+            newest = self.running[-1] if self.running else None
+        self.wait_for(newest)
 
     def _retire(self, call: Call) -> None:
         call.done = True
         if call.started:
             self.history.note_compute(call)
-        if call.error is not None and isinstance(call, Upload):
-            self._upload_error = call.error
         for account in call.accounts:
             account.credit(call.charge)
         for storage in call.outputs:
             if storage.producer is call:
                 storage.producer = None
                 if call.error is not None:
-                    self._fail(storage, call)
+                    self.lose(storage, call)
         for storage in call.orphans:
             self.end(storage, DROPPED)
         call.arrays = call.outputs = call.orphans = ()
         if call.heir is not None:
             call.heir = None
-
-    def _fail(self, storage: Storage, call: Call) -> None:
-        if not isinstance(call, Upload) or (storage in call.failed and storage.lower is None):
-            self.lose(storage, call)
-        elif storage in call.failed:
-            # A call that was admitted meanwhile may yet hand the array to JAX, and fail with it.
-            self.detach(storage, reuse=False, delete=False)
 
     def lose(self, storage: Storage, call: Call) -> None:
         storage.reusable = False

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from accelbuf.memory.books.calls import Call
     from accelbuf.memory.books.state import Memory
 
-_VALUES = ("type", "array", "host", "disk", "call", "producer", "shared", "mapped")
-
 
 class Residency(enum.StrEnum):
     """The fastest tier that holds a buffer's values."""
@@ -32,7 +30,7 @@ class Storage:
 
     __slots__ = (
         "__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "excerpted",
-        "fate", "host", "last_use", "leased", "mapped", "memory", "name", "pins", "producer",
+        "fate", "host", "last_use", "mapped", "memory", "name", "pins", "producer",
         "read_only", "readers", "references", "reusable", "shared", "spared", "stale", "type",
         "version",
     )  # fmt: skip
@@ -62,7 +60,6 @@ class Storage:
         # Holds. `busy` excludes all others, so no move can miss a write.
         self.busy = False
         self.readers = self.pins = 0
-        self.leased = False  # to the running cut program, which chooses when it is evicted
         self.call = producer  # the latest call to use `array`
         self.producer = producer  # the call that makes `array`, until it is known to have succeeded
 
@@ -85,6 +82,11 @@ class Storage:
         return self.host or self.disk
 
     @property
+    def is_only_in_file(self) -> bool:
+        """Whether a user's file is all that it has off the device."""
+        return self.host is None and self.disk is not None and self.disk.is_users_file
+
+    @property
     def is_running(self) -> bool:
         return self.call is not None and not self.call.done
 
@@ -103,18 +105,10 @@ class Storage:
         self.array = self.call = self.producer = None
         self.shared = self.borrowed = self.mapped = False
 
-    def renew(self, type: TensorType, array: jax.Array, producer: Call) -> None:
-        """Takes new values, which `producer` is making."""
+    def renew(self, type: TensorType, array: jax.Array | None, producer: Call | None) -> None:
+        """Takes new values, which `producer` may still be making."""
         self.type, self.array = type, array
         self.call = self.producer = producer
-        self.version += 1
-
-    def exchange(self, other: Storage) -> None:
-        """Takes the values of `other`, and leaves it its own."""
-        for field in _VALUES:
-            mine, theirs = getattr(self, field), getattr(other, field)
-            setattr(self, field, theirs)
-            setattr(other, field, mine)
         self.version += 1
 
     def add_lower(self, medium: Medium, *, host: bool) -> None:

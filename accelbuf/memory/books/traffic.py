@@ -18,11 +18,11 @@ class TrafficMeter:
         self._start = self._busy = 0.0
         self._bytes = 0
 
-    def note(self, start: float, end: float, nbytes: int) -> None:
-        """Takes one transfer."""
+    def note(self, start: float, end: float, busy: float, nbytes: int) -> None:
+        """Takes a transfer or a whole call, of which `busy` seconds went on transfers."""
         if not self._bytes:
             self._start = start
-        self._busy += end - start
+        self._busy += busy
         self._bytes += nbytes
         if self._is_on and end - self._start >= _PERIOD:
             self.period = Period(end - self._start, self._busy, self._bytes)

@@ -40,11 +40,12 @@ class Needs:
     donated: tuple[int, ...] = ()  # positions among the inputs
 
 
-def admit(memory: Memory, needs: Needs, inputs: list[Storage], ceiling: int | None = None) -> Call:
-    """Charges for a call and queues it, holding the inputs that it must upload or donate.
+class CrowdedError(Exception):
+    """Only another thread can make room, and the caller may not wait for one."""
 
-    Idle blocks are dropped to stay under `ceiling`, but nothing is evicted for it.
-    """
+
+def admit(memory: Memory, needs: Needs, inputs: list[Storage], *, may_wait: bool = True) -> Call:
+    """Charges for a call and queues it, holding the inputs that it must upload or donate."""
     crowded, deadline = False, None
     while True:
         with memory:
@@ -55,13 +56,15 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], ceiling: int | No
             total += sum(storage.type.device_bytes for storage in missing)
             attempt = _Attempt(memory, accounts, inputs, total, _wanted(needs, missing))
             if shortage := attempt.beyond_pins():
+                if not may_wait:
+                    raise CrowdedError
                 deadline = deadline or time.monotonic() + PIN_PATIENCE
                 attempt.wait_for_pins(needs.name, shortage, deadline)
                 continue
             # A mapped block cannot be donated, so its storage is uploaded afresh.
             obstacle: Call | Storage | Account | None
             obstacle = next((inputs[i] for i in needs.donated if inputs[i].mapped), None)
-            obstacle = obstacle or attempt.clear_way(ceiling)
+            obstacle = obstacle or attempt.clear_way()
             crowded |= attempt.evicted
             if obstacle is None:
                 return attempt.commit(needs, missing, crowded)
@@ -69,6 +72,8 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], ceiling: int | No
             if isinstance(obstacle, Storage):
                 memory.hold(obstacle, exclusive=True)
             elif isinstance(obstacle, Account):
+                if not may_wait:
+                    raise CrowdedError
                 attempt.wait_for_holders(needs.name, obstacle)
         if isinstance(obstacle, Call):
             memory.wait_for(obstacle)
@@ -114,7 +119,7 @@ def _ready_inputs(memory: Memory, needs: Needs, inputs: list[Storage]) -> list[S
         if not (
             any(storage.busy for storage in inputs)
             or any(storage.readers for storage in missing)
-            or any(memory.is_blocked(s, exclusive=True, changing=True) for s in donated)
+            or any(memory.is_blocked(s, exclusive=True) for s in donated)
         ):
             return missing
         memory.wait()
@@ -159,7 +164,7 @@ class _Attempt:
         crowded = (a for a in self.accounts if a.used + self.total > budget)
         return next((a for a in crowded if self._need() + self._pinned_bytes(a) > budget), None)
 
-    def clear_way(self, ceiling: int | None) -> Call | Storage | Account | None:
+    def clear_way(self) -> Call | Storage | Account | None:
         """Does all that needs no I/O. Returns what to wait for, or spill, or a device left full."""
         memory, running = self.memory, self.memory.running
         if len(running) >= MOST_RUNNING:
@@ -168,8 +173,6 @@ class _Attempt:
         if coming := self._coming_block():
             return coming
         for account in self.accounts:
-            while account.idle and account.used + self.short > (ceiling or memory.budget):
-                memory.idle.drop(next(iter(account.idle)))
             while account.used + self.short > memory.budget:
                 if account.idle:
                     memory.idle.drop(next(iter(account.idle)))
@@ -177,11 +180,10 @@ class _Attempt:
                 if running and self._should_wait(account):
                     return running[0]
                 victim = account.policy.victim(self._is_free, self.total)
-                victim = victim or next(filter(self._is_free, account.leased), None)
                 if running and not (victim and self._is_comparable(victim)):
                     return running[0]
                 if victim is None:
-                    return memory.uploading[0] if memory.uploading else account
+                    return account
                 self.evicted = True
                 if victim.lower is None:
                     return victim
@@ -231,9 +233,9 @@ class _Attempt:
 
     def _coming_block(self) -> Call | None:
         """A call that will leave a wanted block. The newest is not waited for: it keeps the
-        device busy meanwhile. An accelerator's allocator reuses blocks by itself."""
+        device busy meanwhile."""
         lacking = {kind for kind, n in self.wanted.items() if len(self.blocks[kind]) < n}
-        lacking = {kind for kind in lacking if not self.memory.is_staged(kind)}
+        lacking = {kind for kind in lacking if self.memory.transport(kind).reuses_blocks}
         for call in list(self.memory.running)[:-1] if lacking else ():
             if any(storage.type.kind in lacking for storage in call.orphans):
                 return call

@@ -39,6 +39,13 @@ def fill(type: TensorType, value: TensorType, *, pooled: bool = True) -> Executa
     return compile_function(f"filling {type}", broadcast, [], [type], plain=[value], pooled=pooled)
 
 
+def zeros(kind: TensorType) -> jax.Array:
+    """A new block that can be donated. It is not awaited."""
+    kernel = fill(kind, beside(kind, (), kind.raw_dtype), pooled=False)
+    array: jax.Array = kernel(np.zeros((), kind.raw_dtype))[0]
+    return array
+
+
 @_cached
 def decode(packed: TensorType, decoded: TensorType) -> Executable:
     name = f"decoding {packed}"
@@ -46,22 +53,28 @@ def decode(packed: TensorType, decoded: TensorType) -> Executable:
 
 
 @_cached
-def copy_view(type: TensorType, view: Lowering, result: TensorType) -> Executable:
+def copy_view(
+    type: TensorType, view: Lowering, result: TensorType, *, pooled: bool = True
+) -> Executable:
     def copy(x: jax.Array, starts: jax.Array) -> list[jax.Array]:
         return [from_bits(view.read(as_bits(x), starts).reshape(result.raw_shape), x.dtype)]
 
     plain = [starts_type(type, view)]
-    return compile_function(f"copying {result}", copy, [type], [result], plain=plain)
+    return compile_function(f"copying {result}", copy, [type], [result], plain=plain, pooled=pooled)
 
 
 @_cached
-def copy_rows(type: TensorType, view: Lowering, rows: Shape, result: TensorType) -> Executable:
+def copy_rows(
+    type: TensorType, view: Lowering, rows: Shape, result: TensorType, *, pooled: bool = True
+) -> Executable:
     def copy(x: jax.Array, starts: jax.Array, at: jax.Array) -> list[jax.Array]:
         taken = view.read(as_bits(x), starts).at[at].get(mode="promise_in_bounds")
         return [from_bits(taken, x.dtype)]
 
     plain = [starts_type(type, view), beside(type, rows, np.uint32)]
-    return compile_function(f"reading rows of {type}", copy, [type], [result], plain=plain)
+    return compile_function(
+        f"reading rows of {type}", copy, [type], [result], plain=plain, pooled=pooled
+    )
 
 
 @_cached

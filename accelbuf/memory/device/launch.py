@@ -1,11 +1,10 @@
 """The one place that runs compiled code: reserve, upload, donate, dispatch, commit."""
 
 import time
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from accelbuf.compat import backend
 from accelbuf.errors import StateError
@@ -16,7 +15,6 @@ from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.admission import Needs, admit, admit_at_once
 from accelbuf.memory.device.compiling import Executable
-from accelbuf.memory.device.read_ahead import ReadAhead
 from accelbuf.memory.device.recovery import Relief
 from accelbuf.memory.device.uploads import upload_missing
 from accelbuf.memory.interrupts import deferred
@@ -33,19 +31,16 @@ def launch(
     *,
     into: Sequence[Storage | None] = (),
     fate: str | None = None,
-    ceiling: int | None = None,
-    calls: MutableSequence[Call] | None = None,
 ) -> list[Storage]:
     """Starts a call and returns its outputs. The caller defers Ctrl-C until it owns them.
 
     An output goes `into` the donated storage given for it, or else into a new one. Other donated
-    storages end with `fate`; with none, they live on in their lower tier. A cut program watches
-    its own steps for failure, so it gives `calls`, to which this one is added.
+    storages end with `fate`; with none, they live on in their lower tier.
     """
     needs, relief = executable.needs, None
     donated = [inputs[i] for i in needs.donated]
     while True:
-        call = admit(memory, needs, inputs, ceiling)
+        call = admit(memory, needs, inputs)
         spares: list[jax.Array] = []
         try:
             upload_missing(memory, call, donated)
@@ -67,11 +62,9 @@ def launch(
             memory.history.note_dispatch(call, start, executable.peak_bytes)
         if memory.spill.released:
             memory.spill.sweep()
-        failure = _early_failure(memory, executable, call, is_step=calls is not None)
+        failure = _early_failure(memory, executable, call)
         is_passed_on = failure is not None and any(storage.fate for storage in inputs)
         if failure is None or donated or is_passed_on or not backend.is_out_of_memory(failure):
-            if calls is not None:
-                calls.append(call)
             return outputs
         relief = relief or Relief(memory, needs, executable.peak_bytes)
         relief.make_room(failure, repeatable=executable.outputs[0].sharding.is_fully_addressable)
@@ -94,27 +87,22 @@ def launch_small(
     with memory.lock:
         outputs = memory.commit(call, executable.outputs, arrays)
     if needs.extra >= ledger.SMALLEST_REUSED:
-        failure = _early_failure(memory, executable, call, is_step=False)
+        failure = _early_failure(memory, executable, call)
         if failure and backend.is_out_of_memory(failure):
             return launch(memory, executable, inputs, plain)
     return outputs
 
 
-def bring_in(
-    memory: Memory,
-    storages: list[Storage],
-    ceiling: int | None = None,
-    ahead: ReadAhead | None = None,
-) -> None:
-    """Makes storages of one placement resident. Given `ahead`, it does not wait for them."""
+def bring_in(memory: Memory, storages: list[Storage]) -> None:
+    """Makes storages of one placement resident."""
     what = storages[0] if len(storages) == 1 else f"{len(storages)} buffers"
     needs = Needs(f"uploading {what}", storages[0].type.devices)
     relief = Relief(memory, needs, sum(storage.type.device_bytes for storage in storages))
     with deferred:
         while True:
-            call = admit(memory, needs, storages, ceiling)
+            call = admit(memory, needs, storages)
             try:
-                upload_missing(memory, call, ahead=ahead)
+                upload_missing(memory, call)
             except BaseException as error:
                 if not _abandon(memory, call, needs, storages, error):
                     raise
@@ -125,21 +113,16 @@ def bring_in(
                 return
 
 
-def _early_failure(
-    memory: Memory, executable: Executable, call: Call, *, is_step: bool
-) -> Exception | None:
+def _early_failure(memory: Memory, executable: Executable, call: Call) -> Exception | None:
     """A device that runs out says so only after dispatch, while the call can still be repeated.
 
     So a first run is awaited, and so is a large call on a crowded accelerator, whose free memory
-    may be in fragments. Any other is only looked at. A cut program answers for its own steps.
+    may be in fragments. Any other is only looked at.
     """
     is_large = executable.growth * _LARGE_SHARE >= memory.budget
     at_risk = is_large and call.accounts[0].used * 2 > memory.budget
-    can_repeat = not (is_step or executable.needs.donated)
-    on_accelerator = memory.is_staged(executable.outputs[0])
-    if not executable.proven or (
-        on_accelerator and can_repeat and (at_risk or _has_failed(memory, call))
-    ):
+    is_watched = memory.transport(executable.outputs[0]).fails_late and not executable.needs.donated
+    if not executable.proven or (is_watched and (at_risk or _has_failed(memory, call))):
         memory.wait_for(call)
         if call.error is None:
             executable.prove()
@@ -157,11 +140,11 @@ def _spare(memory: Memory, call: Call, kind: TensorType, needs: Needs) -> jax.Ar
         return block.array
     if block is not None:
         block.array.delete()
-    blank = kernels.fill(kind, kernels.beside(kind, (), kind.raw_dtype), pooled=False)
-    array: jax.Array = blank(np.zeros((), kind.raw_dtype))[0]
+    array = kernels.zeros(kind)
     # A failure in flight passes to the call that the block is donated to. That costs nothing more
     # unless the call has donated inputs, and a wait would leave an accelerator idle.
-    return array if memory.is_staged(kind) and not needs.donated else array.block_until_ready()
+    is_awaited = needs.donated or not memory.transport(kind).has_link
+    return array.block_until_ready() if is_awaited else array
 
 
 def _abandon(

@@ -2,26 +2,24 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 
 import jax
-import numpy as np
 
-from accelbuf.dtypes import HostArray
 from accelbuf.errors import OutOfBudgetError
+from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers import page_locked
-from accelbuf.memory.tiers.host import HostBlock
-from accelbuf.memory.tiers.media import Fill, InMemory, Medium, chunks
+from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.tiers.page_locked import allowance
+from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.tiers.segments import Segments
-from accelbuf.memory.transports import transfer
+from accelbuf.memory.transports import accelerator, transfer
 from accelbuf.sizes import format_size, suggest_size
-from accelbuf.tensor_type import Box, TensorType
+from accelbuf.tensor_type import TensorType
 
-# Every function here expects its caller to hold the storage exclusively.
+# A function here that takes a storage expects its caller to hold it exclusively.
 
 
 def evict(storage: Storage, *, reuse: bool = True) -> None:
@@ -32,61 +30,21 @@ def evict(storage: Storage, *, reuse: bool = True) -> None:
         storage.memory.detach(storage, reuse=reuse)
 
 
-def back_up(storage: Storage, fetched: jax.Array | None = None) -> None:
-    """Makes sure that a lower tier holds the values. `fetched` is a finished download of them."""
+def back_up(storage: Storage) -> None:
+    """Makes sure that a lower tier holds the values."""
     storage.memory.wait_for(storage.producer)
     if storage.fate is None and storage.lower is None:
-        copy_down(storage, fetched=fetched)
+        copy_down(storage)
 
 
-def copy_down(
-    storage: Storage,
-    tier: Residency | None = None,
-    *,
-    blank: bool = False,
-    fetched: jax.Array | None = None,
-) -> None:
+def copy_down(storage: Storage, tier: Residency | None = None) -> None:
     """Gives the storage a copy of the pool's own in `tier`; by default the fastest with room.
 
-    It replaces any copy that the pool does not own. A `blank` one is left unwritten.
+    It replaces any copy that the pool does not own.
     """
     memory, type = storage.memory, storage.type
     start = time.perf_counter()
-    with jax.profiler.TraceAnnotation("accelbuf.spill"), _new_medium(storage, tier) as medium:
-        if not blank and not _lock_whole(storage, medium, fetched):
-            _copy(storage, medium, fetched)
-    with memory:
-        from_device = storage.array is not None and storage.host is None
-        memory.add_lower(storage, medium, host=not medium.on_disk)
-        if from_device:
-            memory.history.note_download(storage, start, type.nbytes)
-        else:
-            memory.history.log("spill", str(storage), start, type.nbytes)
-
-
-def keep_on_host(storage: Storage, shards: transfer.Shards | None = None) -> None:
-    """Copies a storage from its file to the host tier, if that has room without evicting.
-
-    `shards` are its values, if they have been read. Without them it is left to be page-locked a
-    piece at a time.
-    """
-    memory, type = storage.memory, storage.type
-    medium = _host_medium(storage, may_evict=False)
-    if medium is None:
-        return
-    with _released_on_failure(storage, medium):
-        if shards is None:
-            _copy(storage, medium, None)
-        elif not _keep_locked(medium, type, lambda: shards):
-            for box, shard in zip(type.boxes.values(), shards, strict=True):
-                medium.write(type.raw_layout.indexed(box), shard)
-    with memory:
-        memory.add_lower(storage, medium, host=True)
-
-
-def _new_medium(storage: Storage, tier: Residency | None) -> AbstractContextManager[Medium]:
-    memory, type = storage.memory, storage.type
-    medium = None if tier is Residency.DISK else _host_medium(storage, may_evict=True)
+    medium = None if tier is Residency.DISK else on_host(memory, type)
     if medium is None and tier is Residency.HOST:
         raise OutOfBudgetError(
             f"Buffer {storage} needs {format_size(type.nbytes)} on the host, but host_budget is "
@@ -94,47 +52,55 @@ def _new_medium(storage: Storage, tier: Residency | None) -> AbstractContextMana
             f"host_budget={suggest_size(memory.host.used + type.nbytes)}."
         )
     medium = medium or memory.spill.allocate(type.nbytes, type.raw_dtype)
-    return _released_on_failure(storage, medium)
+    from_device = storage.array is not None and storage.host is None
+    with jax.profiler.TraceAnnotation("accelbuf.spill"), _released_on_failure(memory, medium):
+        if not _lock_whole(storage, medium):
+            _copy(storage, medium, from_device=from_device)
+    with memory:
+        memory.add_lower(storage, medium, host=not medium.on_disk)
+        if from_device:
+            memory.history.note_download(storage, start, type.nbytes)
+        else:
+            memory.history.log("spill", str(storage), start, type.nbytes)
 
 
-@contextlib.contextmanager
-def _released_on_failure(storage: Storage, medium: Medium) -> Iterator[Medium]:
-    try:
-        yield medium
-    except BaseException:
-        with storage.memory:
-            medium.release(reuse=False)
-        raise
+def keep_on_host(storage: Storage) -> None:
+    """Copies a storage from its file to the host tier, if that has room without evicting."""
+    memory, (file, whole, type, _) = storage.memory, whole_of(storage)
+    if (medium := cache_of(memory, type, file)) is None:
+        return
+    with _released_on_failure(memory, medium):
+        accelerator.stage(Region(medium, whole, type))
+        medium.complete()
+    with memory:
+        memory.add_lower(storage, medium, host=True)
 
 
-def _host_medium(storage: Storage, *, may_evict: bool) -> Medium | None:
-    """Room on the host, made by sending its oldest copies to disk. None if there is none."""
-    memory, type, host = storage.memory, storage.type, storage.memory.host
+def cache_of(memory: Memory, type: TensorType, file: Medium) -> Segments | None:
+    """A host copy that fills from `file` as it is read, if there is room without evicting."""
+    with memory:
+        if not memory.host.has_room(type.nbytes):
+            return None
+        memory.host.reserve(type.nbytes)
+    medium = Segments(memory.host, type)
+    medium.source = file
+    return medium
+
+
+def on_host(memory: Memory, type: TensorType) -> Medium | None:
+    """An unwritten copy on the host, whose oldest go to disk to make room. None if none do."""
+    host = memory.host
     if type.nbytes > host.budget or not host.budget:
         return None
     while True:
-        with memory:
+        with memory.lock:
             if host.has_room(type.nbytes):
                 block = host.reserve(type.nbytes)
                 break
-            victim = next((s for s in host.order if not (s.busy or s.readers)), None)
-            if victim is None or not may_evict:
-                return None
-            memory.hold(victim, exclusive=True)
-        try:
-            # Even if it is resident too: the device copy may be about to be donated.
-            if victim.disk is None:
-                copy_down(victim, Residency.DISK)
-            with memory:
-                memory.drop_lower(victim, disk=False)
-        finally:
-            with memory:
-                memory.unhold(victim)
-        deferred.check()
+        if not _spill_oldest(memory, type.nbytes):
+            return None
     try:
-        if memory.is_staged(type):
-            return Segments(host, type)
-        return HostBlock(host, np.empty(type.nbytes, np.uint8) if block is None else block, type)
+        return memory.transport(type).host_copy(host, type, block)
     except BaseException as error:
         with memory:
             host.release(type.nbytes)
@@ -143,57 +109,63 @@ def _host_medium(storage: Storage, *, may_evict: bool) -> Medium | None:
         raise
 
 
-def _lock_whole(storage: Storage, medium: Medium, fetched: jax.Array | None) -> bool:
+def whole_of(storage: Storage) -> Region:
+    """The storage's values in its fastest lower tier."""
+    assert storage.lower is not None
+    return Region(storage.lower, storage.type.raw_layout, storage.type)
+
+
+def _spill_oldest(memory: Memory, wanted: int) -> bool:
+    """Returns whether it is worth looking for room on the host again."""
+    with memory:
+        if memory.host.has_room(wanted):  # taking the lock ends what has been dropped
+            return True
+        victim = next((s for s in memory.host.order if not (s.busy or s.readers)), None)
+        if victim is None:
+            return False
+        memory.hold(victim, exclusive=True)
+    try:
+        # Even if it is resident too: the device copy may be about to be donated.
+        if victim.disk is None:
+            copy_down(victim, Residency.DISK)
+        with memory:
+            memory.drop_lower(victim, disk=False)
+    finally:
+        with memory:
+            memory.unhold(victim)
+    deferred.check()
+    return True
+
+
+@contextlib.contextmanager
+def _released_on_failure(memory: Memory, medium: Medium) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with memory:
+            medium.release(reuse=False)
+        raise
+
+
+def _lock_whole(storage: Storage, medium: Medium) -> bool:
     """Fills `medium` with one page-locked array, unless the storage is likely to go in pieces."""
     type, array = storage.type, storage.array
     if not isinstance(medium, Segments) or type.device_bytes > storage.memory.budget // 2:
         return False
-    if fetched is not None:
-        return allowance.may_keep() and medium.keep(type.raw_layout, fetched)
-    return _keep_locked(
-        medium, type, lambda: transfer.gather(type, reader(storage)) if array is None else array
-    )
-
-
-def _keep_locked(
-    medium: Medium, type: TensorType, source: Callable[[], transfer.Shards | jax.Array]
-) -> bool:
-    has_room = page_locked.is_possible(type) and allowance.may_keep(type.nbytes)
-    if not (has_room and isinstance(medium, Segments)):
+    if type.page_locked is None or not allowance.may_keep(type.nbytes):
         return False
-    locked = page_locked.finished(transfer.page_lock(type, source()))
-    return locked is not None and medium.keep(type.raw_layout, locked)
+    source = transfer.gather(type, whole_of(storage).fill) if array is None else array
+    locked = page_locked.finished(transfer.page_lock(type, source))
+    return locked is not None and medium.keep(type.raw_layout, locked, type)
 
 
-def shards_of(storage: Storage, fetched: jax.Array | None) -> Iterator[tuple[Box, HostArray]]:
-    """The distinct shards of a resident storage, or of its finished download."""
-    type, array = storage.type, storage.array if fetched is None else fetched
-    assert array is not None
-    return transfer.download(type, array, addressable=storage.memory.is_addressable(type))
-
-
-def reader(storage: Storage) -> Fill:
-    """Reads boxes of the storage from its fastest lower tier."""
-    lower, whole = storage.lower, storage.type.raw_layout
-    assert lower is not None
-    return lambda box, out: lower.read_box(whole, box, out)
-
-
-def _copy(storage: Storage, target: Medium, fetched: jax.Array | None) -> None:
+def _copy(storage: Storage, target: Medium, *, from_device: bool) -> None:
     type, whole = storage.type, storage.type.raw_layout
-    if isinstance(storage.host, InMemory) and type.is_complete:
-        target.write(whole, whole.over(storage.host.flat))
-    elif storage.array is not None and storage.host is None:
-        for box, shard in shards_of(storage, fetched):
-            target.write(whole.indexed(box), shard)
-    elif isinstance(target, InMemory) and type.is_complete:
-        reader(storage)((), whole.over(target.flat))
-    else:
-        read = reader(storage)
-        for part in [()] if type.is_complete else type.boxes.values():
-            for box in chunks(type.raw_shape, type.raw_dtype.itemsize, part):
-                layout = whole.indexed(box)
-                values = np.empty(layout.shape, type.raw_dtype)
-                read(box, values)
-                target.write(layout, values)
-                deferred.check()
+    if from_device and storage.array is not None:
+        storage.memory.transport(type).store(storage.array, Region(target, whole, type))
+        return
+    source = whole_of(storage)
+    is_direct = type.is_complete and target.writable_view(whole) is not None
+    for box in [()] if is_direct else source.boxes():
+        source.copy_into(target, whole, box)
+        deferred.check()

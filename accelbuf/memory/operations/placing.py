@@ -9,7 +9,6 @@ from jax.sharding import Sharding
 
 from accelbuf.errors import StateError, UsageError
 from accelbuf.layout.element import Element
-from accelbuf.memory.books.calls import Upload
 from accelbuf.memory.books.state import DROPPED, Memory
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device import kernels, moves
@@ -35,19 +34,18 @@ def register(memory: Memory, type: TensorType, name: str | None, lower: Medium |
 def create(
     memory: Memory,
     type: TensorType,
-    source: Medium | None,
+    source: Medium,
     tier: Residency | None,
     name: str | None = None,
-    ceiling: int | None = None,
 ) -> Storage:
-    """A copy of `source` in `tier`, or in the fastest lower one. With no source it is unwritten."""
+    """A copy of `source` in `tier`, or in the fastest lower one."""
     storage = register(memory, type, name, source)
     with abandoning([storage]):
         if tier is Residency.DEVICE:
-            bring_in(memory, [storage], ceiling)
+            bring_in(memory, [storage])
         else:
             with memory.holding(storage, exclusive=True):
-                moves.copy_down(storage, tier, blank=source is None)
+                moves.copy_down(storage, tier)
     return storage
 
 
@@ -113,26 +111,6 @@ def abandoning(storages: Sequence[Storage]) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def exchanging(
-    memory: Memory, targets: Sequence[Storage], sources: Sequence[Storage]
-) -> Iterator[None]:
-    """Gives each target the values of its source, all at once. The sources end with the old ones.
-
-    The block runs under the lock, just before the exchange.
-    """
-    for storage in (*targets, *sources):
-        memory.wait_for(storage.call)
-    pairs = list(zip(targets, sources, strict=True))
-    with memory.holding(*targets, *sources, exclusive=True, changing=True), memory:
-        yield
-        for target, source in pairs:
-            memory.exchange(target, source)
-    for target in targets:
-        if target.pins:
-            bring_in(memory, [target])
-
-
 def release(*storages: Storage) -> None:
     """Gives up one reference to each."""
     for storage in storages:
@@ -146,7 +124,7 @@ def free(storage: Storage, fate: str) -> None:
     if storage.fate is not None or memory.forked:
         return
     with memory:
-        while memory.is_blocked(storage, exclusive=True, changing=True):
+        while memory.is_blocked(storage, exclusive=True):
             memory.wait()
         memory.end(storage, fate, reuse=False)
         call = storage.call if storage.array is not None else None
@@ -189,7 +167,7 @@ def relocate(storage: Storage, sharding: Sharding) -> None:
         call = admit(memory, Needs(f"moving {storage}", new.devices, new.device_bytes), [])
         with memory:  # that only showed that it can fit, before anything has moved
             memory.withdraw(call)
-        with memory.holding(storage, exclusive=True, changing=True):
+        with memory.holding(storage, exclusive=True):
             _check_movable(storage, Residency.HOST)
             moves.evict(storage, reuse=False)
             storage.type = new
@@ -215,8 +193,6 @@ def pin(storage: Storage) -> int:
     with deferred:
         while True:
             bring_in(memory, [storage])
-            if isinstance(upload := storage.producer, Upload):  # a program's, which may yet fail
-                memory.wait_for(upload)
             with memory:
                 storage.check()
                 if storage.array is not None and not storage.busy:

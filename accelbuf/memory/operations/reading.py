@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -15,12 +15,12 @@ from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.state import DROPPED
 from accelbuf.memory.books.storage import Residency, Storage
-from accelbuf.memory.device import kernels, moves, staging
-from accelbuf.memory.device.launch import bring_in, launch
-from accelbuf.memory.device.read_ahead import ReadAhead
+from accelbuf.memory.device import kernels, moves
+from accelbuf.memory.device.launch import launch
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing
 from accelbuf.memory.tiers.media import Fill, InMemory, Medium, Source, chunks, inside
+from accelbuf.memory.tiers.regions import Region
 from accelbuf.tensor_type import Box, TensorType, tensor_type
 
 
@@ -63,11 +63,12 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
             assert storage.lower is not None
             storage.lower.read(layout, out)
             return out
-        direct = memory.is_addressable(type) and not type.is_sharded
+        transport = memory.transport(type)
+        direct = transport.is_addressable(type) and not type.is_sharded
         if direct:
             InMemory(backend.memory_of(array).reshape(-1)).read(layout, out)
         elif direct := layout == type.raw_layout:
-            for box, shard in moves.shards_of(storage, None):
+            for box, shard in transport.shards(type, array):
                 np.copyto(inside(out, box), shard)
     if direct:
         with memory:
@@ -75,7 +76,7 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
         return out
     needed, view = layout.compacted() if out.size else (layout, layout)
     with deferred:
-        part = _copy_on_device(storage, needed, type.kind.shaped(needed.shape), None)
+        part = _copy_on_device(storage, needed, type.kind.shaped(needed.shape))
         if part is None:
             with lower_copy(storage) as medium:
                 medium.read(layout, out)
@@ -99,61 +100,14 @@ def in_chunks(storage: Storage, layout: Layout) -> Fill:
 
 
 def copy_view(
-    storage: Storage,
-    layout: Layout,
-    type: TensorType,
-    tier: Residency | None,
-    ceiling: int | None = None,
+    storage: Storage, layout: Layout, type: TensorType, tier: Residency | None
 ) -> Storage:
-    """A new storage of `type`, in `tier`, that holds the raw `layout` densely.
-
-    If the shapes differ, the elements go in row-major order, and `type` must be replicated.
-    """
-    if tier is Residency.DEVICE and (made := _copy_on_device(storage, layout, type, ceiling)):
+    """A new storage of `type`, in `tier`, that holds the raw `layout` densely. See `Region`."""
+    if tier is Residency.DEVICE and (made := _copy_on_device(storage, layout, type)):
         return made
     if tier is Residency.DEVICE:
         storage.excerpted += type.nbytes
-
-    def read(medium: Medium, box: Box, out: HostArray) -> None:
-        if layout.shape == type.raw_shape:
-            return medium.read(layout.indexed(box), out)
-        start, flat = type.raw_layout.indexed(box).offset, out.reshape(-1)
-        for run in layout.runs(start, start + flat.size):
-            medium.read(run, flat[: run.size].reshape(run.shape))
-            flat = flat[run.size :]
-
-    return _copy_below(storage, type, tier, ceiling, read)
-
-
-def upload_part(
-    storage: Storage, layout: Layout, type: TensorType, ceiling: int, ahead: ReadAhead
-) -> Storage:
-    """`copy_view` to the device for a program's pipeline: from page-locked memory, not awaited."""
-    memory = storage.memory
-    if staging.is_worth_keeping(storage):
-        with memory.holding(storage, exclusive=True):
-            if staging.is_worth_keeping(storage):
-                moves.keep_on_host(storage)
-    with lower_copy(storage, evict=True) as medium, jax.profiler.TraceAnnotation("accelbuf.stage"):
-        values = staging.part_of(medium, layout, type, ahead.take)
-    storage.excerpted += type.nbytes
-    part = placing.register(memory, type, None, staging.Staged(values))
-    with placing.abandoning([part]):
-        bring_in(memory, [part], ceiling, ahead)
-    return part
-
-
-def copy_part(
-    storage: Storage, layout: Layout, type: TensorType, ceiling: int, ahead: ReadAhead
-) -> Storage:
-    """`copy_view` to a CPU's device memory, of what may have been read ahead."""
-    with lower_copy(storage, evict=True) as medium:
-        shards = dict(
-            zip(map(str, type.boxes.values()), ahead.take(medium, layout, type), strict=True)
-        )
-    storage.excerpted += type.nbytes
-    source = Source(lambda box, out: np.copyto(out, shards[str(box)]))
-    return placing.create(storage.memory, type, source, Residency.DEVICE, ceiling=ceiling)
+    return _copy_below(storage, layout, None, type, tier)
 
 
 def copy_rows(
@@ -167,13 +121,7 @@ def copy_rows(
         kernel = kernels.copy_rows(storage.type, view, rows.shape, type)
         with contextlib.suppress(OutOfBudgetError):
             return launch(memory, kernel, [storage], [starts, rows.astype(np.uint32)])[0]
-
-    def read(medium: Medium, box: Box, out: HostArray) -> None:
-        chosen = inside(rows, box[: rows.ndim]).reshape(-1)
-        columns = layout.indexed((slice(None), *box[rows.ndim :]))
-        medium.read_rows(columns, chosen, out.reshape(chosen.size, *columns.shape[1:]))
-
-    return _copy_below(storage, type, tier, None, read)
+    return _copy_below(storage, layout, rows, type, tier)
 
 
 def hand_out(storage: Storage, layout: Layout, type: TensorType) -> jax.Array:
@@ -222,9 +170,7 @@ def lower_copy(storage: Storage, *, evict: bool = False) -> Iterator[Medium]:
                 moves.back_up(storage)
 
 
-def _copy_on_device(
-    storage: Storage, layout: Layout, type: TensorType, ceiling: int | None
-) -> Storage | None:
+def _copy_on_device(storage: Storage, layout: Layout, type: TensorType) -> Storage | None:
     """None if the storage is not resident, or the copy does not fit beside it."""
     if not can_compute_on(storage) or type.devices != storage.type.devices:
         return None
@@ -232,18 +178,18 @@ def _copy_on_device(
     kernel = kernels.copy_view(storage.type, view, type)
     if kernel.peak_bytes <= storage.memory.budget:
         with contextlib.suppress(OutOfBudgetError):
-            return launch(storage.memory, kernel, [storage], [starts], ceiling=ceiling)[0]
+            return launch(storage.memory, kernel, [storage], [starts])[0]
     return None
 
 
 def _copy_below(
     storage: Storage,
+    layout: Layout,
+    rows: HostArray | None,
     type: TensorType,
     tier: Residency | None,
-    ceiling: int | None,
-    read: Callable[[Medium, Box, HostArray], None],
 ) -> Storage:
     # A held storage must not be on the device while its holder waits for room there.
     with lower_copy(storage, evict=tier is Residency.DEVICE) as medium:
-        source = Source(lambda box, out: read(medium, box, out))
-        return placing.create(storage.memory, type, source, tier, ceiling=ceiling)
+        source = Source(Region(medium, layout, type, rows).fill)
+        return placing.create(storage.memory, type, source, tier)

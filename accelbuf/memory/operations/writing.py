@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,8 +20,6 @@ from accelbuf.memory.device.launch import launch
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.media import CHUNK, InMemory, Medium, chunks, inside
-from accelbuf.memory.tiers.page_locked import allowance
-from accelbuf.memory.tiers.segments import Segments
 from accelbuf.tensor_type import Box
 
 Values = HostArray | jax.Array | Storage
@@ -48,7 +45,7 @@ def write(storage: Storage, layout: Layout, values: Values, rows: HostArray | No
         placing.await_values(storage)
         with (
             _parts(values, shape) as (read, may_fail),
-            memory.holding(storage, exclusive=True, changing=True),
+            memory.holding(storage, exclusive=True),
         ):
             if storage.pins:
                 raise StateError(f"Buffer {storage} is pinned. Write after its scope ends.")
@@ -81,35 +78,6 @@ def write_on_device(
     if isinstance(values, np.ndarray):
         with memory.lock:
             memory.ledger.count_upload(type.devices, values.nbytes)
-
-
-def paste(
-    target: Storage, layout: Layout, source: Storage, part: Layout, fetched: jax.Array | None
-) -> None:
-    """Copies the raw `part` of one storage into another, which is new and off the device.
-
-    `fetched` is a finished download of the source. If it can, the target keeps that as it is.
-    """
-    memory, type = target.memory, source.type
-    placing.await_values(source)
-    start = time.perf_counter()
-    with memory.holding(source), memory.holding(target, exclusive=True):
-        lower = target.lower
-        assert lower is not None
-        if direct := source.array is not None and part == type.raw_layout:
-            may_keep = fetched is not None and allowance.may_keep()
-            if not (may_keep and isinstance(lower, Segments) and lower.keep(layout, fetched)):  # type: ignore[arg-type]
-                for box, shard in moves.shards_of(source, fetched):
-                    lower.write(layout.indexed(box), shard)
-            with memory:
-                memory.history.note_download(source, start, type.nbytes)
-    if not direct:
-        with reading.lower_copy(source) as medium, memory.holding(target, exclusive=True):
-            assert target.lower is not None
-            for box in chunks(part.shape, type.raw_dtype.itemsize):
-                values = np.empty(part.indexed(box).shape, type.raw_dtype)
-                medium.read(part.indexed(box), values)
-                target.lower.write(layout.indexed(box), values)
 
 
 @contextlib.contextmanager

@@ -78,11 +78,10 @@ class Sliced(Boxed):
     def __init__(self, source: Any, dtype: np.dtype[Any], what: str, most_kept: int = 0) -> None:
         super().__init__(shape_of(source, what), dtype)
         self._source, self._what, self._tile = source, what, tile_of(source, _SMALLEST_READ)
-        self.is_foreign = not isinstance(source, np.ndarray)
-        self.on_disk = self.is_foreign or isinstance(source, np.memmap)
+        self.on_disk = not isinstance(source, np.ndarray) or isinstance(source, np.memmap)
         self._most_kept = min(max(most_kept, 2 * CHUNK), _MOST_KEPT)
         self._kept: OrderedDict[Shape, tuple[HostArray, int]] = OrderedDict()  # and what is unread
-        self._lock = threading.Lock()  # a program's read-ahead thread reads too
+        self._lock = threading.Lock()  # a cut call's threads read too
 
     def fill(self, box: Box, out: HostArray) -> None:
         with self._lock:

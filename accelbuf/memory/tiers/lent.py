@@ -9,7 +9,10 @@ from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.tiers.media import InMemory, Medium, part_of
+from accelbuf.sizes import KiB
 from accelbuf.tensor_type import Box
+
+TINY = 16 * KiB  # copying this much takes less time than asking another thread to
 
 
 def lent(values: HostArray | jax.Array | Medium) -> Medium:
@@ -17,14 +20,17 @@ def lent(values: HostArray | jax.Array | Medium) -> Medium:
         return _LentMedium(values)
     if isinstance(values, jax.Array):
         return _LentArray(values)
-    return InMemory(np.ascontiguousarray(values).reshape(-1))
+    medium = InMemory(np.ascontiguousarray(values).reshape(-1))
+    if values.nbytes <= TINY:
+        medium.array = values
+    return medium
 
 
 class _LentMedium(Medium):
     """Reads another medium, but neither writes nor releases it."""
 
     def __init__(self, medium: Medium) -> None:
-        self._medium, self.on_disk, self.is_foreign = medium, medium.on_disk, medium.is_foreign
+        self._medium, self.on_disk = medium, medium.on_disk
 
     def read(self, layout: Layout, out: HostArray) -> None:
         self._medium.read(layout, out)

@@ -28,8 +28,7 @@ class Medium(abc.ABC):
     writable = False  # true of the pool's own copies; never of a caller's file or array
     fleeting = False  # valid only until the storage has another copy
     on_disk = False
-    is_foreign = False  # another library reads it, and may decompress or fetch it
-    array: jax.Array | None = None  # the whole copy, if JAX can upload it directly
+    array: jax.Array | HostArray | None = None  # the whole copy, if JAX can upload it directly
 
     @property
     def is_users_file(self) -> bool:
@@ -41,6 +40,13 @@ class Medium(abc.ABC):
 
     def read_box(self, whole: Layout, box: Box, out: HostArray) -> None:
         self.read(whole if out.shape == whole.shape else whole.indexed(box), out)
+
+    def view(self, layout: Layout) -> HostArray | None:
+        """The elements of `layout` where they lie, for reading, if that is in one NumPy array."""
+        return None
+
+    def writable_view(self, layout: Layout) -> HostArray | None:
+        return None
 
     def page_locked(self, layout: Layout, type: TensorType) -> jax.Array | None:
         """The elements of `layout`, if it holds just those as a page-locked array of `type`."""
@@ -100,6 +106,11 @@ class Source(Medium):
 class InMemory(Medium):
     def __init__(self, flat: HostArray) -> None:
         self.flat = flat
+
+    def view(self, layout: Layout) -> HostArray:
+        return layout.over(self.flat)
+
+    writable_view = view
 
     def read(self, layout: Layout, out: HostArray) -> None:
         np.copyto(out, layout.over(self.flat))

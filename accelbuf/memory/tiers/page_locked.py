@@ -45,7 +45,7 @@ class Allowance:
 
     def allocate(self, type: TensorType, make: Callable[[], jax.Array]) -> jax.Array | None:
         """The page-locked array that `make` gives. None if there is no room for it."""
-        if not is_possible(type):
+        if type.page_locked is None:
             return None
         with self._lock:
             if self._settled() + type.nbytes > self.limit:
@@ -68,14 +68,6 @@ class Allowance:
 
 
 allowance = Allowance()
-
-
-def is_possible(type: TensorType) -> bool:
-    return (
-        0 < type.nbytes == type.upload_bytes  # replicas would be stored once for each device
-        and type.sharding.is_fully_addressable
-        and backend.has_page_locked(type.devices[0])
-    )
 
 
 def finished(array: jax.Array | None) -> jax.Array | None:

@@ -1,4 +1,4 @@
-"""A host copy for an accelerator: runs of elements, each page-locked or not.
+"""A host copy for an accelerator: runs of elements, each page-locked, pageable or not yet there.
 
 JAX transfers a page-locked array only whole. So an array that is read in pieces is divided as it
 is read, and from then on each piece goes to the device with no copy on the host.
@@ -7,14 +7,12 @@ is read, and from then on each piece goes to the device with no copy on the host
 import bisect
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray
 from accelbuf.layout.strided import Layout, span_of
 from accelbuf.memory.tiers import media
@@ -29,107 +27,135 @@ _ALWAYS_KEPT = 64 * KiB
 _start_of = attrgetter("start")
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class _Segment:
+class _Segment(NamedTuple):
     start: int
-    data: Any  # a flat NumPy array, or a page-locked JAX array of any shape
+    end: int
+    data: Any = None  # a flat NumPy array or a page-locked JAX array; None takes no memory
+    locked_as: TensorType | None = None  # the type of the page-locked array
 
-    @property
-    def end(self) -> int:
-        return self.start + int(self.data.size)
-
-    @property
-    def is_locked(self) -> bool:
-        return not isinstance(self.data, np.ndarray)
-
-    def copies(self, start: int, end: int, step: int) -> list["_Segment"]:
-        part = self.data[start - self.start : end - self.start]
+    def part(self, start: int, end: int, step: int) -> list["_Segment"]:
+        """Copies of those elements, at most `step` in each."""
+        if self.data is None:
+            return [_Segment(start, end)]
+        bounds = [(at, min(at + step, end)) for at in range(start, end, step)]
         return [
-            _Segment(start + at, part[at : at + step].copy()) for at in range(0, part.size, step)
+            _Segment(a, b, self.data[a - self.start : b - self.start].copy()) for a, b in bounds
         ]
 
 
 class Segments(Medium):
-    """Readers may overlap `keep`, which swaps in a new list and changes no values."""
+    """Threads may share it: every change is made under a lock, and swaps in a new list."""
 
     writable = True
 
     def __init__(self, tier: HostTier, type: TensorType) -> None:
-        """It starts unwritten, in pages that take no memory until they are touched."""
-        self._tier, self._nbytes = tier, type.nbytes
-        self._lock = threading.Lock()
-        size, step = type.raw_layout.size, max(media.CHUNK // type.raw_dtype.itemsize, 1)
-        self._segments = [
-            _Segment(start, np.empty(min(step, size - start), type.raw_dtype))
-            for start in range(0, max(size, 1), step)
-        ]
+        self._tier, self._type = tier, type
+        self._lock = threading.RLock()
+        self._segments = [_Segment(0, type.nbytes // type.raw_dtype.itemsize)]
+        self.source: Medium | None = None  # where elements that are not yet here come from
 
     def page_locked(self, layout: Layout, type: TensorType) -> jax.Array | None:
-        found = self._covering(layout)
-        if len(found) != 1 or not found[0].is_locked:
+        segments = self._segments
+        at = bisect.bisect_right(segments, layout.offset, key=_start_of) - 1
+        start, _, array, held = segments[at]
+        if (
+            held is None
+            or start != layout.offset
+            or (held is not type and held.kind is not type.kind)
+        ):
             return None
-        array: jax.Array = found[0].data
-        is_same = (found[0].start, array.shape) == (layout.offset, type.raw_shape)
-        place = type.sharding.with_memory_kind(backend.PAGE_LOCKED)
-        return array if is_same and array.sharding.is_equivalent_to(place, array.ndim) else None
+        is_same = layout.shape == type.raw_shape and _is_run(layout, type)
+        return array if is_same else None
 
-    def can_keep(self, layout: Layout) -> bool:
-        """Page-locked segments are never divided, or two ways of reading would undo each other."""
-        found = self._covering(layout)
-        if not found or any(segment.is_locked for segment in found):
+    def keep(self, layout: Layout, array: jax.Array, type: TensorType) -> bool:
+        """Holds the elements of `layout` as the finished, page-locked `array`, if it can.
+
+        Page-locked segments are never divided, or two ways of reading would undo each other.
+        """
+        if not (type.nbytes and _is_run(layout, type)):
             return False
-        is_large = layout.size * found[0].data.itemsize >= _ALWAYS_KEPT
-        return bool(is_large or found[-1].end - found[0].start <= _MOST_COPIED * layout.size)
-
-    def keep(self, layout: Layout, array: jax.Array) -> bool:
-        """Holds the elements of `layout` as the finished, page-locked `array`, if it can."""
+        size = type.nbytes // type.raw_dtype.itemsize
+        new = _Segment(layout.offset, layout.offset + size, array, type)
         with self._lock:
-            if not self.can_keep(layout):
+            found = self._covering(new.start, new.end)
+            touched = 0
+            for start, end, data, locked_as in found:
+                if locked_as is not None:
+                    return False
+                touched += 0 if data is None else end - start
+            if type.nbytes < _ALWAYS_KEPT and touched > _MOST_COPIED * size:
                 return False
-            found, new = self._covering(layout), _Segment(layout.offset, array)
-            # The rest goes into short segments, so that the next piece finds little to copy.
-            before = found[0].copies(found[0].start, new.start, 4 * layout.size)
-            after = found[-1].copies(new.end, found[-1].end, 4 * layout.size)
-            self._replace(found, [*before, new, *after])
+            self._insert(found, new)
         return True
+
+    def view(self, layout: Layout) -> HostArray | None:
+        if not layout.size:
+            return None
+        first, end = layout.first, layout.first + span_of(layout.axes)
+        with self._lock:
+            segment = self._at(first)
+            if end > segment.end or (segment.data is None and end - first != layout.size):
+                return None
+            if segment.data is None:  # read just this run, which `keep` can then replace whole
+                segment = self._fill(segment, first, end)
+        return _within(layout, segment).over(self._flat(segment))
 
     def read(self, layout: Layout, out: HostArray) -> None:
         for segment, part, target in self._parts(layout, out):
             np.copyto(target, part.over(self._flat(segment)))
 
     def write(self, layout: Layout, values: HostArray) -> None:
-        for segment, part, source in self._parts(layout, np.broadcast_to(values, layout.shape)):
-            np.copyto(part.over(self._writable(segment)), source)
+        with self._lock:
+            for segment, part, source in self._parts(layout, np.broadcast_to(values, layout.shape)):
+                np.copyto(part.over(self._writable(segment)), source)
 
     def read_rows(self, layout: Layout, rows: HostArray, out: HostArray) -> None:
-        if len(segments := self._segments) > 1:
+        if len(segments := self._segments) > 1 or segments[0].data is None:
             return super().read_rows(layout, rows, out)
         InMemory(self._flat(segments[0])).read_rows(layout, rows, out)
 
     def write_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
-        if len(self._segments) > 1:
-            return super().write_rows(layout, rows, values)
-        InMemory(self._writable(self._segments[0])).write_rows(layout, rows, values)
+        with self._lock:
+            if len(segments := self._segments) > 1 or segments[0].data is None:
+                return super().write_rows(layout, rows, values)
+            InMemory(self._writable(segments[0])).write_rows(layout, rows, values)
+
+    def complete(self) -> None:
+        """Reads from `source` whatever is not here yet, so that it is no longer needed."""
+        for segment in self._segments:
+            position = segment.start if segment.data is None else segment.end
+            while position < segment.end:
+                position = self._filled_at(position).end
+        self.source = None
 
     def release(self, *, reuse: bool) -> None:
-        self._tier.release(self._nbytes)
+        self._tier.release(self._type.nbytes)
         self._segments = []
 
-    def _covering(self, layout: Layout) -> list[_Segment]:
-        """The segments under a view that is one run in row-major order. None for any other."""
-        if not layout.size:
-            return []
-        dense = Layout.dense(layout.shape).strides
-        if any(n > 1 and a != b for (n, a), b in zip(layout.axes, dense, strict=True)):
-            return []
+    def _covering(self, start: int, end: int) -> list[_Segment]:
         segments = self._segments
-        first = bisect.bisect_right(segments, layout.offset, key=_start_of) - 1
-        end = bisect.bisect_left(segments, layout.offset + layout.size, key=_start_of)
-        return segments[first:end]
+        first = bisect.bisect_right(segments, start, key=_start_of) - 1
+        return segments[first : bisect.bisect_left(segments, end, key=_start_of)]
 
     def _at(self, position: int) -> _Segment:
         segments = self._segments
         return segments[bisect.bisect_right(segments, position, key=_start_of) - 1]
+
+    def _filled_at(self, position: int) -> _Segment:
+        with self._lock:
+            segment = self._at(position)
+            if segment.data is not None:
+                return segment
+            step = max(media.CHUNK // self._type.raw_dtype.itemsize, 1)
+            start = position // step * step
+            return self._fill(segment, max(start, segment.start), min(start + step, segment.end))
+
+    def _fill(self, empty: _Segment, start: int, end: int) -> _Segment:
+        new = _Segment(start, end, np.empty(end - start, self._type.raw_dtype))
+        if self.source is not None:
+            self.source.read(Layout.dense(new.data.shape, start), new.data)
+        self._insert([empty], new)
+        return new
 
     def _parts(
         self, layout: Layout, array: HostArray
@@ -138,11 +164,10 @@ class Segments(Medium):
         waiting = [(layout, array)] if layout.size else []
         while waiting:
             layout, array = waiting.pop()
-            segment, core = self._at(layout.first), layout.core()
+            segment, core = self._filled_at(layout.first), layout.core()
             room = segment.end - layout.first
             if span_of(core) <= room:
-                part = Layout(layout.shape, layout.strides, layout.offset - segment.start)
-                yield segment, part, array
+                yield segment, _within(layout, segment), array
                 continue
             axis, (size, stride) = layout.order()[0], core[0]
             rows = max((room - span_of(core[1:])) // stride + 1, 1)
@@ -152,19 +177,36 @@ class Segments(Medium):
                 waiting.append((layout.narrowed(axis, start, end - start), array[index]))
 
     def _flat(self, segment: _Segment) -> HostArray:
-        flat: HostArray = self._tier.view_of(segment.data) if segment.is_locked else segment.data
+        flat: HostArray = self._tier.view_of(segment.data) if segment.locked_as else segment.data
         return flat
 
     def _writable(self, segment: _Segment) -> HostArray:
         """An upload may still be reading a page-locked segment, so a write goes to a copy."""
-        if segment.is_locked:
-            copy = _Segment(segment.start, self._flat(segment).copy())
+        if segment.locked_as is not None:
+            copy = _Segment(segment.start, segment.end, self._flat(segment).copy())
             self._tier.forget_view()
-            self._replace([segment], [copy])
+            self._insert([segment], copy)
             segment = copy
         return self._flat(segment)
 
-    def _replace(self, old: list[_Segment], new: list[_Segment]) -> None:
+    def _insert(self, old: list[_Segment], new: _Segment) -> None:
+        """Puts `new` in place of the elements that it covers, which lie in `old`."""
+        # The rest goes into short segments, so that the next piece finds little to copy.
+        first, last, step = old[0], old[-1], 4 * (new.end - new.start)
+        before = first.part(first.start, new.start, step) if first.start < new.start else []
+        after = last.part(new.end, last.end, step) if new.end < last.end else []
         segments = self._segments
-        at = bisect.bisect_left(segments, old[0].start, key=_start_of)
-        self._segments = segments[:at] + new + segments[at + len(old) :]
+        at = bisect.bisect_left(segments, first.start, key=_start_of)
+        self._segments = [*segments[:at], *before, new, *after, *segments[at + len(old) :]]
+
+
+def _is_run(layout: Layout, type: TensorType) -> bool:
+    """Whether a view of that type's shape is one run, in row-major order."""
+    dense = type.raw_layout.strides
+    return layout.strides == dense or all(
+        size == 1 or a == b for size, a, b in zip(layout.shape, layout.strides, dense, strict=True)
+    )
+
+
+def _within(layout: Layout, segment: _Segment) -> Layout:
+    return Layout(layout.shape, layout.strides, layout.offset - segment.start)

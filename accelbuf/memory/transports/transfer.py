@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
 
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
@@ -17,10 +16,13 @@ from accelbuf.dtypes import HostArray, Shape
 from accelbuf.errors import DTypeError
 from accelbuf.memory.tiers.media import Fill
 from accelbuf.memory.tiers.page_locked import allowance
+from accelbuf.memory.tiers.regions import Region
 from accelbuf.tensor_type import Box, TensorType
 
 Shards = list[HostArray]
 """One for each of a type's devices. Replicas are one object."""
+
+Source = Shards | jax.Array | HostArray
 
 # On CPU, JAX adopts an aligned NumPy array instead of copying it, and then never reuses that
 # memory when it is donated. From this address it must copy, so the block is XLA's own.
@@ -38,32 +40,56 @@ def gather(type: TensorType, fill: Fill) -> Shards:
     return [distinct[str(box)] for box in type.boxes.values()]
 
 
+def as_it_is(region: Region) -> Source | None:
+    """The caller's own array, if the region is all of it and JAX can upload it by itself."""
+    array, type = region.medium.array, region.type
+    if array is None or region.rows is not None or region.layout != type.raw_layout:
+        return None
+    sharding = array.sharding if isinstance(array, jax.Array) else type.sharding
+    return array if array.shape == type.raw_shape and sharding.is_fully_addressable else None
+
+
 def issue(
-    sources: Sequence[Shards | jax.Array], types: Sequence[TensorType], kind: str | None = None
+    sources: Sequence[Source], types: Sequence[TensorType], *, locked: bool = False
 ) -> list[jax.Array]:
-    """Starts every copy, to all devices at once. `kind` is the memory, if not the device's own."""
+    """Starts every copy, to all devices at once: to their own memory, or else the `locked` kind."""
     values: list[Any] = []
-    places: list[Sharding] = []
+    places: list[Any] = []
+    is_apart = False
     for source, type in zip(sources, types, strict=True):
-        _check_dtype(type)
-        is_apart = isinstance(source, list) and type.is_sharded
-        values += source if isinstance(source, list) else [source]
-        places += map(backend.single_device, type.devices) if is_apart else [type.sharding]
-    with jax.ensure_compile_time_eval():
-        copies = iter(jax.device_put(values, [_in(p, kind) for p in places], may_alias=False))
-        return [
-            jax.make_array_from_single_device_arrays(
-                type.raw_shape, _in(type.sharding, kind), [next(copies) for _ in source]
-            )
-            if isinstance(source, list) and type.is_sharded
-            else next(copies)
-            for source, type in zip(sources, types, strict=True)
-        ]
+        if type.raw_dtype.itemsize >= 8:
+            _check_dtype(type)
+        place = type.page_locked if locked else type.sharding
+        if not isinstance(source, list):
+            values.append(source)
+            places.append(place)
+        elif type.is_sharded:
+            singles = map(backend.single_device, type.devices)
+            values += source
+            places += [s.with_memory_kind(backend.PAGE_LOCKED) if locked else s for s in singles]
+            is_apart = True
+        else:
+            values += source
+            places.append(place)
+    with jax.core.eval_context():  # the caller may be tracing
+        made: list[jax.Array] = jax.device_put(values, places, may_alias=False)
+        return _joined(made, sources, types, locked=locked) if is_apart else made
 
 
-def page_lock(type: TensorType, source: Shards | jax.Array) -> jax.Array | None:
+def page_lock(type: TensorType, source: Source) -> jax.Array | None:
     """Starts a copy into page-locked memory. None if there is no room there."""
-    return allowance.allocate(type, lambda: issue([source], [type], backend.PAGE_LOCKED)[0])
+    return allowance.allocate(type, lambda: issue([source], [type], locked=True)[0])
+
+
+@contextlib.contextmanager
+def deleting_on_failure(arrays: Sequence[jax.Array | None]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        for array in arrays:
+            if array is not None:
+                array.delete()
+        raise
 
 
 def blank(type: TensorType, *, mapped: bool) -> jax.Array:
@@ -82,7 +108,7 @@ def blank(type: TensorType, *, mapped: bool) -> jax.Array:
     zeros = np.ndarray(type.shard_shape, type.raw_dtype, pages, 0 if mapped else _MISALIGNED)
     if not mapped:
         return issue([[zeros] * len(type.devices)], [type])[0].block_until_ready()
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         array: jax.Array = jax.device_put(zeros, type.sharding)
     return array.block_until_ready()
 
@@ -93,16 +119,14 @@ def overwrite(type: TensorType, fill: Fill, block: jax.Array) -> None:
         fill(type.boxes[device], backend.memory_of(shard))
 
 
-def download(
-    type: TensorType, array: jax.Array, *, addressable: bool
-) -> Iterator[tuple[Box, HostArray]]:
+def by_address(type: TensorType, array: jax.Array) -> Iterator[tuple[Box, HostArray]]:
+    """Waits for an addressable array, and gives the memory of each distinct shard."""
+    return ((box, backend.memory_of(shard)) for box, shard in _distinct(type, array))
+
+
+def download(type: TensorType, array: jax.Array) -> Iterator[tuple[Box, HostArray]]:
     """Waits for the array, and gives each distinct shard, valid until the next is asked for."""
-    shards = _shards(type, array.block_until_ready())
-    distinct = {str(type.boxes[device]): (type.boxes[device], shard) for device, shard in shards}
-    if addressable:
-        yield from ((box, backend.memory_of(shard)) for box, shard in distinct.values())
-        return
-    handles = [(box, backend.second_handle(shard)) for box, shard in distinct.values()]
+    handles = [(box, backend.second_handle(shard)) for box, shard in _distinct(type, array)]
     for _, handle in handles if len(handles) > 1 else ():
         handle.copy_to_host_async()
     while handles:
@@ -115,8 +139,24 @@ def _misaligned(shape: Shape, dtype: np.dtype[Any]) -> HostArray:
     return np.ndarray(shape, dtype, block, (_MISALIGNED - block.ctypes.data) % 64)
 
 
-def _in(sharding: Sharding, kind: str | None) -> Sharding:
-    return sharding if kind is None else sharding.with_memory_kind(kind)
+def _joined(
+    made: list[jax.Array], sources: Sequence[Source], types: Sequence[TensorType], *, locked: bool
+) -> list[jax.Array]:
+    copies = iter(made)
+    arrays: list[jax.Array] = []
+    for source, type in zip(sources, types, strict=True):
+        if isinstance(source, list) and type.is_sharded:
+            place: Any = type.page_locked if locked else type.sharding
+            shards = [next(copies) for _ in source]
+            arrays.append(jax.make_array_from_single_device_arrays(type.raw_shape, place, shards))
+        else:
+            arrays.append(next(copies))
+    return arrays
+
+
+def _distinct(type: TensorType, array: jax.Array) -> list[tuple[Box, jax.Array]]:
+    shards = _shards(type, array.block_until_ready())
+    return list({str(type.boxes[d]): (type.boxes[d], shard) for d, shard in shards}.values())
 
 
 def _shards(type: TensorType, array: jax.Array) -> list[tuple[Device, jax.Array]]:

@@ -1,0 +1,168 @@
+"""A cut call's dealings with the pool's books, which it enters only at its start and its end.
+
+In between it holds its arguments exclusively, and has its peak charged as one reservation. The
+arguments' records then say where their copies were, and the slots say where they are.
+"""
+
+from collections.abc import Sequence
+
+from accelbuf.compat.backend import Device
+from accelbuf.execution.blocks import Blocks, Idle
+from accelbuf.execution.shelf import Shelf
+from accelbuf.execution.slots import Slot
+from accelbuf.memory.books.idle import Block
+from accelbuf.memory.books.state import Memory
+from accelbuf.memory.books.storage import Storage
+from accelbuf.memory.device.admission import Needs, admit, check_usable
+from accelbuf.memory.tiers.media import Medium
+from accelbuf.scheduling.cells import Standing
+from accelbuf.scheduling.commands import Tier
+from accelbuf.tensor_type import TensorType
+
+
+def standing(storage: Storage, *, is_viewed: bool) -> Standing:
+    host, disk = storage.host, storage.disk
+    if disk is None:
+        tier = None if host is None else Tier.HOST if host.writable else Tier.LENT
+    elif disk.writable:
+        tier = Tier.DISK if host is None else Tier.HOST
+    elif disk.is_users_file:
+        tier = Tier.FILE if host is None else Tier.CACHED
+    else:
+        tier = Tier.LENT if host is None else Tier.HOST
+    is_wanted = is_viewed and storage.has_earned_upload
+    return Standing(storage.array is not None, tier, storage.pins > 0, is_wanted)
+
+
+class Lease:
+    """A context manager that holds distinct storages, once no earlier call is using them."""
+
+    def __init__(
+        self, memory: Memory, storages: Sequence[Storage], devices: tuple[Device, ...]
+    ) -> None:
+        self._memory, self._storages, self.devices = memory, storages, devices
+        self._accounts = memory.ledger.accounts_of(devices)
+        self._charge = 0  # the reserved bytes that no storage and no idle block accounts for
+
+    def __enter__(self) -> "Lease":
+        memory = self._memory
+        with memory:
+            memory.check_open()
+            while [storage for storage in self._storages if storage.busy or storage.readers]:
+                memory.wait()
+            self._check()
+            memory.hold_all(self._storages)
+        try:
+            if calls := [s.call for s in self._storages if s.call is not None and not s.call.done]:
+                for call in calls:
+                    memory.wait_for(call)
+                self._check()  # the call that made one of them may have failed
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._memory:
+            for account in self._accounts:
+                account.credit(self._charge)
+            self._memory.unhold_all(self._storages)
+
+    def room(self) -> int:
+        """The budget, less what is pinned beside these storages."""
+        pinned = 0
+        with self._memory.lock:
+            for account in (account for account in self._accounts if account.pinned):
+                others = account.pinned.keys() - set(self._storages)
+                pinned = max(pinned, sum(storage.type.device_bytes for storage in others))
+        return self._memory.budget - pinned
+
+    def reserve(self, name: str, peak: int) -> Blocks:
+        """Raises `CrowdedError` rather than wait for a thread that may be waiting for us."""
+        memory = self._memory
+        resident = sum([s.type.device_bytes for s in self._storages if s.array is not None])
+        blocks = Blocks(resident, peak)
+        with memory:
+            for block in memory.idle.take_all(self._accounts[0], self.devices):
+                self._charge += block.kind.device_bytes
+                if block.shared:
+                    block.array.delete()
+                else:
+                    blocks.add(block.kind, Idle(block.array, block.mapped))
+            blocks.claim(0)
+            self._recharge(blocks.idle_bytes)
+        needs = Needs(name, self.devices, peak - resident - self._charge)
+        call = admit(memory, needs, [], may_wait=False)
+        with memory:
+            self._charge, call.charge = self._charge + call.charge, 0
+            memory.withdraw(call)
+        return blocks
+
+    # The rest is called under the pool's lock, when nothing is running any more.
+
+    def give_back(self, slots: Sequence[Slot], shelf: Shelf, *, failed: bool) -> None:
+        """Records where the storages' copies are now. After a failure, no new upload is trusted."""
+        memory = self._memory
+        for storage, slot in zip(self._storages, slots, strict=False):
+            storage.excerpted += slot.excerpted
+            if slot.lower is not storage.host and slot.lower is not storage.disk:
+                self._file_lower(storage, slot.lower, shelf, failed=failed)
+            if slot.array is storage.array and not (failed and _is_deleted(slot.array)):
+                continue
+            if storage.array is not None:  # the call has freed, reused or donated that array
+                memory.delist(storage)
+                storage.detach()
+                self._charge += storage.type.device_bytes
+            if slot.array is not None and not failed:
+                storage.attach(slot.array, mapped=slot.mapped)
+                memory.enlist(storage)
+                self._charge -= storage.type.device_bytes
+            elif storage.lower is None:
+                memory.end(storage, "was lost when a call failed after taking it over", reuse=False)
+        memory.touch(self._storages)
+
+    def adopt(self, type: TensorType, slot: Slot, shelf: Shelf, into: Storage | None) -> Storage:
+        """Files a result: as the new values of one of the storages, or else as a new one."""
+        memory = self._memory
+        storage = into or memory.adopt(Storage(memory, type))
+        if into is not None:
+            memory.detach(into, reuse=False)
+            memory.drop_lower(into)
+            into.renew(type, None, None)
+        if slot.lower is not None:
+            shelf.take(slot.lower)
+            memory.add_lower(storage, slot.lower, host=not slot.lower.on_disk)
+        if slot.array is not None:
+            storage.attach(slot.array)
+            memory.enlist(storage)
+            self._charge -= type.device_bytes
+        return storage
+
+    def keep_idle(self, blocks: Blocks) -> None:
+        self._memory.ledger.count_reuse(blocks.hits, blocks.misses)
+        for kind, idle in blocks.idle.items():
+            for array, mapped in idle:
+                self._memory.idle.add(Block(array, kind, self._accounts, False, mapped))
+                self._charge -= kind.device_bytes
+
+    def _file_lower(
+        self, storage: Storage, lower: Medium | None, shelf: Shelf, *, failed: bool
+    ) -> None:
+        # After a failure, a copy of the storage's file may be incomplete, and is not needed.
+        if lower is not None and not (failed and storage.lower is not None):
+            shelf.take(lower)
+            self._memory.add_lower(storage, lower, host=not lower.on_disk)
+
+    def _recharge(self, nbytes: int) -> None:
+        for account in self._accounts:
+            account.credit(self._charge - nbytes)
+        self._charge = nbytes
+
+    def _check(self) -> None:
+        for s in self._storages:
+            if s.fate or s.stale or s.memory is not self._memory:
+                check_usable(self._memory, s)
+
+
+def _is_deleted(array: object) -> bool:
+    return array is not None and bool(array.is_deleted())  # type: ignore[attr-defined]

@@ -1,0 +1,136 @@
+"""One replay of a schedule, from filling its registers to giving everything back to the pool."""
+
+import contextlib
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+
+import jax
+
+from accelbuf.compat import backend
+from accelbuf.dtypes import HostArray
+from accelbuf.execution.blocks import Blocks
+from accelbuf.execution.lease import Lease
+from accelbuf.execution.replay import Replay
+from accelbuf.execution.slots import Slot
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.books.state import Memory
+from accelbuf.memory.books.storage import Storage
+from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.tiers.regions import Region
+from accelbuf.memory.tiers.segments import Segments
+from accelbuf.memory.transports.base import Transport
+from accelbuf.scheduling.commands import Tier
+from accelbuf.scheduling.scheduler import Schedule
+from accelbuf.tensor_type import TensorType
+
+
+class Session:
+    """A context manager. If it ends without a `commit`, the arguments read as they did before."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        transport: Transport,
+        lease: Lease,
+        schedule: Schedule,
+        blocks: Blocks,
+        on_step: Callable[[int], object] | None,
+    ) -> None:
+        self._memory, self._lease, self._schedule, self._blocks = memory, lease, schedule, blocks
+        self._slots = [Slot() for _ in range(schedule.registers)]
+        self._replay = Replay(memory, transport, self._slots, blocks, on_step)
+        self._transfers = self._replay.transfers
+        self._start, self._is_committed = time.perf_counter(), False
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def run(
+        self,
+        storages: Sequence[Storage],
+        lent: Sequence[Medium],
+        shifts: Sequence[int],
+        types: Sequence[TensorType],
+    ) -> None:
+        """Returns once the results, of those `types`, are finished. See `Start` for the order."""
+        slots, standings = iter(self._slots[1:]), self._schedule.start.standings
+        for storage, (_, tier, _, _), slot in zip(storages, standings, slots, strict=False):
+            slot.storage, slot.type, slot.lower = (
+                storage,
+                storage.type,
+                storage.host or storage.disk,
+            )
+            if storage.array is not None:
+                slot.array, slot.mapped, slot.shared = storage.array, storage.mapped, storage.shared
+            if tier is Tier.CACHED:
+                slot.file = storage.disk
+        for medium, slot in zip(lent, slots, strict=False):
+            slot.lower = medium
+        for shift, slot in zip(shifts, slots, strict=False):
+            slot.shift = shift
+        with _unchecked() if backend.checks_values() else contextlib.nullcontext():
+            self._replay.follow(self._schedule.commands)
+        self._finish(len(storages), types)
+
+    def readers(self, types: Sequence[TensorType]) -> Iterator[Callable[[Layout], HostArray]]:
+        """For each result, a function that reads a raw layout of it."""
+        slots = (self._slots[register] for register in self._schedule.outputs)
+        return map(self._transfers.reader, slots, types)
+
+    def commit(self, types: Sequence[TensorType], state: Sequence[Storage]) -> list[Storage]:
+        """The results. The first are the `state` itself, which takes its new values all at once."""
+        memory, lease, slots, shelf = self._memory, self._lease, self._slots, self._transfers.shelf
+        self._transfers.crew.close()
+        targets = [*state, *[None] * (len(types) - len(state))]
+        with memory:
+            memory.check_open()
+            self._is_committed = True
+            lease.give_back(slots[1:], shelf, failed=False)
+            lease.keep_idle(self._blocks)
+            outputs = zip(types, self._schedule.outputs, targets, strict=True)
+            return [lease.adopt(type, slots[at], shelf, into) for type, at, into in outputs]
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, frames: TracebackType | None
+    ) -> None:
+        try:
+            if not self._is_committed:
+                # Those frames would keep alive arrays that are about to be taken off the books.
+                traceback.clear_frames(frames)
+                self._replay.abandon(explains=isinstance(error, Exception))
+        finally:
+            memory, transfers = self._memory, self._transfers
+            transfers.crew.close()
+            with memory:
+                if not self._is_committed:
+                    self._lease.give_back(self._slots[1:], transfers.shelf, failed=True)
+                transfers.shelf.clear()
+                memory.history.add(transfers.record, self._lease.devices, self._start)
+            self._slots.clear()
+            self._blocks.idle.clear()
+
+    def _finish(self, count: int, types: Sequence[TensorType]) -> None:
+        transfers, users = self._transfers, self._transfers.shelf.users
+        for register, type in zip(self._schedule.outputs, types, strict=True):
+            slot = self._slots[register]
+            if slot.maker is None and (array := transfers.arrived(slot)) is not None:
+                array.block_until_ready()  # an upload that no step has used may yet fail
+            if (shared := slot.lower) is not None and users.get(shared) != 1:
+                source = Region(shared, type.raw_layout, type)
+                slot.lower = transfers.copy_of(source, Tier.HOST) if slot.array is None else None
+                transfers.shelf.drop(shared)
+        for slot in self._slots[1 : count + 1]:
+            if slot.arriving is not None:
+                transfers.arrived(slot)
+            if isinstance(cache := slot.lower, Segments) and cache.source is not None:
+                transfers.crew.write([cache], cache.complete)
+        transfers.crew.finish()
+
+
+@contextlib.contextmanager
+def _unchecked() -> Iterator[None]:
+    """JAX would check every step for NaNs, and only after that step's inputs were donated."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        yield

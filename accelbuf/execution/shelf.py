@@ -1,0 +1,56 @@
+"""The copies that one call makes off the device."""
+
+from accelbuf.memory.books.state import Memory
+from accelbuf.memory.device import moves
+from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.transports.crew import Crew
+from accelbuf.scheduling.commands import Tier
+from accelbuf.tensor_type import TensorType
+
+
+class Shelf:
+    """Counts the registers that share each copy, and releases all that is not taken from it."""
+
+    def __init__(self, memory: Memory, crew: Crew) -> None:
+        self._memory, self._crew = memory, crew
+        self.users: dict[Medium, int] = {}
+
+    def new(self, type: TensorType, tier: Tier) -> Medium:
+        """An unwritten copy. It goes to disk if other threads have left the host no room."""
+        medium = moves.on_host(self._memory, type) if tier is Tier.HOST else None
+        medium = medium or self._memory.spill.allocate(type.nbytes, type.raw_dtype)
+        self.users[medium] = 1
+        return medium
+
+    def cache(self, type: TensorType, file: Medium) -> Medium | None:
+        if (medium := moves.cache_of(self._memory, type, file)) is not None:
+            self.users[medium] = 1
+        return medium
+
+    def share(self, medium: Medium) -> None:
+        if medium in self.users:
+            self.users[medium] += 1
+
+    def drop(self, medium: Medium) -> None:
+        """Gives up one use of it. The caller's own copies are left as they are."""
+        if medium not in self.users:
+            return
+        if self.users[medium] > 1:
+            self.users[medium] -= 1
+            return
+        self._crew.settle(medium)
+        del self.users[medium]
+        with self._memory.lock:
+            medium.release(reuse=True)
+        if medium.on_disk:
+            self._memory.spill.sweep()
+
+    def take(self, medium: Medium) -> None:
+        """Hands a copy over to the pool's books."""
+        del self.users[medium]
+
+    def clear(self) -> None:
+        """Called under the pool's lock, once the crew has stopped."""
+        for medium in self.users:
+            medium.release(reuse=True)
+        self.users.clear()

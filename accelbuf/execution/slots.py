@@ -1,0 +1,64 @@
+"""What a register holds while a schedule is replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from accelbuf.memory.books.storage import Storage
+from accelbuf.memory.tiers.media import Medium
+from accelbuf.tensor_type import TensorType
+
+
+@dataclass(eq=False, slots=True)
+class Dispatch:
+    """Work that was handed to the device, and has not been seen to finish."""
+
+    name: str
+    outputs: Sequence[jax.Array]
+    temporaries: int
+    start: float
+    heir: Dispatch | None = None  # a later one, to which an output was donated
+
+    def wait(self) -> None:
+        """Raises if it failed, or if one failed that was given all its outputs."""
+        dispatch: Dispatch | None = self
+        while dispatch is not None:
+            for array in dispatch.outputs:
+                if not array.is_deleted():
+                    array.block_until_ready()
+                    return
+            dispatch = dispatch.heir
+
+
+class Slot:
+    """The defaults are the class's, since a call makes hundreds and touches few fields of each."""
+
+    # On the device. While a thread is filling the array, `arriving` has its job and its number.
+    array: Any = None
+    arriving: tuple[Future[list[jax.Array]], int] | None = None
+    type: TensorType
+    mapped = False  # see `transfer.blank`
+    shared = False  # see `Storage.shared`
+    maker: Dispatch | None = None
+
+    # Off the device.
+    lower: Medium | None = None
+    file: Medium | None = None  # the user's file, if `lower` is only a copy of it
+    staged: Any = None  # the transport's ticket for an upload that is to come
+    leaving: Any = None  # a download that has not been finished
+
+    shift = 0
+    fetched: Any = None
+    storage: Storage | None = None  # if it is one of the call's arguments
+    excerpted = 0  # see `Storage.excerpted`
+
+    @property
+    def label(self) -> str:
+        """For the timeline."""
+        storage = self.storage
+        return self.type.text if storage is None or storage.name is None else str(storage)

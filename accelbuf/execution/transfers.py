@@ -1,0 +1,254 @@
+"""Carries out the commands that move, make or give up a value's copies."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from accelbuf.dtypes import HostArray
+from accelbuf.execution.blocks import Blocks, Idle
+from accelbuf.execution.shelf import Shelf
+from accelbuf.execution.slots import Slot
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.books.history import Record
+from accelbuf.memory.books.ledger import is_reusable
+from accelbuf.memory.books.state import Memory
+from accelbuf.memory.tiers.media import InMemory, Medium
+from accelbuf.memory.tiers.regions import Region
+from accelbuf.memory.transports.base import Landing, Transport
+from accelbuf.memory.transports.crew import Crew, result
+from accelbuf.scheduling import commands as c
+from accelbuf.scheduling.commands import Load, Part, Register, Tier
+from accelbuf.sizes import GiB
+from accelbuf.tensor_type import TensorType
+
+_MOST_UNWRITTEN = GiB
+
+
+class Transfers:
+    def __init__(
+        self, memory: Memory, transport: Transport, slots: list[Slot], blocks: Blocks
+    ) -> None:
+        self._memory, self._transport, self._slots, self._blocks = memory, transport, slots, blocks
+        self.crew = Crew(min(memory.budget // 2, _MOST_UNWRITTEN))
+        self.shelf = Shelf(memory, self.crew)
+        self.record = Record()
+        self._others = memory.ledger.most_used() - blocks.reserved
+
+    def log(self, kind: str, name: str, start: float, nbytes: int) -> float:
+        now, memory = time.perf_counter(), self._memory
+        figures = self._others + self._blocks.used, memory.host.used, memory.spill.used
+        self.record.events.append((kind, name, start, now, nbytes, *figures))
+        return now
+
+    def place(self, part: Part) -> tuple[Layout, HostArray | None]:
+        """Where the part lies just now, and its rows, all in bounds."""
+        layout, rows = part.layout, None
+        if shift := self._slots[part.shift].shift:
+            layout = Layout(layout.shape, layout.strides, layout.offset + shift)
+        if part.rows:
+            wanted = self._slots[part.rows].fetched[..., 0].astype(np.int64)
+            rows = np.asarray(wanted.clip(0, layout.shape[0] - 1))
+        return layout, rows
+
+    def arrived(self, slot: Slot) -> Any:
+        """The slot's array, once a thread that was filling it has finished."""
+        if slot.arriving is not None:
+            future, at = slot.arriving
+            start = time.perf_counter()
+            slot.array, slot.arriving = result(future)[at], None
+            self.record.waited += time.perf_counter() - start
+        return slot.array
+
+    def reader(self, slot: Slot, type: TensorType) -> Callable[[Layout], HostArray]:
+        """Waits for the slot's values, and gives a function that reads them on this thread."""
+        medium = slot.lower or self._on_host(slot)
+        self.crew.settle(medium)
+
+        def read(layout: Layout) -> HostArray:
+            medium.read(layout, values := np.empty(layout.shape, type.raw_dtype))
+            return values
+
+        return read
+
+    def copy_of(self, source: Region, tier: Tier) -> Medium:
+        medium = self.shelf.new(source.type, tier)
+        self._start_copy(source, medium, source.type.raw_layout)
+        return medium
+
+    def by_way_of_host(self, target: Register, source: Part) -> None:
+        """Uploads a part of a resident array from a passing copy of it on the host."""
+        array = self._slots[source.array]
+        lower, array.lower = array.lower, array.lower or self._on_host(array)
+        try:
+            self._upload([Load(target, source)], 0)
+        finally:
+            array.lower = lower
+
+    def _region(self, part: Part) -> Region:
+        medium: Any = self._slots[part.array].lower
+        if not (part.shift or part.rows):
+            return Region(medium, part.layout, part.type)
+        layout, rows = self.place(part)
+        return Region(medium, layout, part.type, rows)
+
+    def _read(self, target: Register, source: Part) -> None:
+        slot = self._slots[target]
+        if slot.array is None and slot.arriving is None and slot.staged is None:
+            slot.staged = self._transport.read(self.crew, self._region(source))
+
+    def _upload(self, loads: Sequence[Load], position: int) -> None:
+        slots, transport, record = self._slots, self._transport, self.record
+        targets, regions, tickets, landings, nbytes = [], [], [], [], 0
+        for target, source, read_only in loads:
+            slot, type = slots[target], source.type
+            if slot.array is not None or slot.arriving is not None:
+                continue
+            landing = self._landing(type, read_only) if transport.reuses_blocks else None
+            targets.append(slot)
+            regions.append(self._region(source))
+            tickets.append(slot.staged)
+            landings.append(landing)
+            slot.type, slot.staged, slot.maker, slot.shared = type, None, None, False
+            slot.mapped = landing is not None and landing.mapped
+            nbytes += type.device_bytes
+            record.uploaded += type.upload_bytes // len(type.devices)
+            if target != source.array:
+                slots[source.array].excerpted += type.nbytes
+        if not targets:
+            return
+        self._blocks.claim(nbytes)
+        start = time.perf_counter()
+        with jax.profiler.TraceAnnotation("accelbuf.upload"):
+            made = transport.upload(self.crew, regions, tickets, landings)
+        record.waited += time.perf_counter() - start
+        for at, slot in enumerate(targets):
+            if isinstance(made, Future):
+                slot.arriving = made, at
+            else:
+                slot.array = made[at]
+            start = self.log("upload", slot.label, start, slot.type.upload_bytes)
+
+    def _landing(self, type: TensorType, read_only: bool) -> Landing | None:
+        if not (is_reusable(type) and self._transport.is_addressable(type)):
+            return None
+        mapped = read_only and not type.is_sharded
+        idle = self._blocks.take(type.kind, may_be_mapped=mapped)
+        return Landing(None, mapped) if idle is None else Landing(*idle)
+
+    def _download(
+        self, source: Register, target: Part, ticket: Register, tier: Tier | None, position: int
+    ) -> None:
+        slot, start = self._slots[source], time.perf_counter()
+        if tier is None:
+            region = self._region(target)
+        elif slot.lower is None:
+            region = Region(self.shelf.new(target.type, tier), target.layout, target.type)
+        else:
+            return
+        array = slot.array if slot.arriving is None else self.arrived(slot)
+        token = self._transport.download(self.crew, array, region)
+        self._slots[ticket].leaving = array, region, token, tier, slot.label, start
+
+    def _finish(self, ticket: Register, durable: bool) -> None:
+        slot = self._slots[ticket]
+        if slot.leaving is None:
+            return
+        array, region, token, tier, label, start = slot.leaving
+        before = time.perf_counter()
+        with jax.profiler.TraceAnnotation("accelbuf.spill"):
+            self._transport.finish(self.crew, array, region, token)
+            if durable:
+                self.crew.settle(region.medium)
+        slot.leaving = None
+        if tier is not None:
+            slot.lower = region.medium
+        self.record.downloaded += region.type.nbytes
+        end = self.log("download", label, start, region.type.nbytes)
+        self.record.waited += end - before
+
+    def _fetch(self, target: Register, source: Part, position: int) -> None:
+        read = self.reader(self._slots[source.array], source.type)
+        self._slots[target].fetched = read(self.place(source)[0])
+
+    def _on_host(self, slot: Slot) -> Medium:
+        type, start = slot.type, time.perf_counter()
+        medium = InMemory(np.empty(type.raw_layout.size, type.raw_dtype))
+        self._transport.store(self.arrived(slot), Region(medium, type.raw_layout, type))
+        self.record.downloaded += type.nbytes
+        self.log("download", slot.label, start, type.nbytes)
+        return medium
+
+    def _blank(self, target: Register, type: TensorType, tier: Tier) -> None:
+        self._slots[target].lower = self.shelf.new(type, tier)
+
+    def _copy(self, source: Part, target: Part) -> None:
+        medium, layout, *_ = self._region(target)
+        self._start_copy(self._region(source), medium, layout)
+
+    def _start_copy(self, source: Region, medium: Medium, layout: Layout) -> None:
+        for box in source.boxes():  # a job for each, so that Ctrl-C need not wait for them all
+            job = functools.partial(source.copy_into, medium, layout, box)
+            self.crew.write([source.medium, medium], job)
+
+    def _share(self, target: Register, source: Register) -> None:
+        slot = self._slots[source]
+        medium = self._slots[target].lower = slot.file or slot.lower  # a file's copy may be dropped
+        assert medium is not None
+        self.shelf.share(medium)
+
+    def _cache(self, target: Register, type: TensorType) -> None:
+        slot = self._slots[target]
+        if slot.file is None and slot.lower and (copy := self.shelf.cache(type, slot.lower)):
+            slot.file, slot.lower = slot.lower, copy
+
+    def _uncache(self, target: Register) -> None:
+        slot = self._slots[target]
+        if slot.file is not None and slot.lower is not None:
+            self.crew.settle(slot.lower)
+            self.shelf.drop(slot.lower)
+            if slot.storage is not None:  # an earlier call may have made the copy
+                with self._memory:
+                    self._memory.drop_lower(slot.storage, disk=False)
+            slot.lower, slot.file = slot.file, None
+
+    def _free(self, targets: Sequence[Register]) -> None:
+        blocks, reuses_blocks = self._blocks, self._transport.reuses_blocks
+        for target in targets:
+            slot = self._slots[target]
+            array = slot.array if slot.arriving is None else self.arrived(slot)
+            if array is None:
+                continue
+            slot.array = slot.maker = None
+            blocks.used -= slot.type.device_bytes
+            if reuses_blocks and not slot.shared and is_reusable(slot.type):
+                blocks.add(slot.type.kind, Idle(array, slot.mapped))
+            else:
+                array.delete()
+
+    def _drop(self, targets: Sequence[Register]) -> None:
+        for target in targets:
+            slot = self._slots[target]
+            slot.staged = None
+            if slot.lower is not None:
+                self.shelf.drop(slot.lower)
+                slot.lower = None
+
+    ACTIONS: ClassVar[dict[type, Callable[..., None]]] = {
+        c.Read: _read,
+        c.Upload: _upload,
+        c.Download: _download,
+        c.Finish: _finish,
+        c.Fetch: _fetch,
+        c.Blank: _blank,
+        c.Copy: _copy,
+        c.Share: _share,
+        c.Cache: _cache,
+        c.Uncache: _uncache,
+        c.Free: _free,
+        c.Drop: _drop,
+    }

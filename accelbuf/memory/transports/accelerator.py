@@ -1,0 +1,111 @@
+"""An accelerator's transport. Bytes cross its link from and to page-locked memory.
+
+The host tier keeps those page-locked arrays as they are, so what crosses again is not copied.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+
+from accelbuf.dtypes import HostArray
+from accelbuf.memory.tiers import page_locked
+from accelbuf.memory.tiers.host import HostTier
+from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.tiers.page_locked import allowance
+from accelbuf.memory.tiers.regions import Region
+from accelbuf.memory.tiers.segments import Segments
+from accelbuf.memory.transports import transfer
+from accelbuf.memory.transports.base import Landing, Transport
+from accelbuf.memory.transports.crew import Crew, result
+from accelbuf.tensor_type import Box, TensorType
+
+
+class AcceleratorTransport(Transport):
+    has_link = keeps_files = fails_late = True
+    reuses_blocks = False
+
+    def host_copy(self, tier: HostTier, type: TensorType, block: HostArray | None) -> Medium:
+        return Segments(tier, type)
+
+    def is_addressable(self, type: TensorType) -> bool:
+        return False
+
+    def shards(self, type: TensorType, array: jax.Array) -> Iterator[tuple[Box, HostArray]]:
+        return transfer.download(type, array)
+
+    def bring(
+        self, regions: Sequence[Region], landings: Sequence[Landing | None]
+    ) -> list[jax.Array]:
+        found = [(region, _ready(region)) for region in regions]
+        sources = [stage(region) if ready is None else ready for region, ready in found]
+        arrays = transfer.issue(sources, [region.type for region in regions])
+        with transfer.deleting_on_failure(arrays):
+            return [array.block_until_ready() for array in arrays]
+
+    def read(self, crew: Crew, region: Region) -> Any:
+        ready = _ready(region)
+        if ready is not None:
+            return ready
+        return crew.read([region.medium], functools.partial(stage, region))
+
+    def upload(
+        self,
+        crew: Crew,
+        regions: Sequence[Region],
+        tickets: Sequence[Any],
+        landings: Sequence[Landing | None],
+    ) -> list[jax.Array]:
+        sources, types = [], []
+        for region, ticket in zip(regions, tickets, strict=True):
+            source = self.read(crew, region) if ticket is None else ticket
+            sources.append(result(source) if type(source) is Future else source)
+            types.append(region.type)
+        return transfer.issue(sources, types)
+
+    def download(self, crew: Crew, array: jax.Array, target: Region) -> jax.Array | None:
+        return transfer.page_lock(target.type, array)
+
+    def finish(self, crew: Crew, array: jax.Array, target: Region, ticket: Any) -> None:
+        medium, layout, type, _ = target
+        locked = page_locked.finished(ticket)
+        if locked is None:  # there was no page-locked room, so it goes the slow way
+            result(crew.write([medium], functools.partial(self.store, array, target)))
+        elif not (
+            isinstance(medium, Segments)
+            and allowance.may_keep()
+            and medium.keep(layout, locked, type)
+        ):
+            crew.write([medium], functools.partial(self.store, locked, target), type.nbytes)
+
+
+def stage(region: Region) -> transfer.Source:
+    """The values in memory that nothing will change: page-locked, if there is room.
+
+    The host tier keeps that array in place of its own copy, if it can.
+    """
+    medium, layout, type, _ = region
+    if medium.fleeting:  # for one crossing, this would only repeat the staging that XLA does
+        return transfer.gather(type, region.fill)
+    view = medium.view(layout) if region.is_plain and not type.is_sharded else None
+    is_direct = view is not None and view.flags.c_contiguous
+    shards = [view] if view is not None and is_direct else transfer.gather(type, region.fill)
+    locked = page_locked.finished(transfer.page_lock(type, shards))
+    if locked is None:
+        return transfer.gather(type, region.fill) if is_direct else shards
+    if isinstance(medium, Segments) and region.is_plain and allowance.may_keep():
+        medium.keep(layout, locked, type)
+    return locked
+
+
+def _ready(region: Region) -> transfer.Source | None:
+    """What can be uploaded with no copy of ours, if the medium has that."""
+    medium, layout, type, rows = region
+    if medium.array is not None:
+        return transfer.as_it_is(region)
+    return medium.page_locked(layout, type) if rows is None else None
+
+
+ACCELERATOR_TRANSPORT = AcceleratorTransport()

@@ -1,0 +1,82 @@
+"""What a transport does. All that differs between a CPU and an accelerator lies behind it."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+
+from accelbuf.dtypes import HostArray
+from accelbuf.memory.tiers.host import HostTier
+from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.tiers.regions import Region
+from accelbuf.memory.transports.crew import Crew
+from accelbuf.tensor_type import Box, TensorType
+
+
+class Landing(NamedTuple):
+    """Device memory that an upload is written straight into: an idle block, or else a new one."""
+
+    block: jax.Array | None
+    mapped: bool  # see `transfer.blank`
+
+
+class Transport(abc.ABC):
+    """Moves bytes, and keeps no state and no accounts."""
+
+    has_link: bool
+    """Whether copies run on a link of their own, beside compute, or take the same cores."""
+    reuses_blocks: bool
+    """Whether freed device memory is worth keeping. An accelerator's allocator does that itself."""
+    keeps_files: bool
+    """Whether what is uploaded from a user's file again and again is worth a copy on the host."""
+    fails_late: bool
+    """Whether running out of memory is likely on any call, and shows only after dispatch."""
+
+    @abc.abstractmethod
+    def host_copy(self, tier: HostTier, type: TensorType, block: HostArray | None) -> Medium:
+        """An unwritten copy in bytes that `tier` has reserved, in the idle `block` if given."""
+
+    @abc.abstractmethod
+    def is_addressable(self, type: TensorType) -> bool:
+        """Whether device memory of this type is read and written by address."""
+
+    @abc.abstractmethod
+    def shards(self, type: TensorType, array: jax.Array) -> Iterator[tuple[Box, HostArray]]:
+        """Waits for the array, and gives each distinct shard, valid until the next is asked for."""
+
+    @abc.abstractmethod
+    def bring(
+        self, regions: Sequence[Region], landings: Sequence[Landing | None]
+    ) -> list[jax.Array]:
+        """Uploads on this thread, and waits. If it fails, it has deleted all that it was given."""
+
+    # The rest is for a call that has a crew, and waits only where it says so.
+
+    @abc.abstractmethod
+    def read(self, crew: Crew, region: Region) -> Any:
+        """Starts the host's share of an upload, and gives a ticket for `upload`."""
+
+    @abc.abstractmethod
+    def upload(
+        self,
+        crew: Crew,
+        regions: Sequence[Region],
+        tickets: Sequence[Any],
+        landings: Sequence[Landing | None],
+    ) -> list[jax.Array] | Future[list[jax.Array]]:
+        """Starts the uploads. A ticket is None if `read` was not called."""
+
+    @abc.abstractmethod
+    def download(self, crew: Crew, array: jax.Array, target: Region) -> Any:
+        """Starts to copy an array that may not be ready yet, and gives a ticket for `finish`."""
+
+    @abc.abstractmethod
+    def finish(self, crew: Crew, array: jax.Array, target: Region, ticket: Any) -> None:
+        """Waits until `array` is no longer needed. The crew may still be writing `target`."""
+
+    def store(self, array: jax.Array, target: Region) -> None:
+        """Downloads on this thread."""
+        for box, shard in self.shards(target.type, array):
+            target.medium.write(target.layout.indexed(box), shard)

@@ -1,0 +1,108 @@
+"""The threads that do a call's copying on the host, so that its own thread only dispatches."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from accelbuf.compat import backend
+from accelbuf.memory.interrupts import deferred
+from accelbuf.memory.tiers.media import Medium
+
+Result = TypeVar("Result")
+
+
+class _Job(NamedTuple):
+    future: Future[Any]
+    media: Collection[Medium]
+    held_bytes: int = 0
+
+
+class Crew:
+    """One reader and one writer, each taking its jobs in order. Neither starts until it has one.
+
+    Only the thread that made the crew calls its methods.
+    """
+
+    def __init__(self, most_held: int) -> None:
+        """`most_held` bounds the host memory that waits to be written."""
+        self._reader = ThreadPoolExecutor(1, "accelbuf-read")
+        self._writer = ThreadPoolExecutor(1, "accelbuf-write")
+        self._reads: deque[_Job] = deque()
+        self._writes: deque[_Job] = deque()
+        self._room = most_held
+
+    def read(self, media: Collection[Medium], job: Callable[[], Result]) -> Future[Result]:
+        """Starts a job that reads `media`, once what is being written to them is there."""
+        while self._reads and self._reads[0].future.done():
+            self._reads.popleft()
+        future = self._reader.submit(_work, job, _last_with(self._writes, media))
+        self._reads.append(_Job(future, media))
+        return future
+
+    def write(
+        self, media: Collection[Medium], job: Callable[[], None], held_bytes: int = 0
+    ) -> Future[None]:
+        """Starts a job that writes `media`. Raises what an earlier one has raised."""
+        writes = self._writes
+        while writes and (writes[0].future.done() or 0 < held_bytes > self._room):
+            self._retire()
+        future = self._writer.submit(_work, job, None)
+        writes.append(_Job(future, media, held_bytes))
+        self._room -= held_bytes
+        return future
+
+    def settle(self, medium: Medium) -> None:
+        """Waits until no job uses `medium`."""
+        if self._writes and (write := _last_with(self._writes, [medium])):
+            while any(job.future is write for job in self._writes):
+                self._retire()
+        if self._reads and (read := _last_with(self._reads, [medium])):
+            _await(read)  # whoever wants its values sees its error
+
+    def finish(self) -> None:
+        """Waits for every write, and raises if one failed."""
+        while self._writes:
+            self._retire()
+
+    def close(self) -> None:
+        """Cancels what has not begun, and waits for the rest."""
+        self._reader.shutdown(wait=False, cancel_futures=True)
+        self._writer.shutdown(cancel_futures=True)
+        self._reader.shutdown()
+        self._reads.clear()
+        self._writes.clear()
+
+    def _retire(self) -> None:
+        result(self._writes[0].future)
+        self._room += self._writes.popleft().held_bytes
+
+
+def result(future: Future[Result]) -> Result:
+    """`future.result()`, which Ctrl-C can interrupt although it is deferred."""
+    _await(future)
+    return future.result()
+
+
+def _await(future: Future[Any]) -> None:
+    while True:
+        with contextlib.suppress(TimeoutError):
+            future.exception(0.05)
+            return
+        deferred.check()
+
+
+def _last_with(jobs: deque[_Job], media: Collection[Medium]) -> Future[Any] | None:
+    for job in reversed(jobs):
+        if any(medium in job.media for medium in media):
+            future: Future[Any] = job.future
+            return future
+    return None
+
+
+def _work(job: Callable[[], Result], after: Future[Any] | None) -> Result:
+    if after is not None:
+        after.result()
+    with backend.keeping_64_bits():  # the caller may have turned that on for its own thread only
+        return job()

@@ -1,0 +1,243 @@
+"""Adds a schedule up: its bytes, and its seconds under a model. It follows what a replay does."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from accelbuf.layout.strided import Layout
+from accelbuf.planning.costs import compute_seconds
+from accelbuf.planning.program import Compute
+from accelbuf.scheduling import commands as c
+from accelbuf.scheduling.cells import Standing
+from accelbuf.scheduling.commands import Command, Part, Register, Tier
+from accelbuf.scheduling.scheduler import Schedule, Scheduler, Start
+from accelbuf.scheduling.streams import Stream, Streams
+from accelbuf.tensor_type import TensorType
+
+_SAMPLED = 2  # turns of a `Repeat` that are followed; the last of them stands for the rest
+
+
+@dataclass(eq=False, slots=True)
+class _Dispatch:
+    """It can be awaited through its outputs, or else through the step that was given them all."""
+
+    end: float
+    outputs: int
+    heir: _Dispatch | None = None
+
+
+@dataclass(slots=True)
+class _Slot:
+    resident: bool = False
+    tier: Tier | None = None
+    spilled: int = 0  # the bytes that its lower copy takes of the pool's own
+    ready_at: float = 0.0
+    written_at: float = 0.0
+    staged_at: float | None = None
+    leaving: tuple[float, Part] | None = None
+    maker: _Dispatch | None = None
+
+
+class Clock:
+    """Takes the usual branch of a `cond`, and one turn of a `while_loop`."""
+
+    def __init__(self, scheduler: Scheduler, schedule: Schedule) -> None:
+        self._scheduler, self.schedule = scheduler, schedule
+        self._has_link = scheduler.transport.has_link
+        self.streams = Streams(scheduler.hardware, has_link=self._has_link)
+        self.to_device: Counter[int] = Counter()  # by the position of the outermost step
+        self.from_device: Counter[int] = Counter()
+        self._spilled = self.peak_spilled = 0
+        self._slots: defaultdict[Register, _Slot] = defaultdict(_Slot)
+        self._running: deque[_Dispatch] = deque()
+        self._seconds: dict[Compute, float] = {}
+        start = schedule.start
+        for register, (type, standing) in enumerate(
+            zip(start.types, start.standings, strict=True), 1
+        ):
+            self._slots[register].resident = standing.resident
+            self._place(register, type, standing.tier)
+        self._follow(schedule.commands)
+
+    def next_start(self) -> Start:
+        """What the next call finds, if it is given the same arguments."""
+        start, outputs = self.schedule.start, self.schedule.outputs
+        registers = list(range(1, len(start.types) + 1))
+        for at, output in zip(self._scheduler.state, outputs, strict=False):
+            registers[start.arrays[at]] = output
+        standings = []
+        for old, slot in zip(start.standings, map(self._slots.__getitem__, registers), strict=True):
+            now = Standing(slot.resident or old.pinned, slot.tier, old.pinned, old.wanted_whole)
+            standings.append(old if old.tier is Tier.LENT else now)
+        return start._replace(standings=tuple(standings))
+
+    def _follow(self, commands: Sequence[Command]) -> None:
+        slots, streams = self._slots, self.streams
+        for command in commands:
+            match command:
+                case c.Run(step, inputs, outputs):
+                    if step not in self._seconds:
+                        self._seconds[step] = compute_seconds(step.graph, self._scheduler.hardware)
+                    donated = [inputs[at] for at in step.cost.donated]
+                    self._dispatch(self._seconds[step], inputs, outputs, donated)
+                case c.Slice(target, source) if slots[target].resident:
+                    self._running.append(_Dispatch(0.0, 1))
+                case c.Slice(target, source):
+                    rate = self._scheduler.hardware.memory_bandwidth
+                    self._dispatch(
+                        2 * source.type.device_bytes / rate, [source.array], [target], []
+                    )
+                case c.Wait(count):
+                    for _ in range(count):
+                        dispatch = self._running.popleft()
+                        while not dispatch.outputs and dispatch.heir:
+                            dispatch = dispatch.heir
+                        streams.wait(dispatch.end)
+                case c.Read(target, source):
+                    self._stage(target, source)
+                case c.Upload(loads, position):
+                    for target, source, _ in loads:
+                        self._upload(target, source, position)
+                case c.Download():
+                    self._download(command)
+                case c.Finish(ticket, durable):
+                    self._finish(slots[ticket], durable=durable)
+                case c.Fetch(_, source, position) if slots[source.array].tier is None:
+                    self.from_device[position] += source.type.nbytes
+                    streams.wait(streams.download(_each(source.type), slots[source.array].ready_at))
+                case c.Repeat() | c.While() | c.Branch() | c.Rename():
+                    self._control(command)
+                case _:
+                    self._keep_books(command)
+
+    def _control(self, command: Command) -> None:
+        match command:
+            case c.Rename(sources, targets):
+                moved = [self._slots.pop(source, _Slot()) for source in sources]
+                self._slots.update(zip(targets, moved, strict=True))
+            case c.While(test, _, body):
+                self._follow([*test, *body, *test])
+            case c.Branch(_, branches, usual):
+                self._follow(branches[usual])
+            case c.Repeat(body, times, between):
+                for _ in range(min(times, _SAMPLED) - 1):
+                    self._follow([*body, between])
+                before = self.streams.measure(), self.to_device.copy(), self.from_device.copy()
+                self._follow(body)
+                more = max(times - _SAMPLED, 0)
+                self.streams.repeat(before[0], more)
+                for now, then in zip((self.to_device, self.from_device), before[1:], strict=True):
+                    now.update({at: nbytes * more for at, nbytes in (now - then).items()})
+
+    def _keep_books(self, command: Command) -> None:
+        slots = self._slots
+        match command:
+            case c.Free(targets):
+                for target in targets:
+                    slots[target].resident = False
+            case c.Drop(targets):
+                for target in targets:
+                    self._spilled -= slots.pop(target).spilled if target in slots else 0
+            case c.Blank(target, type, tier):
+                self._place(target, type, tier)
+            case c.Cache(target, type) if slots[target].tier is Tier.FILE:
+                self._place(target, type, Tier.CACHED)
+            case c.Uncache(target):
+                self._spilled -= slots[target].spilled
+                slots[target].tier, slots[target].spilled = Tier.FILE, 0
+            case c.Share(target, source):
+                slots[target].tier = slots[source].tier
+            case c.Copy(source, target):
+                after = slots[source.array].written_at
+                end = self.streams.copy(Stream.WRITER, source.type.nbytes, after)
+                slots[target.array].written_at = end
+
+    def _place(self, register: Register, type: TensorType, tier: Tier | None) -> None:
+        slot = self._slots[register]
+        slot.tier, slot.spilled = tier, type.nbytes * (tier in (Tier.HOST, Tier.DISK, Tier.CACHED))
+        self._spilled += slot.spilled
+        self.peak_spilled = max(self.peak_spilled, self._spilled)
+
+    def _dispatch(
+        self,
+        seconds: float,
+        inputs: Sequence[Register],
+        outputs: Sequence[Register],
+        donated: Sequence[Register],
+    ) -> None:
+        slots = self._slots
+        end = self.streams.compute(seconds, max((slots[r].ready_at for r in inputs), default=0.0))
+        self._running.append(dispatch := _Dispatch(end, len(outputs)))
+        for slot in map(slots.__getitem__, donated):
+            if slot.maker is not None:
+                slot.maker.outputs, slot.maker.heir = slot.maker.outputs - 1, dispatch
+            slot.resident, slot.maker = False, None
+        for slot in map(slots.__getitem__, outputs):
+            slot.resident, slot.ready_at, slot.maker = True, end, dispatch
+
+    def _stage(self, target: Register, source: Part) -> float:
+        """When the host has done its share of an upload."""
+        slot, array = self._slots[target], self._slots[source.array]
+        if slot.staged_at is None and not slot.resident:
+            nbytes = source.type.nbytes * self._copies(array.tier, source)
+            slot.staged_at = self.streams.copy(Stream.READER, nbytes, array.written_at)
+        return slot.staged_at or 0.0
+
+    def _upload(self, target: Register, source: Part, position: int) -> None:
+        slot = self._slots[target]
+        if not slot.resident:
+            self.to_device[position] += source.type.upload_bytes
+            slot.ready_at = self.streams.upload(_each(source.type), self._stage(target, source))
+            slot.resident, slot.staged_at, slot.maker = True, None, None
+
+    def _download(self, command: c.Download) -> None:
+        source, target, ticket, tier, position = command
+        if tier is not None:
+            if self._slots[source].tier is not None:
+                return
+            self._place(source, target.type, tier)
+        self.from_device[position] += target.type.nbytes
+        end = self.streams.download(_each(target.type), self._slots[source].ready_at)
+        self._slots[ticket].leaving = end, target
+
+    def _finish(self, slot: _Slot, *, durable: bool) -> None:
+        if slot.leaving is not None:
+            (end, target), slot.leaving = slot.leaving, None
+            array = self._slots[target.array]
+            self.streams.wait(end)
+            nbytes = target.type.nbytes * min(self._copies(array.tier, target), 1)
+            array.written_at = self.streams.copy(Stream.WRITER, nbytes, array.written_at)
+            self.streams.wait(array.written_at * durable)
+
+    def _copies(self, tier: Tier | None, part: Part) -> int:
+        """How often the host copies a part on its way up, XLA's own staging included.
+
+        The host tier is taken to be page-locked. With no link, the transfer itself is the copy.
+        """
+        is_run = not part.rows and _is_run(part.layout)
+        if not self._has_link or (is_run and tier in (Tier.HOST, Tier.CACHED)):
+            return 0
+        return 1 if is_run and tier is Tier.LENT else 2
+
+
+def repeated(scheduler: Scheduler, first: Clock, calls: int) -> Clock:
+    """The clock of the call that comes so many `calls` after the `first`."""
+    for _ in range(calls):
+        if (start := first.next_start()) == first.schedule.start:
+            break
+        first = Clock(scheduler, scheduler.schedule(start))
+    return first
+
+
+def _each(type: TensorType) -> float:
+    """The bytes on each device's own link."""
+    return type.upload_bytes / len(type.devices)
+
+
+def _is_run(layout: Layout) -> bool:
+    dense = Layout.dense(layout.shape).strides
+    return all(
+        n <= 1 or a == b for n, a, b in zip(layout.shape, layout.strides, dense, strict=True)
+    )

@@ -1,0 +1,112 @@
+"""Makes room on the device: by waiting for steps, by storing pieces, and by evicting cells."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from accelbuf.memory.books.policy import OVERSIZE
+from accelbuf.scheduling.cells import STAYS, Cell, Cells
+from accelbuf.scheduling.flights import Flights
+from accelbuf.scheduling.outbox import PIPELINE_DEPTH, Outbox
+
+_SOON = 3  # steps; what is needed within them is not evicted merely to get ahead
+
+Rank = tuple[int, int]
+
+
+class _Request(NamedTuple):
+    incoming: int  # the bytes of uploads
+    growth: int  # and those that a step takes beside its inputs
+    overlaps: bool  # whether the step can wait for the running ones while its uploads go on
+
+
+class Eviction:
+    def __init__(self, cells: Cells, flights: Flights, outbox: Outbox) -> None:
+        self._cells, self._flights, self._outbox = cells, flights, outbox
+        self._now = self._outer_now = self._outer_end = (0, 0)
+
+    def at(self, now: Rank, end: Rank) -> None:
+        """Gives the ranks of the step about to be scheduled, and of its program's end."""
+        self._now = now
+        if not now[0]:
+            self._outer_now, self._outer_end = now, end
+
+    def make_room(
+        self, incoming: int, growth: int, protected: set[Cell], *, overlaps: bool = False
+    ) -> None:
+        """Makes room for uploads and for a step's growth, if that can be done.
+
+        If the uploads are to overlap the running steps, `growth` is needed only once those end.
+        """
+        request, flights = _Request(incoming, growth, overlaps), self._flights
+        if self._shortage(request) <= 0:
+            return
+        # These uploads could not start before the dispatched steps end, so waiting costs nothing.
+        self._outbox.store(PIPELINE_DEPTH - 1)
+        while len(flights) > flights.held and self._shortage(request) > 0:
+            flights.wait_for_oldest()
+        if self._shortage(request) <= 0:
+            return
+        large = (cell for cell in self._cells.large if cell.priority != STAYS)
+        candidates = self._candidates(large, protected.union(self._outbox.cells))
+        victims = self._around_running_steps(request, candidates)
+        if victims is None:
+            victims = self._at_any_cost(request, candidates, protected)
+        for cell in victims:
+            if self._shortage(request) <= 0:
+                break
+            flights.evict(cell)
+
+    def _shortage(self, request: _Request) -> int:
+        growth, draining = request.growth, self._flights.draining
+        beside = max(growth, draining) if request.overlaps else growth + draining
+        return self._cells.used + request.incoming + beside - self._cells.room
+
+    def _around_running_steps(self, request: _Request, candidates: list[Cell]) -> list[Cell] | None:
+        """Waits for steps until enough can go that they do not use and is not needed soon.
+
+        A cell far larger than the request stays: it would cost much to bring back, for little room.
+        """
+        flights, soon = self._flights, (self._now[0], self._now[1] + _SOON)
+        largest = OVERSIZE * (request.incoming + request.growth)
+        while True:
+            if not flights and self._shortage(request) > 0:
+                self._outbox.store()
+            running = {cell for flight in flights for cell in flight.cells}
+            around = [
+                cell
+                for cell in candidates
+                if cell.rank >= soon and cell.type.device_bytes <= largest
+                if cell.resident and cell not in running
+            ]
+            if sum(cell.type.device_bytes for cell in around) >= self._shortage(request):
+                return around
+            if not flights:
+                return None
+            self._outbox.store(1)
+            if flights and self._shortage(request) > 0:
+                flights.wait_for_oldest()
+
+    def _at_any_cost(
+        self, request: _Request, candidates: list[Cell], protected: set[Cell]
+    ) -> list[Cell]:
+        """The candidates; and if they are too few, even what is tiny or was meant to stay."""
+        victims = [cell for cell in candidates if cell.resident]
+        if sum(cell.type.device_bytes for cell in victims) < self._shortage(request):
+            victims += self._candidates(self._cells.resident, protected.union(victims))
+        return victims
+
+    def _candidates(self, cells: Iterable[Cell], protected: set[Cell]) -> list[Cell]:
+        """In the order in which they should leave."""
+        # Their downloads have hardly begun, and waiting for one would leave the device idle.
+        fresh = set(self._flights.newest_results)
+        far = (0, self._outer_now[1] + _SOON)
+
+        def order(cell: Cell) -> tuple[Any, ...]:
+            # An input that is yet to be used costs one upload, like one that the next call needs.
+            is_idle = (cell.untouched and cell.rank >= far) or cell.rank >= self._outer_end
+            # Those that cannot stay go oldest first, which is the order of their downloads.
+            rank = (0, 0) if is_idle and not cell.priority else cell.rank
+            return is_idle and cell not in fresh, is_idle, -cell.priority * is_idle, rank
+
+        free = [cell for cell in cells if cell not in protected and not cell.pinned]
+        return sorted(free, key=order, reverse=True)

@@ -1,0 +1,145 @@
+"""The steps that have been scheduled and may not have finished, and what is freed when they do."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from accelbuf.scheduling.cells import Cell, Cells
+from accelbuf.scheduling.commands import Download, Free, Run, Slice, Wait
+from accelbuf.scheduling.listing import Listing
+from accelbuf.scheduling.stores import Stores
+
+_MOST_HELD = 2
+
+
+class Piece(NamedTuple):
+    """A piece of a result, and the view of that result which it is to fill."""
+
+    cell: Cell
+    target: Cell
+    position: int
+
+    def download(self) -> Download:
+        target = self.target
+        return Download(self.cell.register, target.part, target.register, None, self.position)
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    """A step, with the copies on the device that it needs first. It may be those alone."""
+
+    work: list[tuple[Slice | Run, int]]  # and the bytes that each takes when it is dispatched
+    cells: dict[Cell, None]  # what it reads and writes
+    results: list[Cell]
+    temporaries: int
+    sends: list[Piece] = field(default_factory=list)  # started once it is dispatched
+    frees: list[Cell] = field(default_factory=list)  # given up once it has finished
+    drops: list[Cell] = field(default_factory=list)
+    freed: int = 0  # the bytes of `frees`
+
+
+class Flights:
+    """On an accelerator, an upload waits for every step that was dispatched before it.
+
+    So the newest steps are held back until the next uploads have been issued, or until something
+    needs their results. That works the same across the turns of a loop.
+    """
+
+    def __init__(self, cells: Cells, listing: Listing, stores: Stores) -> None:
+        self._cells, self._listing, self._stores = cells, listing, stores
+        self._flights: deque[Flight] = deque()
+        self._held: deque[Flight] = deque()  # the newest of them
+        self.newest_results: list[Cell] = []  # of the last step dispatched
+        self.count = 0  # of all steps so far
+        self.draining = 0  # bytes that come free when they have all finished
+
+    def __len__(self) -> int:
+        return len(self._flights)
+
+    def __iter__(self) -> Iterator[Flight]:
+        return iter(self._flights)
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
+    def using(self, cell: Cell) -> Flight | None:
+        return next((flight for flight in reversed(self._flights) if cell in flight.cells), None)
+
+    def holds_back(self, cell: Cell) -> bool:
+        return any(cell in flight.cells for flight in self._held)
+
+    def add(self, flight: Flight) -> None:
+        self._flights.append(flight)
+        self._held.append(flight)
+        self.count += 1
+        self.draining += flight.temporaries
+        self.dispatch(_MOST_HELD)
+
+    def send(self, piece: Piece) -> None:
+        """Starts a piece's download, as soon as the step that makes it is dispatched."""
+        for flight in reversed(self._held):
+            if piece.cell in flight.cells:
+                return flight.sends.append(piece)
+        self._listing.add(piece.download())
+
+    def dispatch(self, keeping: int = 0) -> None:
+        """Lets go of the steps that are held back, but for the newest `keeping`."""
+        listing = self._listing
+        while len(self._held) > keeping:
+            flight = self._held.popleft()
+            for command, growth in flight.work:
+                listing.add(command, growth)
+                if isinstance(command, Run):
+                    listing.note_level(command.position)
+            for piece in flight.sends:
+                listing.add(piece.download())
+            self.newest_results, flight.sends = flight.results, []
+
+    def wait(self, leaving: int) -> None:
+        """Waits until only the newest `leaving` steps may be unfinished."""
+        self.dispatch(leaving)
+        while len(self._flights) > leaving:
+            flight = self._flights.popleft()
+            self.draining -= flight.temporaries + flight.freed
+            self._listing.add(Wait(len(flight.work)), -flight.temporaries)
+            self._free(flight.frees)
+            self._stores.drop(flight.drops)
+
+    def wait_for_oldest(self) -> None:
+        self.wait(len(self._flights) - 1)
+
+    def evict(self, cell: Cell) -> None:
+        """Takes off the device a cell that no step is using."""
+        if cell.base is None:
+            self._stores.back_up(cell)
+        self._cells.depart(cell)
+        self._free([cell])
+
+    def release(self, cells: Iterable[Cell]) -> None:
+        """Gives up a reference to each. A cell that has none left ends after the steps so far."""
+        for cell in list(cells):
+            cell.references -= 1
+            if cell.references or not cell.owned:
+                continue
+            del self._cells.live[cell]
+            if cell.resident:
+                self._cells.depart(cell)
+                if flight := self.using(cell):
+                    flight.frees.append(cell)
+                    flight.freed += cell.type.device_bytes
+                    self.draining += cell.type.device_bytes
+                else:
+                    self._free([cell])
+            if self._flights:
+                self._flights[-1].drops.append(cell)
+            else:
+                self._stores.drop([cell])
+            if cell.base is not None:
+                self.release([cell.base])
+
+    def _free(self, cells: list[Cell]) -> None:
+        if cells:
+            nbytes = sum(cell.type.device_bytes for cell in cells)
+            self._listing.add(Free(tuple(cell.register for cell in cells)), -nbytes)

@@ -1,0 +1,171 @@
+"""Schedules a loop over pieces: turn by turn until the turns repeat, and then as one command."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from accelbuf.planning.program import Compute, Loop, Pieces, Program
+from accelbuf.scheduling.cells import Cell, share
+from accelbuf.scheduling.commands import NOTHING, Locate, Register, Rename, Repeat, Run, Shift
+from accelbuf.scheduling.device import Device
+from accelbuf.scheduling.outbox import PIPELINE_DEPTH
+from accelbuf.tensor_type import TensorType
+
+LOOKAHEAD = 2
+"""Steps or pieces whose uploads are announced, so that the disk is read meanwhile."""
+
+Frame = Callable[[Program, Sequence[Cell]], list[Cell]]
+"""Schedules a program. It takes one reference to each input, and gives one to each output."""
+
+
+class _Visit(NamedTuple):
+    """When the scheduler was in some state, and the registers of the loop's own cells then."""
+
+    turn: int
+    mark: int
+    registers: tuple[Register, ...]
+
+
+class Turns:
+    """A piece's position is in a register, so two turns from equal states have equal commands."""
+
+    def __init__(
+        self, device: Device, frame: Frame, step: Loop, inputs: list[Cell], types: list[TensorType]
+    ) -> None:
+        self._device, self._frame, self._step = device, frame, step
+        self._carries, self._others = inputs[: step.carried], inputs[step.carried :]
+        self._targets = [device.stores.blank(type) for type in types[step.carried :]]
+        self._order = range(step.pieces)[:: -1 if step.reverse else 1]
+        self._counter = device.cells.register()  # later registers are the turns' own
+        self._coming: deque[list[Cell]] = deque()  # the operands of the next turns
+
+    def run(self) -> list[Cell]:
+        device, step, order = self._device, self._step, self._order
+        device.listing.add(Shift(self._counter, NOTHING, order.start))
+        # Up to here, a turn and those that it looks ahead to have pieces of full size.
+        regular = (step.pieces if step.reverse else step.count) - LOOKAHEAD
+        period, turn = _period(step), 0
+        seen: dict[Hashable, _Visit] = {}
+        while turn < step.pieces:
+            if 0 < turn <= regular - period and not turn % period:
+                state, registers = self._state()
+                visit = _Visit(turn, device.listing.mark(), registers)
+                turn = self._fold(seen.setdefault(state, visit), visit, regular)
+            self._turn(turn)
+            turn += 1
+        device.outbox.store()
+        device.flights.release(self._others)
+        return self._carries + self._targets
+
+    def _fold(self, then: _Visit, now: _Visit, regular: int) -> int:
+        """Repeats the turns between two visits to one state. Returns the next turn to schedule."""
+        length, listing = now.turn - then.turn, self._device.listing
+        if not length or (times := (regular - then.turn) // length) < 2:
+            return now.turn
+        listing.add(Repeat(listing.close(then.mark), times, Rename(now.registers, then.registers)))
+        return then.turn + times * length
+
+    def _turn(self, turn: int) -> None:
+        device, step, coming = self._device, self._step, self._coming
+        for ahead in range(len(coming), min(LOOKAHEAD + 1, step.pieces - turn)):
+            coming.append(self._operands(turn, ahead))
+        for at, operands in zip(self._order[turn:], coming, strict=False):
+            body = _body(step, at)
+            whole = {id for s in body.work if isinstance(s, Compute) for id in s.inputs}
+            for id, pieces, cell in zip(
+                body.inputs[step.carried :], step.reads, operands, strict=True
+            ):
+                if pieces is not None and id in whole:
+                    device.foresee(cell)
+        results = self._frame(_body(step, self._order[turn]), self._carries + coming.popleft())
+        self._carries = results[: step.carried]
+        device.outbox.store(PIPELINE_DEPTH)
+        written = zip(self._targets, step.writes, results[step.carried :], strict=True)
+        for target, pieces, cell in written:
+            device.outbox.post(cell, self._piece(target, pieces, 0, cell.type))
+        device.listing.add(Shift(self._counter, self._counter, self._order.step))
+
+    def _operands(self, turn: int, ahead: int) -> list[Cell]:
+        step, at = self._step, self._order[turn + ahead]
+        body, before, operands = _body(step, at), at - self._order.step, []
+        is_alike = bool(self._coming) and max(at, before) < step.count
+        for position, (cell, pieces) in enumerate(zip(self._others, step.reads, strict=True)):
+            if pieces is None:
+                operands += share([cell])
+            elif is_alike and pieces.starts[before] == pieces.starts[at]:
+                operands += share([self._coming[-1][position]])
+            else:
+                type = body.types[body.inputs[step.carried + position].index]
+                operands.append(self._piece(cell, pieces, ahead, type))
+        return operands
+
+    def _piece(self, cell: Cell, pieces: Pieces, ahead: int, type: TensorType) -> Cell:
+        _, whole, _, shift, _ = cell.part
+        layout = whole.narrowed(pieces.axis, 0, type.shape[pieces.axis])
+        piece = self._device.cells.view(cell, layout, type)
+        piece.moves, stride = True, whole.strides[pieces.axis]
+        where = self._counter, ahead * self._order.step, pieces.starts, stride
+        self._device.listing.add(Locate(piece.register, shift, *where))
+        return piece
+
+    def _state(self) -> tuple[Hashable, tuple[Register, ...]]:
+        """All that the next turns' commands rely on, with the turns' own cells numbered afresh.
+
+        Cells that the loop does not use can only leave, and the totals would show that.
+        """
+        device, flights = self._device, self._device.flights
+        numbers: dict[Register, int] = {}
+        described: dict[Cell, Hashable] = {}
+
+        def number(register: Register) -> int:
+            is_own = register > self._counter
+            return -1 - numbers.setdefault(register, len(numbers)) if is_own else register
+
+        def name(cell: Cell) -> int:
+            if cell not in described:
+                base = cell.base and name(cell.base)
+                where = cell.resident, cell.certain, cell.tier, cell.reading, cell.references
+                described[cell] = (
+                    number(cell.register),
+                    cell.type,
+                    base,
+                    cell.layout,
+                    cell.moves,
+                    where,
+                )
+            return number(cell.register)
+
+        def names(cells: Iterable[Cell]) -> Hashable:
+            return tuple(map(name, cells))
+
+        state: list[Hashable] = [device.cells.used, device.listing.level, device.stores.on_host]
+        state += map(names, (self._carries, self._others, self._targets, *self._coming))
+        for flight in flights:
+            state += map(names, (flight.cells, flight.frees, flight.drops))
+            state.append(tuple(names(piece[:2]) for piece in flight.sends))
+            for command, growth in flight.work:
+                if isinstance(command, Run):
+                    state.append((command.step, tuple(map(number, command.inputs)), growth))
+                else:
+                    state.append((number(command.target), command.growth, growth))
+        state += [(names(p.piece[:2]), flights.count - p.step) for p in device.outbox.posted]
+        return (flights.held, *state, *described.values()), tuple(numbers)
+
+
+def _body(step: Loop, at: int) -> Program:
+    return step.last if at == step.count and step.last else step.body
+
+
+def _period(step: Loop) -> int:
+    """After how many turns the pattern of pieces that are read again repeats itself."""
+    period = 1
+    for pieces in step.reads:
+        if pieces is None or isinstance(pieces.starts, range):
+            continue
+        starts = pieces.starts[: step.count]
+        moves = [a != b for a, b in itertools.pairwise(starts)]
+        own = moves.index(True) + 1 if True in moves else 1
+        period = math.lcm(period, own if moves[own:] == moves[:-own] else step.pieces)
+    return period

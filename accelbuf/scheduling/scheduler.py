@@ -1,0 +1,131 @@
+"""From a program and a starting residency to a schedule. It is a pure function of the two."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from accelbuf.hardware import Hardware
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.operations.reading import can_slice
+from accelbuf.memory.transports.base import Transport
+from accelbuf.planning.program import Program
+from accelbuf.scheduling import keeping
+from accelbuf.scheduling.cells import STAYS, Cell, Cells, Standing
+from accelbuf.scheduling.commands import Command, Register, Tier
+from accelbuf.scheduling.device import Device, SliceGrowth
+from accelbuf.scheduling.walk import Walk
+from accelbuf.tensor_type import TensorType
+
+_SMALL_STATE = 4  # a state within this share of the room stays resident, old beside new
+
+
+class Start(NamedTuple):
+    """All that a schedule depends on, beside its program.
+
+    The arrays take the first registers, in order. The views take the next, and a call puts the
+    lowest position that each touches there, so that one schedule serves a view wherever it lies.
+    """
+
+    room: int  # the budget, less what is pinned outside these arrays
+    host_room: int
+    types: tuple[TensorType, ...]  # of the distinct arrays
+    standings: tuple[Standing, ...]
+    arrays: tuple[int, ...]  # for each input of the program, its array's number
+    layouts: tuple[Layout | None, ...]  # and its raw layout there, from 0, if it is a view
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    start: Start
+    commands: Sequence[Command]
+    registers: int
+    outputs: tuple[Register, ...]
+    peak: int  # bytes on each device, whichever way the data leads
+    peaks: Mapping[int, int]  # by the position of the outermost step
+
+
+class Scheduler:
+    def __init__(
+        self,
+        program: Program,
+        state: Sequence[int],
+        given: Collection[int],
+        hardware: Hardware,
+        transport: Transport,
+        slice_growth: SliceGrowth,
+    ) -> None:
+        """`state` has the position of the input that each of the first outputs replaces.
+
+        `given` has those of all the inputs that the caller gives up.
+        """
+        self.program, self.state, self.given = program, state, given
+        self.hardware, self.transport, self._slice_growth = hardware, transport, slice_growth
+        self._priorities = keeping.priorities(program, hardware)
+
+    def schedule(self, start: Start) -> Schedule:
+        cells = Cells(start.room)
+        inputs = self._inputs(cells, start)
+        keeps_files = self.transport.keeps_files
+        device = Device(cells, start.host_room, self._slice_growth, keeps_files=keeps_files)
+        pairs = zip(self.program.outputs, self.state, strict=False)
+        walk = Walk(device, {id: inputs[at].priority for id, at in pairs})
+        outputs = tuple(cell.register for cell in walk.run(self.program, inputs))
+        listing = device.listing
+        return Schedule(
+            start, listing.close(0), cells.registers, outputs, listing.peak, listing.peaks
+        )
+
+    def _inputs(self, cells: Cells, start: Start) -> list[Cell]:
+        """A cell for each input of the program: its array's own, or a view of that."""
+        arrays = [cells.new(type) for type in start.types]
+        given = {start.arrays[at] for at in self.given}
+        for number, (cell, standing) in enumerate(zip(arrays, start.standings, strict=True)):
+            cell.owned, cell.references, cell.untouched = False, 0, True
+            cell.tier, cell.pinned = standing.tier, standing.pinned
+            cell.read_only = standing.tier is Tier.FILE and number not in given
+            if standing.resident:
+                cells.arrive(cell)
+        viewed: Counter[int] = Counter()
+        for number, layout in zip(start.arrays, start.layouts, strict=True):
+            viewed[number] += layout.size if layout else 0
+        inputs = []
+        for id, number, layout in zip(
+            self.program.inputs, start.arrays, start.layouts, strict=True
+        ):
+            cell, whole = arrays[number], start.types[number]
+            cell.priority = max(cell.priority, self._priorities.get(id, 0))
+            if layout is None:
+                cell.references += 1
+            else:
+                is_most = viewed[number] * 2 > whole.raw_layout.size
+                is_wanted = is_most or start.standings[number].wanted_whole
+                fits = whole.device_bytes <= start.room // 2 and not whole.is_sharded
+                cell = cells.view(cell, layout, self.program.types[id.index])
+                cell.moves, cell.brings_base = True, is_wanted and fits and can_slice(whole)
+            inputs.append(cell)
+        state = [inputs[at] for at in self.state]
+        self._protect(state, start.room)
+        # The steps and their transfers take at least the rest of the room.
+        _drop_hopeless_priorities(arrays, set(state), start.room * 3 // 4)
+        return inputs
+
+    def _protect(self, state: list[Cell], room: int) -> None:
+        """The old values must last until all the new exist. On the device they cost no download.
+
+        Where a copy on the device costs as much as a download, that pays only for a small state.
+        """
+        is_small = sum(cell.type.device_bytes for cell in state) * _SMALL_STATE <= room
+        for cell in state if is_small or self.transport.has_link else ():
+            cell.copied_before_write = cell.resident and cell.tier is None and can_slice(cell.type)
+            cell.priority = STAYS if is_small else cell.priority
+
+
+def _drop_hopeless_priorities(arrays: list[Cell], state: set[Cell], room: int) -> None:
+    """Stops trying to keep a state array resident if there is no room for its old and new value."""
+    for cell in sorted((cell for cell in arrays if cell.priority), key=lambda c: -c.priority):
+        size = cell.type.device_bytes * (2 if cell in state else 1)
+        if size <= room:
+            room -= size
+        elif cell in state and cell.priority != STAYS:
+            cell.priority = 0

@@ -1,0 +1,73 @@
+"""A model of time: the calling thread, the two that copy, the device, and its link each way."""
+
+import enum
+
+from accelbuf.hardware import Hardware
+
+
+class Stream(enum.IntEnum):
+    HOST = 0
+    READER = 1
+    WRITER = 2
+    COMPUTE = 3
+    UP = 4
+    DOWN = 5
+
+
+class Streams:
+    """Each method that starts work returns the moment at which it ends."""
+
+    def __init__(self, hardware: Hardware, *, has_link: bool) -> None:
+        """Without a link, as on a CPU, transfers and copies take the cores that compute."""
+        self._hardware, self._has_link = hardware, has_link
+        self._free = [0.0] * len(Stream)  # when each is next free
+        self._skipped = 0.0
+        self.busy = [0.0] * len(Stream)
+
+    @property
+    def seconds(self) -> float:
+        return max(self._free) + self._skipped
+
+    @property
+    def link_seconds(self) -> float:
+        each = self.busy[Stream.UP], self.busy[Stream.DOWN]
+        return max(each) if self._has_link else sum(each)
+
+    def compute(self, seconds: float, after: float) -> float:
+        self._use(Stream.HOST, self._hardware.call_seconds)
+        return self._use(Stream.COMPUTE, seconds, after)
+
+    def upload(self, nbytes: float, after: float) -> float:
+        """The calling thread issues it, once its source is staged at `after`."""
+        self._use(Stream.HOST, self._hardware.transfer_seconds, after if self._has_link else 0.0)
+        # XLA makes a copy into new device memory wait for all the compute enqueued before it.
+        after = max(after, self._free[Stream.COMPUTE])
+        return self._use(Stream.UP, nbytes / self._hardware.link_bandwidth, after)
+
+    def download(self, nbytes: float, after: float) -> float:
+        self._use(Stream.HOST, self._hardware.transfer_seconds)
+        return self._use(Stream.DOWN, nbytes / self._hardware.link_bandwidth, after)
+
+    def copy(self, stream: Stream, nbytes: float, after: float) -> float:
+        return self._use(stream, nbytes / self._hardware.copy_bandwidth, after) if nbytes else after
+
+    def wait(self, moment: float) -> None:
+        self._free[Stream.HOST] = max(self._free[Stream.HOST], moment)
+
+    def measure(self) -> list[float]:
+        return [*self.busy, self.seconds]
+
+    def repeat(self, since: list[float], times: int) -> None:
+        """Adds what has passed `since` a measure that many times more."""
+        *busy, total = (
+            (now - then) * times for now, then in zip(self.measure(), since, strict=True)
+        )
+        self.busy = [old + more for old, more in zip(self.busy, busy, strict=True)]
+        self._skipped += total
+
+    def _use(self, stream: Stream, seconds: float, after: float = 0.0) -> float:
+        self.busy[stream] += seconds
+        if not self._has_link and stream is not Stream.HOST:
+            stream = Stream.COMPUTE
+        end = self._free[stream] = max(self._free[Stream.HOST], self._free[stream], after) + seconds
+        return end
