@@ -130,7 +130,7 @@ class Replay:
         pairs = zip(kinds, taken, strict=True)
         return [kernels.zeros(kind) if idle is None else idle.array for kind, idle in pairs]
 
-    def _wait(self, count: int) -> None:
+    def _wait(self, count: int, is_last: bool = False) -> None:
         for _ in range(count):
             dispatch = self._running[0]
             dispatch.wait()

@@ -154,7 +154,7 @@ class Transfers:
         token = self._transport.download(self.crew, array, region)
         self._slots[ticket].leaving = array, region, token, tier, slot.label, start
 
-    def _finish(self, ticket: Register, durable: bool) -> None:
+    def _finish(self, ticket: Register, durable: bool, source: Register) -> None:
         slot = self._slots[ticket]
         if slot.leaving is None:
             return

@@ -168,7 +168,7 @@ class Costs:
         """What one step uploads. The next step's share is uploaded while it runs, and most of the
         budget is left to data that stays resident from call to call."""
         ample = _CALLS_A_STEP * self.hardware.call_seconds * self.hardware.link_bandwidth
-        return int(min(self.large, ample))
+        return int(min(self.large // 2, ample))
 
     def is_tight(self, fixed: float) -> bool:
         """Whether what every piece reads is too much to stay resident beside the pieces."""

@@ -83,6 +83,7 @@ class Finish(NamedTuple):
 
     ticket: Register
     durable: bool
+    source: Register
 
 
 class Blank(NamedTuple):
@@ -155,6 +156,7 @@ class Wait(NamedTuple):
     """Waits for the oldest `dispatches` that have not been waited for."""
 
     dispatches: int
+    is_last: bool  # whether nothing else has been dispatched
 
 
 # Positions, and what depends on data.

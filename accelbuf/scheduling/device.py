@@ -61,8 +61,7 @@ class Device:
     def recount(self) -> None:
         """Takes its figures from the cells, while nothing is running."""
         self.stores.recount()
-        self.listing.level = self.cells.used
-        self.listing.note_level(self.listing.position)
+        self.listing.restart(self.cells.used)
 
     def drain(self) -> None:
         self.outbox.store()

@@ -91,8 +91,6 @@ class Flights:
             flight = self._held.popleft()
             for command, growth in flight.work:
                 listing.add(command, growth)
-                if isinstance(command, Run):
-                    listing.note_level(command.position)
             for piece in flight.sends:
                 listing.add(piece.download())
             self.newest_results, flight.sends = flight.results, []
@@ -103,7 +101,9 @@ class Flights:
         while len(self._flights) > leaving:
             flight = self._flights.popleft()
             self.draining -= flight.temporaries + flight.freed
-            self._listing.add(Wait(len(flight.work)), -flight.temporaries)
+            self._listing.add(
+                Wait(len(flight.work), len(self._flights) == len(self._held)), -flight.temporaries
+            )
             self._free(flight.frees)
             self._stores.drop(flight.drops)
 

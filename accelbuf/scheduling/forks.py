@@ -29,6 +29,7 @@ def branch(
     device.flights.release(inputs[:1])
     device.drain()
     start, mark, ends = cells.snapshot(), listing.mark(), {}
+    level = listing.level
     results = [Cell(cells.register(), type) for type in types]
     for at in possible:
         _restore(device, start)
@@ -41,7 +42,7 @@ def branch(
         _restore(device, end)
         _conform(device, merged)
         branches[at] = listing.close(mark)
-    listing.add(Branch(index, tuple(branches), possible[0]))
+    listing.add_since(Branch(index, tuple(branches), possible[0]), level)
     return results
 
 
@@ -74,14 +75,14 @@ def repeat_while(
         if state.resident and cell in carries:
             state.tier = None
     _restore(device, entry)
-    _conform(device, head)
+    level = _conform(device, head)
     mark, flag = listing.mark(), test()
     tests, after = listing.close(mark), cells.snapshot()
     body()
     _conform(device, head)
     command = While(tests, flag, listing.close(mark))
     _restore(device, after)
-    listing.add(command)
+    listing.add_since(command, level)
     device.flights.release(inputs[:shared])
     return carries
 
@@ -134,11 +135,14 @@ def _merged(ends: list[Snapshot], room: int) -> Snapshot:
     return merged
 
 
-def _conform(device: Device, merged: Snapshot) -> None:
+def _conform(device: Device, merged: Snapshot) -> int:
+    """Takes on the `merged` state. Returns the bytes that were resident on this way to it."""
     for cell in list(device.cells.resident):
         if not merged[cell].resident:
             device.flights.evict(cell)
+    level = device.listing.level
     _restore(device, merged)
+    return level
 
 
 def _restore(device: Device, snapshot: Snapshot) -> None:

@@ -1,64 +1,129 @@
-"""Moves transfers earlier in a list, now that all that follows them is known."""
+"""Moves transfers earlier in a list, now that all that follows them is known.
+
+It changes only the order, so the same bytes move.
+"""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from accelbuf.scheduling.commands import (
-    Branch,
-    Command,
-    Download,
-    Finish,
-    Register,
-    Rename,
-    Repeat,
-    Run,
-    Slice,
-    Upload,
-    While,
-)
+from accelbuf.scheduling import commands as c
+from accelbuf.scheduling.commands import Command, Register
 
-_BARRIERS = (Rename, Repeat, While, Branch)
+_MOVABLE = (c.Run, c.Slice, c.Wait, c.Download, c.Finish, c.Free, c.Drop, c.Read, c.Shift, c.Locate)
 
 
 class Line(NamedTuple):
     command: Command
-    level: int  # the bytes held on each device once it has been issued
+    change: int  # in the bytes held on each device
+    level: int  # those bytes, once it has been issued
 
 
-def hoisted(lines: list[Line], peak: int, room: int) -> list[Command]:
-    return [line.command for line in _with_early_downloads(lines, room // 2)]
-
-
-def _with_early_downloads(lines: list[Line], most_bytes: int) -> list[Line]:
+def with_early_downloads(lines: list[Line], most_bytes: int) -> list[Line]:
     """An array that will be evicted starts down as soon as it exists.
 
     Its copy takes host memory from then on, so at most `most_bytes` are started ahead of need.
     """
     made: dict[Register, int] = {}
-    finished: deque[tuple[int, int]] = deque()  # where the latest downloads end, and their bytes
-    early: dict[int, list[Command]] = {}  # what goes after each line
-    moved, floor, ahead = set(), -1, 0
-    for at, (command, _) in enumerate(lines):
-        if isinstance(command, _BARRIERS):
-            floor = at
-        elif isinstance(command, Run):
-            made.update(dict.fromkeys(command.outputs, at))
-        elif isinstance(command, Slice):
-            made[command.target] = at
-        elif isinstance(command, Upload):
-            made.update((load.target, at) for load in command.loads)
-        elif isinstance(command, Download) and command.tier is not None:
-            assert isinstance(lines[at + 1].command, Finish)
-            ahead += command.target.type.nbytes
-            while finished and ahead > most_bytes:
-                end, nbytes = finished.popleft()
-                floor, ahead = max(floor, end), ahead - nbytes
-            finished.append((at + 1, command.target.type.nbytes))
-            early.setdefault(max(floor, made.get(command.source, -1)), []).append(command)
-            moved.add(at)
-    result = [Line(command, 0) for command in early.get(-1, ())]
+    waiting: deque[tuple[int, int]] = deque()  # where the latest downloads end, and their bytes
+    placed: dict[int, list[Line]] = {-1: []}  # each line, and what has been moved to follow it
+    floor, ahead = -1, 0
     for at, line in enumerate(lines):
-        if at not in moved:
-            result.append(line)
-        result += [Line(command, line.level) for command in early.get(at, ())]
-    return result
+        placed[at] = [line]
+        match line.command:
+            case c.Rename() | c.Repeat() | c.While() | c.Branch():
+                floor = at
+            case c.Run() | c.Slice() | c.Upload():
+                made.update(dict.fromkeys(_written(line.command), at))
+            case c.Download(source, target, _, tier) if tier is not None:
+                ahead += target.type.nbytes
+                while waiting and ahead > most_bytes:
+                    end, nbytes = waiting.popleft()
+                    floor, ahead = max(floor, end), ahead - nbytes
+                waiting.append((at + 1, target.type.nbytes))  # its `Finish` is the next line
+                placed[max(floor, made.get(source, -1))].append(placed[at].pop())
+    return _leveled([line for group in placed.values() for line in group], lines)
+
+
+def with_early_uploads(lines: list[Line], room: int) -> list[Line]:
+    """An upload waits for every step that was dispatched before it.
+
+    So of several steps that the host would wait out before an upload, the last goes after it
+    instead, if there is room for both.
+    """
+    done: list[Line] = []
+    start = 0  # of what follows the last upload, or the last command that nothing may pass
+    for line in lines:
+        done.append(line)
+        if isinstance(line.command, c.Upload):
+            window = done[start:]
+            before, after = _divided(window)
+            moved = _leveled(before + after, window) if after else window
+            if max(each.level for each in moved) <= room:
+                done[start:] = moved
+                start = len(done) - len(after)
+                continue
+        if not isinstance(line.command, _MOVABLE):
+            start = len(done)
+    return done
+
+
+def _divided(lines: list[Line]) -> tuple[list[Line], list[Line]]:
+    """Lines that end with an upload, as those up to it and those that may follow it."""
+    commands = [line.command for line in lines]
+    dispatches = [at for at, x in enumerate(commands) if isinstance(x, c.Run | c.Slice)]
+    waits = [(at, x) for at, x in enumerate(commands) if isinstance(x, c.Wait)]
+    if not (waits and dispatches and waits[-1][1].is_last and waits[-1][0] > dispatches[-1]):
+        return lines, []
+    last_wait, count = waits[-1][0], waits[-1][1].dispatches
+    if len(dispatches) <= count:
+        return lines, []
+    before, after, late = lines[: dispatches[-count]], list[Line](), set[Register]()
+    for at in range(dispatches[-count], len(lines)):
+        touched = set(_touched(commands[at]))
+        is_late = at in dispatches or at == last_wait or not late.isdisjoint(touched)
+        # Delaying a download would delay the room that later uploads need.
+        if is_late and isinstance(commands[at], c.Upload | c.Download):
+            return lines, []
+        (after if is_late else before).append(lines[at])
+        late.update(touched if is_late else ())
+    return before, after
+
+
+def _leveled(lines: list[Line], original: list[Line]) -> list[Line]:
+    level = original[0].level - original[0].change if original else 0
+    return [Line(command, change, level := level + change) for command, change, _ in lines]
+
+
+def _written(command: c.Run | c.Slice | c.Upload) -> Iterable[Register]:
+    if isinstance(command, c.Upload):
+        return [load.target for load in command.loads]
+    return command.outputs if isinstance(command, c.Run) else [command.target]
+
+
+def _touched(command: Command) -> Iterable[Register]:
+    """The registers that it reads or changes."""
+    match command:
+        case c.Run(_, inputs, outputs):
+            found = [*inputs, *outputs]
+        case c.Upload(loads):
+            found = [r for target, part, _ in loads for r in (target, *_named(part))]
+        case c.Slice(target, part) | c.Read(target, part):
+            found = [target, *_named(part)]
+        case c.Download(source, part, ticket):
+            found = [source, ticket, *_named(part)]
+        case c.Finish(ticket, _, source):
+            found = [ticket, source]
+        case c.Free(targets) | c.Drop(targets):
+            found = list(targets)
+        case c.Shift(target, source):
+            found = [target, source]
+        case c.Locate(target, source, counter):
+            found = [target, source, counter]
+        case _:
+            found = []
+    return filter(None, found)
+
+
+def _named(part: c.Part) -> tuple[Register, ...]:
+    return part.array, part.shift, part.rows

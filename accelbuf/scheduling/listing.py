@@ -2,27 +2,29 @@
 
 from collections import defaultdict
 
-from accelbuf.scheduling.commands import Command
-from accelbuf.scheduling.hoisting import Line, hoisted
+from accelbuf.scheduling.commands import Command, Run
+from accelbuf.scheduling.hoisting import Line, with_early_downloads, with_early_uploads
 
 
 class Listing:
     def __init__(self, room: int) -> None:
         self._room = room
         self._lines: list[Line] = []
-        self.level = self.peak = 0
+        self.level = 0
         self.position = 0  # of the outermost step that is being scheduled
-        self.peaks: defaultdict[int, int] = defaultdict(int)  # by that position
+        self.peaks: defaultdict[int, int] = defaultdict(int)  # by that position, in closed lists
 
     def add(self, command: Command, change: int = 0) -> None:
         self.level += change
-        self._lines.append(Line(command, self.level))
-        if change > 0:
-            self.note_level(self.position)
+        self._lines.append(Line(command, change, self.level))
 
-    def note_level(self, position: int) -> None:
-        self.peak = max(self.peak, self.level)
-        self.peaks[position] = max(self.peaks[position], self.level)
+    def add_since(self, command: Command, level: int) -> None:
+        """Adds one that holds lists of its own, and that took the level from `level` to here."""
+        self._lines.append(Line(command, self.level - level, self.level))
+
+    def restart(self, level: int) -> None:
+        self.level = level
+        self.peaks[self.position] = max(self.peaks[self.position], level)
 
     def mark(self) -> int:
         return len(self._lines)
@@ -37,4 +39,9 @@ class Listing:
 
     def close(self, mark: int) -> list[Command]:
         """Removes the lines since `mark`, and gives them as a finished list."""
-        return hoisted(self.take(mark), self.peak, self._room)
+        lines = with_early_downloads(self.take(mark), self._room // 2)
+        lines, position = with_early_uploads(lines, self._room), self.position
+        for command, _, level in reversed(lines):  # what leads up to a step is put down to it
+            position = command.position if isinstance(command, Run) else position
+            self.peaks[position] = max(self.peaks[position], level)
+        return [line.command for line in lines]

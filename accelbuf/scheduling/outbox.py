@@ -48,5 +48,5 @@ class Outbox:
             cell, target, _ = self.posted.popleft().piece
             while flights.using(cell):
                 flights.wait_for_oldest()
-            self._listing.add(Finish(target.register, durable=False))
+            self._listing.add(Finish(target.register, False, cell.register))
             flights.release([cell, target])

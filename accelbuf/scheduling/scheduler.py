@@ -1,5 +1,6 @@
 """From a program and a starting residency to a schedule. It is a pure function of the two."""
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from accelbuf.scheduling import keeping
 from accelbuf.scheduling.cells import STAYS, Cell, Cells, Standing
 from accelbuf.scheduling.commands import Command, Register, Tier
 from accelbuf.scheduling.device import Device, SliceGrowth
+from accelbuf.scheduling.outbox import PIPELINE_DEPTH
 from accelbuf.scheduling.walk import Walk
 from accelbuf.tensor_type import TensorType
 
@@ -41,8 +43,12 @@ class Schedule:
     commands: Sequence[Command]
     registers: int
     outputs: tuple[Register, ...]
-    peak: int  # bytes on each device, whichever way the data leads
-    peaks: Mapping[int, int]  # by the position of the outermost step
+    peaks: Mapping[int, int]  # bytes on each device, by the position of the outermost step
+
+    @functools.cached_property
+    def peak(self) -> int:
+        """It holds whichever way the data leads."""
+        return max(self.peaks.values())
 
 
 class Scheduler:
@@ -70,11 +76,23 @@ class Scheduler:
         device = Device(cells, start.host_room, self._slice_growth, keeps_files=keeps_files)
         pairs = zip(self.program.outputs, self.state, strict=False)
         walk = Walk(device, {id: inputs[at].priority for id, at in pairs})
-        outputs = tuple(cell.register for cell in walk.run(self.program, inputs))
+        results = walk.run(self.program, inputs)
+        if self.transport.has_link:
+            self._send_down(device, results[: len(self.state)])
+        outputs = tuple(cell.register for cell in results)
         listing = device.listing
-        return Schedule(
-            start, listing.close(0), cells.registers, outputs, listing.peak, listing.peaks
-        )
+        commands = listing.close(0)
+        return Schedule(start, commands, cells.registers, outputs, listing.peaks)
+
+    def _send_down(self, device: Device, state: list[Cell]) -> None:
+        """New state that cannot stay goes down beside the last steps, while the link is free.
+
+        Otherwise it would hold up the next call's downloads, all the way through that call.
+        """
+        too_late = len(self.program.work) - (PIPELINE_DEPTH - 1)
+        for cell in state:
+            if not cell.priority and cell.made_at is not None and cell.made_at < too_late:
+                device.stores.back_up(cell)
 
     def _inputs(self, cells: Cells, start: Start) -> list[Cell]:
         """A cell for each input of the program: its array's own, or a view of that."""

@@ -49,7 +49,7 @@ class Stores:
         cell.tier, listing = self._place(cell.type), self._listing
         position = listing.position if cell.made_at is None else cell.made_at
         listing.add(Download(cell.register, cell.whole, cell.register, cell.tier, position))
-        listing.add(Finish(cell.register, durable=not cell.owned))
+        listing.add(Finish(cell.register, not cell.owned, cell.register))
 
     def read_ahead(self, cell: Cell) -> None:
         """Says that the cell is soon to be uploaded from the lower copy that its array has."""
