@@ -2,6 +2,7 @@
 
 import time
 import traceback
+import types
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -23,6 +24,10 @@ from accelbuf.scheduling import commands as c
 from accelbuf.scheduling.commands import Command, Register
 from accelbuf.tensor_type import TensorType
 
+_PROFILED = {c.Run: "accelbuf.step", c.Upload: "accelbuf.upload", c.Finish: "accelbuf.spill"}
+
+Action = Callable[..., None]
+
 
 class Replay:
     def __init__(
@@ -39,15 +44,18 @@ class Replay:
         self._running: deque[Dispatch] = deque()
         self._computed_until = 0.0
         self.transfers = Transfers(memory, transport, slots, blocks)
+        self._actions = _bound(self._ACTIONS, self) | _bound(Transfers.ACTIONS, self.transfers)
+        if jax.profiler.TraceAnnotation.is_enabled():
+            self._actions |= {kind: _annotated(kind, self._actions[kind]) for kind in _PROFILED}
 
     def follow(self, commands: Sequence[Command]) -> None:
-        transfers = self.transfers
+        actions = self._actions
         for command in commands:
-            kind = type(command)
-            if (action := self._ACTIONS.get(kind)) is not None:
-                action(self, *command)
-            else:
-                Transfers.ACTIONS[kind](transfers, *command)
+            actions[type(command)](*command)
+
+    def close(self) -> None:
+        self.transfers.crew.close()
+        self._actions.clear()  # they refer to this object, which would then wait for the collector
 
     def abandon(self, *, explains: bool) -> None:
         """Waits for all that was dispatched. If it `explains`, it raises for the first failure."""
@@ -70,11 +78,10 @@ class Replay:
     def _run(
         self, step: Any, inputs: Sequence[Register], outputs: Sequence[Register], position: int
     ) -> None:
-        deferred.check()
-        if self._memory.closed:
+        if deferred.is_pending or self._memory.closed:
+            deferred.check()
             self._memory.check_open()
-        with jax.profiler.TraceAnnotation(f"accelbuf.step {step.label}"):
-            self._dispatch(step.cost.compiled, inputs, (), outputs)
+        self._dispatch(step.cost.compiled, inputs, (), outputs)
         if self._on_step is not None:
             self._on_step(position)
 
@@ -116,11 +123,10 @@ class Replay:
             if slot.maker is not None:
                 slot.maker.heir = dispatch
             dispatch.temporaries += slot.type.device_bytes
-            slot.array = slot.maker = None
+            slot.array, slot.maker, slot.shared = None, None, False
         for register, array, type in zip(outputs, made, executable.outputs, strict=False):
             slot = slots[register]
             slot.array, slot.type, slot.maker = array, type, dispatch
-            slot.mapped = slot.shared = False
             dispatch.temporaries -= type.device_bytes
         self.transfers.log("run", needs.name, start, executable.peak_bytes)
 
@@ -190,7 +196,7 @@ class Replay:
     def _number(self, register: Register) -> int:
         return int(self._slots[register].fetched)
 
-    _ACTIONS: ClassVar[dict[type, Callable[..., None]]] = {
+    _ACTIONS: ClassVar[dict[type, Action]] = {
         c.Run: _run,
         c.Slice: _slice,
         c.Wait: _wait,
@@ -203,3 +209,16 @@ class Replay:
         c.Branch: _branch,
         c.Refuse: _refuse,
     }
+
+
+def _bound(methods: dict[type, Action], owner: object) -> dict[type, Action]:
+    return {kind: types.MethodType(method, owner) for kind, method in methods.items()}
+
+
+def _annotated(kind: type, action: Action) -> Action:
+    def annotated(*fields: Any) -> None:
+        name = f"{_PROFILED[kind]} {fields[0].label}" if kind is c.Run else _PROFILED[kind]
+        with jax.profiler.TraceAnnotation(name):
+            action(*fields)
+
+    return annotated

@@ -70,7 +70,8 @@ class Session:
             slot.lower = medium
         for shift, slot in zip(shifts, slots, strict=False):
             slot.shift = shift
-        with _unchecked() if backend.checks_values() else contextlib.nullcontext():
+        unchecked = _unchecked() if backend.checks_values() else contextlib.nullcontext()
+        with unchecked, jax.core.eval_context():
             self._replay.follow(self._schedule.commands)
         self._finish(len(storages), types)
 
@@ -102,7 +103,7 @@ class Session:
                 self._replay.abandon(explains=isinstance(error, Exception))
         finally:
             memory, transfers = self._memory, self._transfers
-            transfers.crew.close()
+            self._replay.close()
             with memory:
                 if not self._is_committed:
                     self._lease.give_back(self._slots[1:], transfers.shelf, failed=True)

@@ -11,6 +11,7 @@ import jax
 
 from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.transports.base import Staged
 from accelbuf.tensor_type import TensorType
 
 
@@ -49,7 +50,7 @@ class Slot:
     # Off the device.
     lower: Medium | None = None
     file: Medium | None = None  # the user's file, if `lower` is only a copy of it
-    staged: Any = None  # the transport's ticket for an upload that is to come
+    staged: Staged | None = None  # for an upload that is to come
     leaving: Any = None  # a download that has not been finished
 
     shift = 0

@@ -3,10 +3,8 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
 from accelbuf.dtypes import HostArray
@@ -83,6 +81,7 @@ class Transfers:
     def by_way_of_host(self, target: Register, source: Part) -> None:
         """Uploads a part of a resident array from a passing copy of it on the host."""
         array = self._slots[source.array]
+        self._slots[target].staged = None
         lower, array.lower = array.lower, array.lower or self._on_host(array)
         try:
             self._upload([Load(target, source)], 0)
@@ -102,35 +101,33 @@ class Transfers:
             slot.staged = self._transport.read(self.crew, self._region(source))
 
     def _upload(self, loads: Sequence[Load], position: int) -> None:
-        slots, transport, record = self._slots, self._transport, self.record
-        targets, regions, tickets, landings, nbytes = [], [], [], [], 0
+        slots, record, reuses_blocks = self._slots, self.record, self._transport.reuses_blocks
+        targets, staged, landings, nbytes = [], [], [], 0
         for target, source, read_only in loads:
             slot, type = slots[target], source.type
             if slot.array is not None or slot.arriving is not None:
                 continue
-            landing = self._landing(type, read_only) if transport.reuses_blocks else None
             targets.append(slot)
-            regions.append(self._region(source))
-            tickets.append(slot.staged)
-            landings.append(landing)
-            slot.type, slot.staged, slot.maker, slot.shared = type, None, None, False
-            slot.mapped = landing is not None and landing.mapped
+            staged.append(slot.staged or self._transport.read(self.crew, self._region(source)))
+            slot.type, slot.staged = type, None
+            if reuses_blocks:
+                landings.append(landing := self._landing(type, read_only))
+                slot.mapped = landing is not None and landing.mapped
             nbytes += type.device_bytes
-            record.uploaded += type.upload_bytes // len(type.devices)
+            record.uploaded += type.upload_bytes
             if target != source.array:
                 slots[source.array].excerpted += type.nbytes
         if not targets:
             return
         self._blocks.claim(nbytes)
         start = time.perf_counter()
-        with jax.profiler.TraceAnnotation("accelbuf.upload"):
-            made = transport.upload(self.crew, regions, tickets, landings)
+        made: Any = self._transport.upload(self.crew, staged, landings)
         record.waited += time.perf_counter() - start
         for at, slot in enumerate(targets):
-            if isinstance(made, Future):
-                slot.arriving = made, at
-            else:
+            if made.__class__ is list:
                 slot.array = made[at]
+            else:
+                slot.arriving = made, at
             start = self.log("upload", slot.label, start, slot.type.upload_bytes)
 
     def _landing(self, type: TensorType, read_only: bool) -> Landing | None:
@@ -160,10 +157,9 @@ class Transfers:
             return
         array, region, token, tier, label, start = slot.leaving
         before = time.perf_counter()
-        with jax.profiler.TraceAnnotation("accelbuf.spill"):
-            self._transport.finish(self.crew, array, region, token)
-            if durable:
-                self.crew.settle(region.medium)
+        self._transport.finish(self.crew, array, region, token)
+        if durable:
+            self.crew.settle(region.medium)
         slot.leaving = None
         if tier is not None:
             slot.lower = region.medium
@@ -229,6 +225,7 @@ class Transfers:
                 blocks.add(slot.type.kind, Idle(array, slot.mapped))
             else:
                 array.delete()
+            slot.mapped = slot.shared = False
 
     def _drop(self, targets: Sequence[Register]) -> None:
         for target in targets:

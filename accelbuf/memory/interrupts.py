@@ -16,7 +16,7 @@ class _Deferral:
         self._main = threading.main_thread().ident
         self._depth = 0
         self._handler: Any = None
-        self._pending = False
+        self.is_pending = False
         self._noter = self._note  # one bound method, to compare by identity
 
     def __enter__(self) -> None:
@@ -24,7 +24,7 @@ class _Deferral:
             return
         # The depth is above zero only while `_note` is the handler, so no interrupt can strand it.
         if not self._depth and (handler := _signal.getsignal(_signal.SIGINT)) is not self._noter:
-            self._handler, self._pending = handler, False
+            self._handler, self.is_pending = handler, False
             if callable(handler):
                 _signal.signal(_signal.SIGINT, self._noter)
         self._depth += 1
@@ -35,17 +35,17 @@ class _Deferral:
         self._depth -= 1
         if not self._depth and callable(self._handler):
             _signal.signal(_signal.SIGINT, self._handler)
-            if self._pending:
+            if self.is_pending:
                 self.check()
 
     def check(self) -> None:
         """Delivers a Ctrl-C that was held back, if there is one."""
-        if self._pending and threading.get_ident() == self._main:
-            self._pending = False
+        if self.is_pending and threading.get_ident() == self._main:
+            self.is_pending = False
             self._handler(_signal.SIGINT, None)
 
     def _note(self, *signal: object) -> None:
-        self._pending = True
+        self.is_pending = True
 
 
 deferred = _Deferral()

@@ -43,6 +43,7 @@ class Cell:
     certain: bool = False  # and is there, whichever way branches and loops went
     tier: Tier | None = None  # where it is certain to have a lower copy
     reading: bool = False  # whether a `Read` of it waits for its upload
+    has_forked: bool = False  # so it may have copies that those two fields do not show
 
     rank: tuple[int, int] = (0, 0)  # higher is needed later
     priority: int = 0  # of the cells that a call is not using, the highest stay for the next call

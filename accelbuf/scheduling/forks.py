@@ -114,7 +114,7 @@ def _become(device: Device, sources: list[Cell], targets: list[Cell]) -> None:
         if state.resident:
             cells.arrive(cell)
         cell.references, cell.certain, cell.rank = 1, state.certain, state.rank
-        cell.tier, cell.reading = state.tier, state.reading
+        cell.tier, cell.reading, cell.has_forked = state.tier, state.reading, True
     registers = (tuple(cell.register for cell in each) for each in (sources, targets))
     device.listing.add(Rename(*registers))
 
@@ -141,6 +141,8 @@ def _conform(device: Device, merged: Snapshot) -> int:
         if not merged[cell].resident:
             device.flights.evict(cell)
     level = device.listing.level
+    for state in merged.values():
+        state.has_forked = True
     _restore(device, merged)
     return level
 

@@ -126,7 +126,7 @@ class Turns:
         def name(cell: Cell) -> int:
             if cell not in described:
                 base = cell.base and name(cell.base)
-                where = cell.resident, cell.certain, cell.tier, cell.reading, cell.references
+                where = cell.resident, cell.certain, cell.tier, cell.reading, cell.has_forked
                 described[cell] = (
                     number(cell.register),
                     cell.type,
@@ -134,6 +134,7 @@ class Turns:
                     cell.layout,
                     cell.moves,
                     where,
+                    cell.references,
                 )
             return number(cell.register)
 

@@ -64,6 +64,7 @@ class Stores:
         return Load(cell.register, self._source(cell), cell.read_only and not is_overwritten)
 
     def drop(self, cells: list[Cell]) -> None:
+        cells = [cell for cell in cells if cell.tier or cell.reading or cell.has_forked]
         for cell in cells:
             self._stop_reading(cell)
             self.on_host -= cell.type.nbytes * (cell.tier is Tier.HOST)

@@ -23,7 +23,7 @@ class Record:
 
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=_MOST_EVENTS)
-        self.uploaded = self.downloaded = 0  # bytes to each device, and from them all
+        self.uploaded = self.downloaded = 0  # bytes, for all the devices together
         self.waited = 0.0  # the seconds that the calling thread spent on transfers
 
 
@@ -36,9 +36,9 @@ class History:
 
     def add(self, record: Record, devices: Sequence[Device], start: float) -> None:
         self.events += record.events
-        self._ledger.count_upload(devices, record.uploaded)
+        self._ledger.count_upload(devices, record.uploaded // len(devices))
         self._ledger.count_download(devices, record.downloaded)
-        if nbytes := record.uploaded * len(devices) + record.downloaded:
+        if nbytes := record.uploaded + record.downloaded:
             self.traffic.note(start, time.perf_counter(), record.waited, nbytes)
 
     def note_upload(self, storage: Storage, start: float) -> None:

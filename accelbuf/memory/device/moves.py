@@ -54,7 +54,9 @@ def copy_down(storage: Storage, tier: Residency | None = None) -> None:
     medium = medium or memory.spill.allocate(type.nbytes, type.raw_dtype)
     from_device = storage.array is not None and storage.host is None
     with jax.profiler.TraceAnnotation("accelbuf.spill"), _released_on_failure(memory, medium):
-        if not _lock_whole(storage, medium):
+        with jax.core.eval_context():
+            is_locked = _lock_whole(storage, medium)
+        if not is_locked:
             _copy(storage, medium, from_device=from_device)
     with memory:
         memory.add_lower(storage, medium, host=not medium.on_disk)

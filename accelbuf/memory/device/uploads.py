@@ -28,7 +28,7 @@ def upload_missing(memory: Memory, call: Call, donated: Collection[Storage] = ()
     keep = transport.keeps_files and _will_return(memory, call.missing)
     for batch in _batches(list(call.missing)):
         start = time.perf_counter()
-        with jax.profiler.TraceAnnotation("accelbuf.upload"):
+        with jax.profiler.TraceAnnotation("accelbuf.upload"), jax.core.eval_context():
             for storage in batch if keep else ():
                 if storage.is_only_in_file:
                     moves.keep_on_host(storage)

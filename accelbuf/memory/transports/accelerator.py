@@ -18,7 +18,7 @@ from accelbuf.memory.tiers.page_locked import allowance
 from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.tiers.segments import Segments
 from accelbuf.memory.transports import transfer
-from accelbuf.memory.transports.base import Landing, Transport
+from accelbuf.memory.transports.base import Landing, Staged, Transport
 from accelbuf.memory.transports.crew import Crew, result
 from accelbuf.tensor_type import Box, TensorType
 
@@ -45,22 +45,16 @@ class AcceleratorTransport(Transport):
         with transfer.deleting_on_failure(arrays):
             return [array.block_until_ready() for array in arrays]
 
-    def read(self, crew: Crew, region: Region) -> Any:
-        ready = _ready(region)
-        if ready is not None:
-            return ready
-        return crew.read([region.medium], functools.partial(stage, region))
+    def read(self, crew: Crew, region: Region) -> Staged:
+        if (ready := _ready(region)) is not None:
+            return region, ready
+        return region, crew.read([region.medium], functools.partial(stage, region))
 
     def upload(
-        self,
-        crew: Crew,
-        regions: Sequence[Region],
-        tickets: Sequence[Any],
-        landings: Sequence[Landing | None],
+        self, crew: Crew, staged: Sequence[Staged], landings: Sequence[Landing | None]
     ) -> list[jax.Array]:
         sources, types = [], []
-        for region, ticket in zip(regions, tickets, strict=True):
-            source = self.read(crew, region) if ticket is None else ticket
+        for region, source in staged:
             sources.append(result(source) if type(source) is Future else source)
             types.append(region.type)
         return transfer.issue(sources, types)

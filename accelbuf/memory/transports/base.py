@@ -14,6 +14,9 @@ from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.transports.crew import Crew
 from accelbuf.tensor_type import Box, TensorType
 
+Staged = tuple[Region, Any]
+"""What is to be uploaded, and whatever the transport has made ready for that."""
+
 
 class Landing(NamedTuple):
     """Device memory that an upload is written straight into: an idle block, or else a new one."""
@@ -55,18 +58,14 @@ class Transport(abc.ABC):
     # The rest is for a call that has a crew, and waits only where it says so.
 
     @abc.abstractmethod
-    def read(self, crew: Crew, region: Region) -> Any:
-        """Starts the host's share of an upload, and gives a ticket for `upload`."""
+    def read(self, crew: Crew, region: Region) -> Staged:
+        """Starts the host's share of an upload."""
 
     @abc.abstractmethod
     def upload(
-        self,
-        crew: Crew,
-        regions: Sequence[Region],
-        tickets: Sequence[Any],
-        landings: Sequence[Landing | None],
+        self, crew: Crew, staged: Sequence[Staged], landings: Sequence[Landing | None]
     ) -> list[jax.Array] | Future[list[jax.Array]]:
-        """Starts the uploads. A ticket is None if `read` was not called."""
+        """Starts the uploads. Only a transport that `reuses_blocks` is given landings."""
 
     @abc.abstractmethod
     def download(self, crew: Crew, array: jax.Array, target: Region) -> Any:

@@ -14,7 +14,7 @@ from accelbuf.memory.tiers.host import HostBlock, HostTier
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.transports import transfer
-from accelbuf.memory.transports.base import Landing, Transport
+from accelbuf.memory.transports.base import Landing, Staged, Transport
 from accelbuf.memory.transports.crew import Crew, result
 from accelbuf.tensor_type import Box, TensorType
 
@@ -51,16 +51,13 @@ class CpuTransport(Transport):
                     arrays[at] = array
             return [array.block_until_ready() for array in arrays if array is not None]
 
-    def read(self, crew: Crew, region: Region) -> None:
-        """Nothing: reading ahead would only add a copy."""
+    def read(self, crew: Crew, region: Region) -> Staged:
+        return region, None  # reading ahead would only add a copy
 
     def upload(
-        self,
-        crew: Crew,
-        regions: Sequence[Region],
-        tickets: Sequence[Any],
-        landings: Sequence[Landing | None],
+        self, crew: Crew, staged: Sequence[Staged], landings: Sequence[Landing | None]
     ) -> Future[list[jax.Array]]:
+        regions = [region for region, _ in staged]
         media = [region.medium for region in regions]
         return crew.read(media, functools.partial(self.bring, regions, landings))
 

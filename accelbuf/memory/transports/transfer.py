@@ -1,4 +1,7 @@
-"""Moves bytes between JAX arrays and NumPy. Keeps no accounts, and waits only where it says so."""
+"""Moves bytes between JAX arrays and NumPy. Keeps no accounts, and waits only where it says so.
+
+A user may call the pool while JAX traces, so callers surround these with `jax.core.eval_context`.
+"""
 
 import contextlib
 import math
@@ -71,9 +74,8 @@ def issue(
         else:
             values += source
             places.append(place)
-    with jax.core.eval_context():  # the caller may be tracing
-        made: list[jax.Array] = jax.device_put(values, places, may_alias=False)
-        return _joined(made, sources, types, locked=locked) if is_apart else made
+    made: list[jax.Array] = jax.device_put(values, places, may_alias=False)
+    return _joined(made, sources, types, locked=locked) if is_apart else made
 
 
 def page_lock(type: TensorType, source: Source) -> jax.Array | None:
@@ -108,8 +110,7 @@ def blank(type: TensorType, *, mapped: bool) -> jax.Array:
     zeros = np.ndarray(type.shard_shape, type.raw_dtype, pages, 0 if mapped else _MISALIGNED)
     if not mapped:
         return issue([[zeros] * len(type.devices)], [type])[0].block_until_ready()
-    with jax.core.eval_context():
-        array: jax.Array = jax.device_put(zeros, type.sharding)
+    array: jax.Array = jax.device_put(zeros, type.sharding)
     return array.block_until_ready()
 
 
