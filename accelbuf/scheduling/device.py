@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from accelbuf.memory.operations.reading import can_slice
+from accelbuf.memory.transports.base import Transport
 from accelbuf.planning.program import Compute
 from accelbuf.scheduling.cells import Cell, Cells
 from accelbuf.scheduling.commands import (
@@ -46,14 +47,14 @@ class _Cut(NamedTuple):
 
 class Device:
     def __init__(
-        self, cells: Cells, host_room: int, slice_growth: SliceGrowth, *, keeps_files: bool
+        self, cells: Cells, host_room: int, transport: Transport, slice_growth: SliceGrowth
     ) -> None:
         """`cells` has the caller's arrays, as they stand."""
         self.cells, self.listing = cells, Listing(cells.room)
-        self.stores = Stores(cells, self.listing, host_room, keeps_files=keeps_files)
+        self.stores = Stores(cells, self.listing, host_room, keeps_files=transport.keeps_files)
         self.flights = Flights(cells, self.listing, self.stores)
         self.outbox = Outbox(self.listing, self.stores, self.flights)
-        self.eviction = Eviction(cells, self.flights, self.outbox)
+        self.eviction = Eviction(cells, self.flights, self.outbox, transport)
         self._slice_growth = slice_growth
         self._pinned = [cell for cell in cells.live if cell.pinned]
         self.recount()
@@ -121,7 +122,7 @@ class Device:
             return self.copy_below(table, part)
         result = self.cells.new(type)
         if not self._copy_on_device(result, table.array, part, may_evict=True):
-            self.eviction.make_room(type.device_bytes, 0, set())
+            self.eviction.make_room([result], 0, set())
             self._back_up(table.array)
             self._upload([Load(result.register, part)], [result])
         return result
@@ -194,8 +195,7 @@ class Device:
         incoming = {**bases, **dict.fromkeys(missing)}
         for cut in late:
             del incoming[cut.target]
-        nbytes = sum(cell.missing_bytes for cell in incoming)
-        self.eviction.make_room(nbytes, growth, {*inputs, *bases}, overlaps=True)
+        self.eviction.make_room(list(incoming), growth, {*inputs, *bases}, overlaps=True)
         cuts = [cut for cut in cuts if cut.array.resident or cut.array in bases]
         incoming.update((cut.array, None) for cut in cuts)
         for cut in cuts:
@@ -246,7 +246,7 @@ class Device:
         """Makes room for the cuts and for `growth`, and gives a flight that makes the cuts."""
         used = dict.fromkeys([*inputs, *(cell for cut in cuts for cell in cut[:2])])
         nbytes = sum(cut.target.missing_bytes + cut.temporaries for cut in cuts)
-        self.eviction.make_room(0, growth + nbytes, set(used))
+        self.eviction.make_room([], growth + nbytes, set(used))
         flight = Flight([], used, [], sum(cut.temporaries for cut in cuts))
         for target, array, part, temporaries in cuts:
             most = target.type.device_bytes + temporaries

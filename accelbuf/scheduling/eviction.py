@@ -1,9 +1,12 @@
 """Makes room on the device: by waiting for steps, by storing pieces, and by evicting cells."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from accelbuf.memory.books.ledger import is_reusable
 from accelbuf.memory.books.policy import OVERSIZE
+from accelbuf.memory.transports.base import Transport
 from accelbuf.scheduling.cells import STAYS, Cell, Cells
 from accelbuf.scheduling.flights import Flights
 from accelbuf.scheduling.outbox import PIPELINE_DEPTH, Outbox
@@ -20,24 +23,28 @@ class _Request(NamedTuple):
 
 
 class Eviction:
-    def __init__(self, cells: Cells, flights: Flights, outbox: Outbox) -> None:
+    def __init__(
+        self, cells: Cells, flights: Flights, outbox: Outbox, transport: Transport
+    ) -> None:
         self._cells, self._flights, self._outbox = cells, flights, outbox
-        self._now = self._outer_now = self._outer_end = (0, 0)
+        self._transport = transport
+        self._now = self._end = self._outer_now = self._outer_end = (0, 0)
 
     def at(self, now: Rank, end: Rank) -> None:
         """Gives the ranks of the step about to be scheduled, and of its program's end."""
-        self._now = now
+        self._now, self._end = now, end
         if not now[0]:
             self._outer_now, self._outer_end = now, end
 
     def make_room(
-        self, incoming: int, growth: int, protected: set[Cell], *, overlaps: bool = False
+        self, incoming: Sequence[Cell], growth: int, protected: set[Cell], *, overlaps: bool = False
     ) -> None:
         """Makes room for uploads and for a step's growth, if that can be done.
 
         If the uploads are to overlap the running steps, `growth` is needed only once those end.
         """
-        request, flights = _Request(incoming, growth, overlaps), self._flights
+        nbytes, flights = sum(cell.missing_bytes for cell in incoming), self._flights
+        request = _Request(nbytes, growth, overlaps)
         if self._shortage(request) <= 0:
             return
         # These uploads could not start before the dispatched steps end, so waiting costs nothing.
@@ -51,7 +58,7 @@ class Eviction:
         victims = self._around_running_steps(request, candidates)
         if victims is None:
             victims = self._at_any_cost(request, candidates, protected)
-        for cell in victims:
+        for cell in dict.fromkeys(self._donors(incoming, victims) + victims):
             if self._shortage(request) <= 0:
                 break
             flights.evict(cell)
@@ -95,11 +102,23 @@ class Eviction:
             victims += self._candidates(self._cells.resident, protected.union(victims))
         return victims
 
+    def _donors(self, incoming: Sequence[Cell], victims: list[Cell]) -> list[Cell]:
+        """Victims that this call is done with, whose blocks the uploads can take as they are."""
+        wanted, donors = Counter(c.type.kind for c in incoming if is_reusable(c.type)), []
+        for cell in victims if wanted and self._transport.reuses_blocks else ():
+            if wanted[cell.type.kind] and cell.rank >= self._end and cell.priority != STAYS:
+                wanted[cell.type.kind] -= 1
+                donors.append(cell)
+        return donors
+
     def _candidates(self, cells: Iterable[Cell], protected: set[Cell]) -> list[Cell]:
-        """In the order in which they should leave."""
+        """In the order in which they should leave: what is needed last goes first."""
+        free = [cell for cell in cells if cell not in protected and not cell.pinned]
+        far = (0, self._outer_now[1] + _SOON)
+        if self._transport.reuses_blocks:
+            return self._keeping_donors(free, far)
         # Their downloads have hardly begun, and waiting for one would leave the device idle.
         fresh = set(self._flights.newest_results)
-        far = (0, self._outer_now[1] + _SOON)
 
         def order(cell: Cell) -> tuple[Any, ...]:
             # An input that is yet to be used costs one upload, like one that the next call needs.
@@ -108,5 +127,18 @@ class Eviction:
             rank = (0, 0) if is_idle and not cell.priority else cell.rank
             return is_idle and cell not in fresh, is_idle, -cell.priority * is_idle, rank
 
-        free = [cell for cell in cells if cell not in protected and not cell.pinned]
         return sorted(free, key=order, reverse=True)
+
+    def _keeping_donors(self, cells: list[Cell], far: Rank) -> list[Cell]:
+        """One finished cell of each kind that is yet to be uploaded stays, to give its block.
+
+        An input that the call needs only much later goes instead. Either costs one upload.
+        """
+        cells = sorted(cells, key=lambda cell: (cell.priority != STAYS, cell.rank), reverse=True)
+        coming = {c.type for c in self._cells.live if c.untouched and not c.resident}
+        coming = {type.kind for type in coming if is_reusable(type)}
+        done = [cell for cell in cells if cell.rank >= self._end and cell.priority != STAYS]
+        donors = {c.type.kind: c for c in reversed(done) if c.type.kind in coming}.values()
+        later = [c for c in cells if c.untouched and c.rank >= far and c.priority != STAYS]
+        first = [cell for cell in done if cell not in donors] + (later if donors else [])
+        return list(dict.fromkeys(first + cells))

@@ -67,13 +67,13 @@ class Scheduler:
         """
         self.program, self.state, self.given = program, state, given
         self.hardware, self.transport, self._slice_growth = hardware, transport, slice_growth
-        self._priorities = keeping.priorities(program, hardware)
+        # Where the resident inputs lie in the call matters only if a link can work beside compute.
+        self._priorities = keeping.priorities(program, hardware) if transport.has_link else {}
 
     def schedule(self, start: Start) -> Schedule:
         cells = Cells(start.room)
         inputs = self._inputs(cells, start)
-        keeps_files = self.transport.keeps_files
-        device = Device(cells, start.host_room, self._slice_growth, keeps_files=keeps_files)
+        device = Device(cells, start.host_room, self.transport, self._slice_growth)
         pairs = zip(self.program.outputs, self.state, strict=False)
         walk = Walk(device, {id: inputs[at].priority for id, at in pairs})
         results = walk.run(self.program, inputs)
