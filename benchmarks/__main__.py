@@ -8,7 +8,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import accelerator, buffers, first_calls, models, plans, programs, startup
+from benchmarks import (
+    accelerator,
+    buffers,
+    estimates,
+    first_calls,
+    host,
+    models,
+    plans,
+    programs,
+    startup,
+)
 from benchmarks.harness import Report
 
 ON_ACCELERATOR = [accelerator.transformer, accelerator.bandwidth]  # first, for the device's peak
@@ -17,7 +27,7 @@ EVERYWHERE = [
     *(models.clustering, startup.processes, startup.planning, buffers.reuse, buffers.windows),
     *(programs.passes, programs.gradients, programs.growth),
     *(plans.large_model, plans.rewrites, plans.sweeps, plans.refusal, first_calls.first_calls),
-    *(buffers.calls, buffers.scaling, buffers.loop),
+    *(estimates.estimates, host.host_work, buffers.calls, buffers.scaling, buffers.loop),
 ]
 
 

@@ -1,9 +1,10 @@
 """Watches what JAX is asked to do, and times it as an accelerator would, on a clock of its own.
 
 Nothing here reads real time, so every figure repeats exactly. The clock moves only when the host
-waits for an array.
+waits for an array, dispatches a step or issues a transfer.
 """
 
+import threading
 from typing import NamedTuple
 
 import jax
@@ -28,19 +29,22 @@ def kind_of(value):
 class Accelerator:
     def __init__(self, monkeypatch, link_bandwidth=1.0, flops=1.0):
         self.link_bandwidth, self.flops = link_bandwidth, flops
+        self.call_seconds = self.transfer_seconds = 0.0
         self.now, self.events, self.locked_bytes = 0.0, [], 0
         self._free = {"up": 0.0, "compute": 0.0, "down": 0.0}
         self._ready = {}  # by address, which a second handle on an array shares
         put, call, as_array = jax.device_put, jax.stages.Compiled.__call__, np.asarray
-        self._finish = Array.block_until_ready
+        self._finish, caller = Array.block_until_ready, threading.current_thread()
 
         def device_put(values, *args, **options):
             made = put(values, *args, **options)
             for source, copy in zip(*map(jax.tree.leaves, (values, made)), strict=True):
+                self.now += self.transfer_seconds * (threading.current_thread() is caller)
                 self._mark(copy, self._copy(source, copy))
             return made
 
         def run(executable, *args):
+            self.now += self.call_seconds
             after = max(map(self._when, args), default=0.0)
             seconds = (executable.cost_analysis() or {}).get("flops", 0) / self.flops
             results, end = call(executable, *args), self._enqueue("compute", after, seconds)

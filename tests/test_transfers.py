@@ -50,15 +50,20 @@ def in_place(pool, folder):
 
 @pytest.fixture
 def rehearse(make_pool, monkeypatch, tmp_path):
-    """Times the third call of a workload whose compute and least upload take a second each."""
+    """Times the third call of a workload whose compute and least upload take a second each.
 
-    def run(workload, *, link=1.0, **options):
+    A dispatch takes the `host` that many seconds, and a transfer twice as many.
+    """
+
+    def run(workload, *, link=1.0, host=2e-4, **options):
         device = Accelerator(monkeypatch)
         with ab.MemoryPool(16 * LAYER, hardware="T4") as scratch:
             *_, nbytes, flops = workload(scratch, tmp_path)
         device.link_bandwidth, device.flops = nbytes * link, flops
         rates = {"link_bandwidth": nbytes * link, "flops": {"float32": flops}}
-        hardware = dataclasses.replace(T4, **rates, memory_bandwidth=1e18, call_seconds=0)
+        device.call_seconds, device.transfer_seconds = host, 2 * host
+        costs = {"call_seconds": host, "transfer_seconds": 2 * host}
+        hardware = dataclasses.replace(T4, **rates, **costs, memory_bandwidth=1e18)
         pool = make_pool(16 * LAYER, hardware=hardware, **options)
         function, args, *_ = workload(pool, tmp_path)
         plan = ab.plan(function, *args, budget=pool.budget)
@@ -70,7 +75,7 @@ def rehearse(make_pool, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("workload", "most"), [(from_a_file, 1.35), (in_pieces, 1.15), (in_place, 1.5)]
+    ("workload", "most"), [(from_a_file, 1.2), (in_pieces, 1.06), (in_place, 1.4)]
 )
 def test_transfers_overlap_compute_from_page_locked_memory(rehearse, workload, most):
     device, seconds, _ = rehearse(workload)
@@ -108,6 +113,13 @@ def test_a_plans_estimate_is_near_the_rehearsal(rehearse, workload, link):
     assert plan.resident_seconds == pytest.approx(1, rel=0.05)
     assert link == 1 or ("The link is the limit" in str(plan)) == (link < 1)
     assert "Estimates for T4" in str(plan)
+
+
+@pytest.mark.parametrize("workload", [from_a_file, in_pieces, in_place])
+def test_a_plan_sees_when_the_host_is_the_limit(rehearse, workload):
+    _, seconds, plan = rehearse(workload, host=0.05)
+    assert seconds > 2 and plan.seconds == pytest.approx(seconds, rel=0.1)
+    assert "The host is the limit" in str(plan)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -126,12 +127,15 @@ class Specialised:
 
     def _result(self, pool: MemoryPool, outputs: list[Storage]) -> Any:
         trace = self._trace
-        leaves = trace.template.copy()
-        for slot, name, storage in zip(trace.slots, trace.names, outputs):  # noqa: B905
+        for name, storage in zip(trace.names, outputs):  # noqa: B905
             storage.name = name
-            leaves[slot] = TPUTensorBuffer(pool, storage)
         if len(outputs) > len(trace.slots):
-            placing.release(outputs[-1])  # it only marked the end of the call
+            placing.release(outputs.pop())  # it only marked the end of the call
+        leaves: list[Any] = list(map(TPUTensorBuffer, repeat(pool), outputs))
+        if len(leaves) < len(trace.template):
+            buffers, leaves = leaves, trace.template.copy()
+            for slot, buffer in zip(trace.slots, buffers, strict=True):
+                leaves[slot] = buffer
         return trace.structure.unflatten(leaves)
 
     def _run_whole(

@@ -127,10 +127,15 @@ def jit(
 ) -> Any:
     """`jax.jit` over pytrees of buffers, arrays and numbers. Also a decorator.
 
-    The call brings its inputs to the device, may evict other buffers, and returns buffers without
-    waiting for them. A function that does not fit the budget is cut into steps that do, and its
-    results may then lie in any tier. Donated buffers are freed. `pool` is needed only if no
-    argument is a buffer.
+    The call brings its inputs to the device, and may evict other buffers. Donated buffers are
+    freed. `pool` is needed only if no argument is a buffer.
+
+    A function that fits the budget returns once it is dispatched, as under `jax.jit`, after waiting
+    for any uploads. It also waits for its results on its first run, and on an accelerator if it
+    takes a large part of a crowded budget: a run that finds no memory can then be repeated.
+
+    One that does not fit is cut into steps that do. It returns when its results are finished, and
+    they may lie in any tier. Until then, other threads wait to use its arguments.
 
     >>> pool = ab.MemoryPool("1MiB")
     >>> x = pool.put(np.ones((4096, 256), np.float32), residency="host")  # 4 MiB

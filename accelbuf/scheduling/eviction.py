@@ -112,33 +112,27 @@ class Eviction:
         return donors
 
     def _candidates(self, cells: Iterable[Cell], protected: set[Cell]) -> list[Cell]:
-        """In the order in which they should leave: what is needed last goes first."""
-        free = [cell for cell in cells if cell not in protected and not cell.pinned]
-        far = (0, self._outer_now[1] + _SOON)
-        if self._transport.reuses_blocks:
-            return self._keeping_donors(free, far)
+        """In the order in which they should leave."""
         # Their downloads have hardly begun, and waiting for one would leave the device idle.
         fresh = set(self._flights.newest_results)
+        far = (0, self._outer_now[1] + _SOON)
 
         def order(cell: Cell) -> tuple[Any, ...]:
             # An input that is yet to be used costs one upload, like one that the next call needs.
             is_idle = (cell.untouched and cell.rank >= far) or cell.rank >= self._outer_end
             # Those that cannot stay go oldest first, which is the order of their downloads.
             rank = (0, 0) if is_idle and not cell.priority else cell.rank
-            return is_idle and cell not in fresh, is_idle, -cell.priority * is_idle, rank
+            is_kept = cell in fresh or cell in donors
+            return is_idle and not is_kept, is_idle, -cell.priority * is_idle, rank
 
+        free = [cell for cell in cells if cell not in protected and not cell.pinned]
+        donors = self._future_donors(free) if self._transport.reuses_blocks else set()
         return sorted(free, key=order, reverse=True)
 
-    def _keeping_donors(self, cells: list[Cell], far: Rank) -> list[Cell]:
-        """One finished cell of each kind that is yet to be uploaded stays, to give its block.
-
-        An input that the call needs only much later goes instead. Either costs one upload.
-        """
-        cells = sorted(cells, key=lambda cell: (cell.priority != STAYS, cell.rank), reverse=True)
-        coming = {c.type for c in self._cells.live if c.untouched and not c.resident}
-        coming = {type.kind for type in coming if is_reusable(type)}
-        done = [cell for cell in cells if cell.rank >= self._end and cell.priority != STAYS]
-        donors = {c.type.kind: c for c in reversed(done) if c.type.kind in coming}.values()
-        later = [c for c in cells if c.untouched and c.rank >= far and c.priority != STAYS]
-        first = [cell for cell in done if cell not in donors] + (later if donors else [])
-        return list(dict.fromkeys(first + cells))
+    def _future_donors(self, cells: list[Cell]) -> set[Cell]:
+        """For each kind of input that is yet to be uploaded, a finished cell to give its block."""
+        coming = {cell.type for cell in self._cells.live if cell.untouched and not cell.resident}
+        kinds = {type.kind for type in coming if is_reusable(type)}
+        done = [cell for cell in cells if cell.rank >= self._end and cell.type.kind in kinds]
+        done.sort(key=lambda cell: -cell.priority)
+        return set({cell.type.kind: cell for cell in done}.values())

@@ -67,8 +67,7 @@ class Scheduler:
         """
         self.program, self.state, self.given = program, state, given
         self.hardware, self.transport, self._slice_growth = hardware, transport, slice_growth
-        # Where the resident inputs lie in the call matters only if a link can work beside compute.
-        self._priorities = keeping.priorities(program, hardware) if transport.has_link else {}
+        self._priorities = keeping.priorities(program, hardware)
 
     def schedule(self, start: Start) -> Schedule:
         cells = Cells(start.room)

@@ -4,6 +4,10 @@ import enum
 
 from accelbuf.hardware import Hardware
 
+# On a CPU, compute loses this share of the time that another thread works. That is more than one
+# core of two, since XLA divides an operation evenly and then waits for its slowest part.
+_SHARE_OF_CORES = 2 / 3
+
 
 class Stream(enum.IntEnum):
     HOST = 0
@@ -40,8 +44,8 @@ class Streams:
     def upload(self, nbytes: float, after: float) -> float:
         """The calling thread issues it, once its source is staged at `after`."""
         self._use(Stream.HOST, self._hardware.transfer_seconds, after if self._has_link else 0.0)
-        # XLA makes a copy into new device memory wait for all the compute enqueued before it.
-        after = max(after, self._free[Stream.COMPUTE])
+        if self._has_link:  # XLA makes it wait for all the compute that was enqueued before it
+            after = max(after, self._free[Stream.COMPUTE])
         return self._use(Stream.UP, nbytes / self._hardware.link_bandwidth, after)
 
     def download(self, nbytes: float, after: float) -> float:
@@ -66,8 +70,10 @@ class Streams:
         self._skipped += total
 
     def _use(self, stream: Stream, seconds: float, after: float = 0.0) -> float:
+        free = self._free
+        start = max(free[Stream.HOST], free[stream], after)
+        if not self._has_link and stream is not Stream.COMPUTE:
+            free[Stream.COMPUTE] = max(free[Stream.COMPUTE], start) + seconds * _SHARE_OF_CORES
         self.busy[stream] += seconds
-        if not self._has_link and stream is not Stream.HOST:
-            stream = Stream.COMPUTE
-        end = self._free[stream] = max(self._free[Stream.HOST], self._free[stream], after) + seconds
-        return end
+        free[stream] = start + seconds
+        return free[stream]

@@ -1,6 +1,7 @@
 """Times a device, to give its `Hardware` record and to see whether transfers overlap compute."""
 
 import dataclasses
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -23,29 +24,22 @@ _LAYERS = 48
 def measured_hardware(device: Device) -> Hardware:
     """The record for the device's kind, with the rates that it reaches here and now."""
     known = hardware_for(None, device)
-    width = 4096 if known.accelerator else 1024
-    flops = {}
-    for name in ("float32", "bfloat16", "float16") if known.accelerator else ("float32",):
-        square = jax.device_put(np.ones((width, width), jnp.dtype(name)), device)
-        flops[name] = _rounded(2 * width**3 / _seconds(jax.jit(jnp.matmul), square, square))
-    block = jax.device_put(np.ones(64 * MiB // 4, np.float32), device)
-    add = jax.jit(lambda x: x + 1)
+    names = ("float32", "bfloat16", "float16") if known.accelerator else ("float32",)
+    flops = {name: _rounded(_rate(device, name)) for name in names}
     limit = (device.memory_stats() or {}).get("bytes_limit")
-    with MemoryPool(2 * block.nbytes, host_budget=block.nbytes, device=device) as pool:
-        buffer, tiny, call = pool.put(block, residency="host"), pool.zeros(1), jit(jnp.negative)
-        link = _seconds(lambda: buffer.move_to("device").move_to("host"))
-        call_seconds = _seconds(lambda: [call(tiny) for _ in range(100)]) / 100
-    # One copy pays for fresh pages on a CPU, and a stream for its many calls on an accelerator.
-    seconds, nbytes = _streamed(device, _weight(device)[:1])
+    call_seconds, transfer_seconds = _host_costs(device)
+    source, target = np.ones((2, 64 * MiB), np.uint8)
     return dataclasses.replace(
         known,
         name=device.device_kind,
         memory_bytes=limit or known.memory_bytes,
         allocator_share=1.0 if limit else known.allocator_share,
         flops=flops,
-        memory_bandwidth=_rounded(2 * block.nbytes / _seconds(add, block)),
-        link_bandwidth=_rounded(max(block.nbytes / link, nbytes / seconds)),
+        memory_bandwidth=_rounded(_memory_bandwidth(device)),
+        link_bandwidth=_rounded(_link_bandwidth(device)),
         call_seconds=_rounded(call_seconds),
+        transfer_seconds=_rounded(transfer_seconds),
+        copy_bandwidth=_rounded(source.nbytes / _seconds(np.copyto, target, source)),
     )
 
 
@@ -88,14 +82,61 @@ def _streamed(device: Device, x: HostArray) -> tuple[float, int]:
         return seconds, pool.stats().bytes_to_device
 
 
+def _rate(device: Device, dtype: str) -> float:
+    """Of a few layers, each with weights of its own. One square product is well above the usual."""
+    weight = _weight(device).astype(jnp.dtype(dtype))
+    weights = [jax.device_put(weight.copy(), device) for _ in range(16)]
+    x = jax.device_put(np.ones((len(weight) ** 2 // 4096, len(weight)), weight.dtype), device)
+    return 2 * len(weights) * len(x) * weight.size / _seconds(jax.jit(_layers), weights, x)
+
+
+def _memory_bandwidth(device: Device) -> float:
+    """In place, since fresh pages cost a CPU several times what the work does."""
+    block: jax.Array = jax.device_put(np.ones(256 * MiB // 4, np.float32), device)
+    add = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def step() -> jax.Array:
+        nonlocal block
+        block = add(block)
+        return block
+
+    return 2 * block.nbytes / _seconds(step)
+
+
+def _link_bandwidth(device: Device) -> float:
+    """Of a call that streams a table through in pieces, and does little with it."""
+    table = np.ones((2**16, 1024), np.float32)
+    with MemoryPool(table.nbytes // 2, host_budget=2 * table.nbytes, device=device) as pool:
+        buffer = pool.put(table, residency="host")
+        return table.nbytes / _seconds(jit(lambda x: x @ x[0]), buffer)
+
+
+def _host_costs(device: Device) -> tuple[float, float]:
+    """The seconds of a dispatch and of a transfer, in a cut call whose arrays are tiny.
+
+    Dispatches are timed by themselves. All the rest of the call is put down to its transfers.
+    """
+    weight = np.eye(32, dtype=np.float32)
+    with MemoryPool(16 * weight.nbytes, host_budget=MiB, device=device) as pool:
+        arguments = pool.put([weight] * 2 * _LAYERS, residency="host"), pool.put(weight[:1])
+        seconds = _seconds(jit(_layers), *arguments)
+        pool.reset_stats()
+        jit(_layers)(*arguments)
+        events = pool.timeline().events
+    runs = [event.end - event.start for event in events if event.kind == "run"]
+    dispatch = min(statistics.median(runs), seconds / 2 / len(runs))
+    transfers = sum(event.kind in ("upload", "download") for event in events)
+    return dispatch, (seconds - dispatch * len(runs)) / transfers
+
+
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    """The best of a few runs, which leaves out compilation and fresh pages."""
+    """The median of a few runs, after two that pay for compilation and fresh pages."""
     times = []
-    for _ in range(4):
+    for _ in range(7):
         start = time.perf_counter()
         jax.block_until_ready(function(*arguments))
         times.append(time.perf_counter() - start)
-    return min(times)
+    return statistics.median(times[2:])
 
 
 def _rounded(value: float) -> float:

@@ -72,6 +72,12 @@ class Policy:
         if self._hot.pop(storage, self) is self:
             self._cold.pop(storage, None)
 
+    def remove_all(self, storages: list[Storage]) -> None:
+        hot, cold = self._hot, self._cold
+        for storage in storages:
+            if hot.pop(storage, self) is self:
+                cold.pop(storage, None)
+
     def victim(self, is_free: Callable[[Storage], bool], wanted: int) -> Storage | None:
         """The storage to evict for a request of `wanted` bytes.
 

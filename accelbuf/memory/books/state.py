@@ -21,7 +21,7 @@ from accelbuf.memory.books import ledger
 from accelbuf.memory.books.calls import Call
 from accelbuf.memory.books.history import History
 from accelbuf.memory.books.idle import Block, IdleBlocks
-from accelbuf.memory.books.ledger import Ledger, is_reusable
+from accelbuf.memory.books.ledger import Account, Ledger, is_reusable
 from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
@@ -204,19 +204,12 @@ class Memory:
             self.drop_lower(storage)
         if storage.array is None:
             return
-        call, size = storage.call, storage.type.device_bytes
-        is_plain = not (storage.pins or storage.shared)
+        call = storage.call
         if call is not None and not call.done:
             self.delist(storage)
             if not isinstance(call.orphans, list):
                 call.orphans = []
             call.orphans.append(storage)
-        elif size < ledger.SMALLEST_REUSED and is_plain and call and call.accounts:
-            # Most are small results. Nothing else has their arrays, so dropping them is enough.
-            for account in call.accounts:
-                account.policy.remove(storage)
-                account.credit(size)
-            storage.detach()
         elif is_reusable(storage.type):
             self.detach(storage, reuse=storage.reusable and self._has_room_to_idle(storage))
             self.history.log("free", str(storage), time.perf_counter(), storage.type.nbytes)
@@ -227,6 +220,26 @@ class Memory:
         storage.references -= 1
         if not storage.references:
             self.end(storage, DROPPED)
+
+    def _end_dropped(self) -> None:
+        """Most are small results that nothing else has or uses. Those are ended here, in bulk."""
+        dropped, smallest = self.dropped, ledger.SMALLEST_REUSED
+        small: dict[Sequence[Account], list[Storage]] = {}
+        while dropped:
+            s = dropped.popleft()
+            call = s.call
+            is_held = s.busy or s.readers or s.pins or s.shared or s.fate or s.host or s.disk
+            is_plain = not is_held and s.references == 1 and s.type.device_bytes < smallest
+            if not is_plain or call is None or not call.done or s.array is None:
+                self.unreference(s)
+            else:
+                s.fate, s.array, s.call, s.references = DROPPED, None, None, 0
+                small.setdefault(call.accounts, []).append(s)
+        for accounts, storages in small.items():
+            self.live.difference_update(storages)
+            for account in accounts:
+                account.policy.remove_all(storages)
+                account.credit(sum([s.type.device_bytes for s in storages]))
 
     def _has_room_to_idle(self, storage: Storage) -> bool:
         kind = storage.type.kind
@@ -391,9 +404,8 @@ class Memory:
             self._retire(self.running.popleft())
         if self.running and self.running[0].started:
             self.running[0].seen_running = time.perf_counter()
-        dropped = self.dropped
-        while dropped:
-            self.unreference(dropped.popleft())
+        if self.dropped:
+            self._end_dropped()
         while self.abandoned_pins:
             self.unpin(*self.abandoned_pins.popleft())
 
