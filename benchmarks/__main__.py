@@ -21,7 +21,7 @@ from benchmarks import (
 )
 from benchmarks.harness import Report
 
-ON_ACCELERATOR = [accelerator.transformer, accelerator.bandwidth]  # first, for the device's peak
+ON_ACCELERATOR = [accelerator.bandwidth]
 EVERYWHERE = [
     *(models.inference, models.budgets, models.tokens, models.overlap, models.training),
     *(models.clustering, startup.processes, startup.planning, buffers.reuse, buffers.windows),

@@ -10,9 +10,9 @@ import numpy as np
 
 from examples import gpt2
 
-_embed = jax.jit(gpt2.embed)
-_head = jax.jit(lambda weights, x: gpt2.head(weights, x[:, -1]))
-_block = jax.jit(lambda weights, x: gpt2.block(None, weights, x)[1])
+embed = jax.jit(gpt2.embed)
+head = jax.jit(lambda weights, x: gpt2.head(weights, x[:, -1]))
+block = jax.jit(lambda weights, x: gpt2.block(None, weights, x)[1])
 
 
 def _tables(weights):
@@ -38,10 +38,10 @@ def hand_loop(weights, *, keep_tables=False):
     tables = jax.device_put(tables) if keep_tables else tables
 
     def run(ids):
-        x = _embed(jax.device_put(tables), ids).block_until_ready()
+        x = embed(jax.device_put(tables), ids).block_until_ready()
         for layer in layers:
-            x = _block(jax.device_put(layer), x).block_until_ready()
-        return _head(jax.device_put(tables), x)
+            x = block(jax.device_put(layer), x).block_until_ready()
+        return head(jax.device_put(tables), x)
 
     return run
 
@@ -56,15 +56,15 @@ def pinned_host(weights):
     tables = jax.device_put(_tables(weights), jax.devices()[0])
     device = tables["wte.weight"].sharding
     layers = jax.device_put(gpt2.layer_weights(weights), device.with_memory_kind("pinned_host"))
-    block = jax.jit(
+    offloaded = jax.jit(
         lambda layer, x: gpt2.block(None, jax.device_put(layer, device), x)[1], out_shardings=device
     )
 
     def run(ids):
-        x = _embed(tables, ids)
+        x = embed(tables, ids)
         for layer in layers:
-            x = block(layer, x).block_until_ready()
-        return _head(tables, x)
+            x = offloaded(layer, x).block_until_ready()
+        return head(tables, x)
 
     return run
 

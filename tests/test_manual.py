@@ -134,6 +134,18 @@ def test_the_benchmarks_of_files_and_fine_tuning_run(monkeypatch):
 
 
 @pytest.mark.once
+def test_the_gpu_report_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    options = "--backend=cpu", "--only-jobs", "--patience=20", "--out", tmp_path
+    script = "from benchmarks.gpu_report import main; assert main()"
+    run_python(script, *options, "--jobs", "token", "scale")
+    report = (tmp_path / "report.md").read_text(encoding="utf-8")
+    differences = re.findall(r"difference from `jax.jit` \| (.*?)%", report)
+    assert len(differences) == 2 and max(map(float, differences)) < 2
+    assert report.count("speed-up, by hand") == 2
+
+
+@pytest.mark.once
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     script = """
         import subprocess, sys, zipfile, os, glob
