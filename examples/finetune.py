@@ -71,6 +71,7 @@ def parse(arguments):
     add("--batch", type=int, default=1)
     add("--tokens", type=int, default=1024, help="in each row of a batch")
     add("--rate", type=float, help="the default is 1e-3 for LoRA and 5e-5 in full")
+    add("--hardware", help="rehearse for an accelerator, such as T4")
     add("--dtype", choices=["float32", "bfloat16"], help="of the arithmetic; by default, by device")
     add("--state", type=Path, help="saved to, and resumed from; the default is in build/")
     add("--save-every", type=int, default=50, metavar="STEPS")
@@ -131,7 +132,10 @@ def train(path, pool, options):
 
 def main(arguments=None):
     options = parse(arguments)
-    with tempfile.TemporaryDirectory() as folder, ab.MemoryPool(options.budget) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ab.MemoryPool(options.budget, hardware=options.hardware) as pool,
+    ):
         small = options.small and llama_files.write_small(folder)
         return train(small or llama_files.locate(options.model), pool, options)
 
