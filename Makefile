@@ -78,7 +78,7 @@ peers: .venv/peers
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/pip install --quiet uv
 
-# The oldest environment is Colab's: its JAX on TPUs, its NumPy and its IPython.
+# The oldest environment is Colab's: its Python, its JAX on TPUs, its NumPy and its IPython.
 .venv-oldest/ready: PACKAGES = '.[test]' jax==$(OLDEST_JAX) 'numpy==2.1.*' ipython==7.34.0
 .venv-newest/ready: PACKAGES = '.[test]'
 .venv-gpu-compiler/ready: PACKAGES = . pytest jax==$(GPU_COMPILER_JAX) nvidia-cuda-nvcc-cu12 \
@@ -86,7 +86,8 @@ peers: .venv/peers
 .venv-tpu-oldest/ready: PACKAGES = . pytest 'jax[tpu]==$(OLDEST_JAX)'
 .venv-tpu-newest/ready: PACKAGES = . pytest 'jax[tpu]'
 .venv-newest/ready .venv-tpu-newest/ready: BASE = $(or $(NEWER_PYTHON),3.13)
-.venv-oldest/ready .venv-gpu-compiler/ready .venv-tpu-oldest/ready: BASE = .venv-uv/bin/python
+.venv-oldest/ready: BASE = $(or $(lastword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python)),3.13)
+.venv-gpu-compiler/ready .venv-tpu-oldest/ready: BASE = .venv-uv/bin/python
 
 .venv-%/ready: pyproject.toml | .venv-uv/bin/uv
 	.venv-uv/bin/uv venv --quiet --clear --python $(BASE) $(@D)

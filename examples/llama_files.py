@@ -106,6 +106,7 @@ def _folder_config(folder):
         biases=fields.get("attention_bias") or fields.get("mlp_bias"),
         another_activation=fields.get("hidden_act", "silu") != "silu",
         a_sliding_window=fields.get("sliding_window"),
+        an_unknown_quantization_config=not _is_loadable(fields.get("quantization_config")),
     )
     config = llama.Config(
         **{name: fields[key] for name, key in _JSON_KEYS.items() if key in fields}
@@ -114,6 +115,15 @@ def _folder_config(folder):
         folder, heads_of_another_width=fields.get("head_dim") not in (None, config.head_width)
     )
     return config
+
+
+def _is_loadable(quantization):
+    """`ab.load` applies the scales of 8-bit floats. Any other method stores other tensors."""
+    if not quantization:
+        return True
+    method, form = quantization.get("quant_method"), quantization.get("format")
+    is_compressed = method == "compressed-tensors" and form == "float-quantized"
+    return method in ("fp8", "fbgemm_fp8") or is_compressed
 
 
 def _gguf_config(path, tensors):

@@ -213,6 +213,11 @@ def broadcast(name, d):
     return lambda x: lax.broadcast_in_dim(x, shape, axes), x
 
 
+@generates("optimization_barrier")
+def barrier(name, d):
+    return lax.optimization_barrier, d.array()
+
+
 @generates("iota", "empty")
 def made_of_nothing(name, d):
     shape, dtype = d.shape(), d.pick(DTYPES)

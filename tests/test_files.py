@@ -370,3 +370,19 @@ def test_a_picked_transpose_larger_than_the_budget_is_read_in_pieces(make_pool, 
 def test_a_wrong_pick_is_explained(pool, path, pick, message):
     with pytest.raises(ab.AccelbufError, match=message):
         ab.load(path, pool, like={"w": np.ones((3, 5), "f")}, pick=pick)
+
+
+@pytest.mark.parametrize("left", ["index", "shards", "both"])
+def test_a_single_file_wins_over_what_a_sharded_save_has_left(pool, tmp_path, left):
+    shard, index = "model-00001-of-00002.safetensors", tmp_path / "model.safetensors.index.json"
+    ab.save(tmp_path / "model.safetensors", {"w": np.ones(2, "f4")})
+    if left != "index":
+        ab.save(tmp_path / shard, {"w": np.zeros(2, "f4")})
+    if left != "shards":
+        index.write_text(json.dumps({"weight_map": {"w": shard}}))
+    assert_same_bits(ab.load(tmp_path, pool), {"w": np.ones(2, "f4")})
+    ab.save(tmp_path / "more.safetensors", {"v": np.ones(1, "f4")})
+    index.write_text(
+        json.dumps({"weight_map": {"w": "model.safetensors", "v": "more.safetensors"}})
+    )
+    assert sorted(ab.load(tmp_path, pool)) == ["v", "w"]

@@ -17,7 +17,10 @@ from accelbuf.layout.element import Element
 from support import assert_close, assert_same_bits, random
 
 KINDS = gguf.GGMLQuantizationType
-PACKED = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+# For each, the bytes at which its float16 scales start.
+PACKED = dict.fromkeys(("Q4_0", "Q8_0", "Q5_0", "IQ4_NL", "IQ4_XS"), (0,))
+PACKED |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))
+PACKED |= {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
 
 
 def blocks(kind, rows, columns, seed=0):
@@ -25,8 +28,10 @@ def blocks(kind, rows, columns, seed=0):
     size, width = gguf.GGML_QUANT_SIZES[KINDS[kind]]
     rng = np.random.default_rng(seed)
     data = rng.integers(0, 256, (rows, columns // size, width), np.uint8)
-    for at in {"Q6_K": [208], "Q4_0": [0], "Q8_0": [0]}.get(kind, [0, 2]):
+    for at in PACKED.get(kind, [0]):
         data[..., at : at + 2] = rng.normal(0, 0.01, (*data.shape[:2], 1)).astype("<f2").view("u1")
+    if kind == "MXFP4":  # its exponent
+        data[..., 0] %= 140
     return data.reshape(rows, -1)
 
 
@@ -44,7 +49,7 @@ def write(path, tensors, *, fields=lambda writer: None, **options):
     return path
 
 
-@pytest.mark.parametrize("kind", [*PACKED, "Q5_1"])
+@pytest.mark.parametrize("kind", [*PACKED, "IQ2_XXS"])
 def test_quantised_tensors_decode_as_the_reference_does(pool, tmp_path, kind):
     data = blocks(kind, 6, 512)
     wanted = gguf.dequantize(data, KINDS[kind])
@@ -61,8 +66,8 @@ def test_quantised_tensors_decode_as_the_reference_does(pool, tmp_path, kind):
         assert_same_bits(copy, wanted)
 
 
-@pytest.mark.parametrize("kind", PACKED[2:])
-def test_k_formats_lower_for_tpus(kind):
+@pytest.mark.parametrize("kind", PACKED)
+def test_packed_formats_lower_for_tpus(kind):
     decode = jax.jit(Element(np.dtype("f"), format=kind).decode)
     assert export.export(decode, platforms=["tpu"])(blocks(kind, 3, 512)).out_avals[0].shape == (
         3,
@@ -85,7 +90,7 @@ def test_plain_tensors_and_metadata_of_every_kind(pool, tmp_path):
 
 
 @pytest.mark.residency
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q6_K", "IQ4_NL"])
 def test_packed_weights_that_fit_upload_nothing_on_a_second_call(make_pool, tmp_path, kind):
     """Each is far too large for the budget once decoded."""
     tensors = {f"w{at}": (kind, blocks(kind, 1024, 1024, at)) for at in range(3)}

@@ -74,7 +74,12 @@ def test_a_gguf_file_gives_the_logits_of_its_folder(pool, small, kind, tolerance
 
 @pytest.mark.parametrize(
     "change",
-    [{"model_type": "gpt2"}, {"rope_scaling": {"rope_type": "yarn"}}, {"head_dim": 8}],
+    [
+        {"model_type": "gpt2"},
+        {"rope_scaling": {"rope_type": "yarn"}},
+        {"head_dim": 8},
+        {"quantization_config": {"quant_method": "gptq"}},
+    ],
     ids=str,
 )
 def test_a_model_that_it_would_get_wrong_is_refused(pool, small, change):

@@ -147,3 +147,22 @@ def test_arrays_zipped_by_hand_on_a_mac(pool, tmp_path):
         archive.write(tmp_path / "é.npy", "data/é.npy")
         archive.writestr("__MACOSX/data/._é.npy", "a resource fork")
     assert_same_bits(ab.load(tmp_path / "data.zip", pool), {"data/é": random(3)})
+
+
+@pytest.mark.parametrize(
+    "method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+)
+@pytest.mark.parametrize("index", [np.s_[:], np.s_[:5], np.s_[-5:]], ids=["all", "start", "end"])
+def test_a_flipped_bit_in_an_archive_is_never_read_as_data(pool, tmp_path, method, index):
+    values = random(40_000)
+    with (
+        zipfile.ZipFile(tmp_path / "a.npz", "w", method) as archive,
+        archive.open("x.npy", "w") as member,
+    ):
+        np.save(member, values)
+    assert_same_bits(ab.load(tmp_path / "a.npz", pool)["x"][index], values[index])
+    data = np.fromfile(tmp_path / "a.npz", np.uint8)
+    data[len(data) // 2] ^= 64
+    data.tofile(tmp_path / "b.npz")
+    with pytest.raises(ab.StorageError, match=r"b\.npz is (a )?damaged"):
+        ab.load(tmp_path / "b.npz", pool)["x"][index].to_host()

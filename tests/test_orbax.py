@@ -80,3 +80,36 @@ def test_a_buffer_far_larger_than_the_budgets_goes_both_ways(ocp, make_pool, tmp
         restored = checkpointer.restore(tmp_path / "x")["x"]
     assert_same_bits(restored, buffer)
     assert checkpointer.metadata(tmp_path / "x").item_metadata["x"].storage.chunk_shape[0] <= 2**14
+
+
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+@pytest.mark.parametrize("saver", ["Orbax", "accelbuf"])
+def test_shardings_are_restored_as_orbax_restores_them(ocp, pool, tmp_path, devices, saver):
+    mesh, values = jax.sharding.Mesh(np.array(devices), "d"), random(8, 4)
+    rows, columns = jax.NamedSharding(mesh, jax.P("d")), jax.NamedSharding(mesh, jax.P(None, "d"))
+    ours, plain = ocp.Checkpointer(ab.orbax_handler(pool)), ocp.PyTreeCheckpointer()
+    state = {"w": jax.device_put(values, rows), "b": jnp.ones(3)}
+    plain.save(tmp_path / "Orbax", state)
+    ours.save(tmp_path / "accelbuf", pool.put(state))
+    target = state | {"w": jax.ShapeDtypeStruct((8, 4), "f4", sharding=columns)}
+    by_mesh = ocp.ArrayRestoreArgs(mesh=mesh, mesh_axes=columns.spec)
+    for options in (
+        {},
+        {"item": target},
+        {"restore_args": ocp.checkpoint_utils.construct_restore_args(target)},
+        {"restore_args": {"w": by_mesh, "b": ocp.RestoreArgs()}},
+    ):
+        wanted = plain.restore(tmp_path / "Orbax", ocp.args.PyTreeRestore(**options))
+        got = ours.restore(tmp_path / saver, ocp.args.PyTreeRestore(**options))
+        assert_same_bits(got, wanted)
+        assert got["w"].sharding.is_equivalent_to(wanted["w"].sharding, 2)
+
+
+def test_a_checkpoint_from_more_devices_opens_on_the_pools_own(ocp, pool, tmp_path, devices):
+    rows = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "d"), jax.P("d"))
+    ocp.PyTreeCheckpointer().save(tmp_path / "x", {"w": jax.device_put(random(8), rows)})
+    file = tmp_path / "x" / "_sharding"
+    file.write_text(file.read_text().replace("[4]", "[8]").replace(": 3}", ": 77}"))
+    restored = ocp.Checkpointer(ab.orbax_handler(pool)).restore(tmp_path / "x")["w"]
+    assert_same_bits(restored, random(8))
+    assert len(restored.sharding.device_set) == 1

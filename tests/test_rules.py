@@ -99,6 +99,10 @@ def test_pieces_equal_the_whole(name):
         for found in pieces:
             is_narrow = any(value.dtype == jnp.bfloat16 for value in op.inputs + op.outputs)
             pair = host((found, whole))
+            if (
+                name == "centred_squares"
+            ):  # its mean is in two parts, of which only the sum is fixed
+                pair = [[pivot + rest, squares] for pivot, rest, squares in pair]
             pair = jax.tree.map(np.zeros_like, pair) if name == "empty" else pair  # arbitrary
             assert_close(*pair, 2**-6 if is_narrow else 1e-4)
         ran += len(loops)

@@ -11,7 +11,15 @@ from accelbuf.errors import DTypeError, LayoutError, UsageError
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.operations import reading
-from accelbuf.memory.tiers.boxed import Sliced, dtype_of, shape_of, tile_of, tiles
+from accelbuf.memory.tiers.boxed import (
+    Sliced,
+    alone,
+    declared_dtype,
+    dtype_of,
+    shape_of,
+    tile_of,
+    tiles,
+)
 from accelbuf.memory.tiers.media import CHUNK, chunks
 from accelbuf.render.progress import progress
 from accelbuf.tensor_type import Box
@@ -20,14 +28,17 @@ from accelbuf.tensor_type import Box
 def is_array_like(value: Any) -> bool:
     """Whether it is read by slicing. NumPy, JAX and DLPack arrays have quicker ways."""
     kind = type(value)
-    return (
+    is_sliced = (
         hasattr(kind, "__getitem__")
         and not hasattr(kind, "__dlpack__")
         and not isinstance(value, np.generic | jax.Array | jax.core.Tracer)
-        and kind.__module__.partition(".")[0] not in ("jax", "jaxlib")
-        and isinstance(getattr(value, "shape", None), tuple | list)
-        and dtype_of(value) is not None
+        and kind.__module__.partition(".")[0] not in ("jax", "jaxlib", "builtins")
     )
+    if not is_sliced:
+        return False
+    with alone(value):
+        has_shape = isinstance(getattr(value, "shape", None), tuple | list)
+        return has_shape and declared_dtype(value) is not None
 
 
 def is_read_in_parts(value: Any, beyond: int = CHUNK) -> bool:
@@ -98,10 +109,9 @@ def write_into(target: Any, source: Decoded) -> None:
         )
     if isinstance(target, np.ndarray) and not target.flags.writeable:
         raise UsageError("out is read-only. Open a memmap with mode 'r+' or 'w+'.")
-    own_type(target, "out")
-    shape = source.shape
-    if tuple(target.shape) != shape:
-        raise LayoutError(f"out has shape {tuple(target.shape)}, but the values have {shape}.")
+    own, shape = own_type(target, "out")[0], source.shape
+    if own != shape:
+        raise LayoutError(f"out has shape {own}, but the values have {shape}.")
     if 0 in shape:
         return
     dtype, tile = np.dtype(dtype_of(target)), tile_of(target, 2 * CHUNK, writing=True)
@@ -113,5 +123,6 @@ def write_into(target: Any, source: Decoded) -> None:
             part = values if values.dtype == dtype else np.empty(values.shape, dtype)
             if part is not values:
                 narrow_into(part, values, "The buffer")
-            target[box[0] if len(box) == 1 else box] = part
+            with alone(target):
+                target[box[0] if len(box) == 1 else box] = part
             bar.update(part.nbytes)

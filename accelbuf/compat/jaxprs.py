@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,40 @@ def implementation(primitive: Any, params: Mapping[str, Any], *inputs: Any) -> l
             return list(jax.core.eval_jaxpr(jaxpr, constants, *inputs))
     result = primitive.impl(*inputs, **params)
     return list(result) if primitive.multiple_results else [result]
+
+
+def discharging(
+    function: Callable[..., Sequence[Any]], results: Sequence[jax.ShapeDtypeStruct], *inputs: Any
+) -> list[Any]:
+    """Calls `function` under a trace, with the references that it makes turned into plain values.
+
+    JAX exports that transformation only as the implementation of Pallas's `run_state`.
+    """
+    from jax.experimental import pallas
+
+    def write(references: Sequence[Any]) -> None:
+        for reference, value in zip(references, function(*inputs), strict=True):
+            reference[...] = value
+
+    staged = jax.make_jaxpr(lambda: pallas.run_state(write)([zeros(like) for like in results]))()
+    jaxpr, constants = open_jaxpr(staged)
+    known = dict(zip(jaxpr.constvars, constants, strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        primitive, params, operands = (
+            equation.primitive,
+            equation.params,
+            [*map(read, equation.invars)],
+        )
+        if primitive.name == "run_state":
+            made = implementation(primitive, params, *operands)
+        else:
+            made = bind(primitive, operands, params)
+        known.update(zip(equation.outvars, made, strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
 def is_builtin(primitive: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from accelbuf.errors import MissingFileError, StorageError
 from accelbuf.formats.entry import Entry, unreadable
 from accelbuf.formats.gguf_header import Header, Tensor, read_header
+from accelbuf.layout.blocks import FORMATS
 from accelbuf.layout.element import Element
 from accelbuf.memory.tiers.files import FileRegion, OpenFile
 from accelbuf.memory.tiers.packing import Recoded
@@ -19,7 +20,7 @@ PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _PLAIN: dict[str, Any] = {"F16": "f2", "F32": "f4", "F64": "f8", "BF16": ml_dtypes.bfloat16}
 _PLAIN |= {"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
-_PACKED = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+_PACKED = FORMATS.keys() - {"Q8_1"}  # which files do not hold, and whose size the package misstates
 
 
 def read_entries(file: OpenFile) -> dict[str, Entry]:

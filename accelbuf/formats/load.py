@@ -17,6 +17,7 @@ from accelbuf.errors import DTypeError, LayoutError, StorageError, UsageError
 from accelbuf.formats.entry import Entry, Lone, Unreadable
 from accelbuf.formats.leaves import is_scalar
 from accelbuf.formats.locating import find_entries
+from accelbuf.formats.scales import Scales, ones_like
 from accelbuf.layout.element import Element
 from accelbuf.memory.books.storage import Residency
 from accelbuf.memory.interrupts import deferred
@@ -45,7 +46,8 @@ def load(
 
     Returns a dict by name, one buffer for `.npy`, or the structure and dtypes of the tree `like`.
     `pick(name, tensors)` chooses each leaf of `like`: one of the file's buffers, or a view of one.
-    `dtype` casts the floats as they are read; quantised tensors stay packed. `device` is a device,
+    `dtype` casts the floats as they are read; quantised tensors stay packed. An 8-bit weight
+    that is cast is multiplied by its scale. `device` is a device,
     a sharding or a tree of them. The file is never written, and must not be overwritten while its
     buffers live.
 
@@ -74,17 +76,26 @@ def load(
     paths, structure = jax.tree.flatten_with_path(tree)
     names, leaves = [dotted(keys) for keys, _ in paths], [leaf for _, leaf in paths]
     wanted = {at for at, leaf in enumerate(leaves) if like is None or _has_shape(leaf)}
+    stored = entries
     if like is not None:
         asked = {names[at]: leaves[at] for at in sorted(wanted)}
         if pick is not None:
             entries = entries | _picked(path, pool, entries, asked, pick)
         _check_readable(entries[name] for name in asked if name in entries)
         _check_matches(path, entries, asked, has_picked=pick is not None)
+    scales = Scales(stored, () if like is None else {entries[names[at]].source for at in wanted})
+    converted = {}
+    for at in sorted(wanted):
+        shape = None if like is None else leaves[at]
+        converted[at] = _converted(
+            names[at] or file.name, entries[names[at]], shape, floats, scales
+        )
     for at, place in enumerate(per_leaf(device, tree, "device")):
         name, leaf = names[at], leaves[at]
         if at in wanted:
-            label = name or file.name
-            entry = _converted(label, entries[name], None if like is None else leaf, floats)
+            label, entry = name or file.name, converted[at]
+            if like is None and name in scales.applied:
+                entry = _converted(label, ones_like(entry), None, floats)
             own = getattr(leaf, "sharding", None)
             chosen = own if place is None and isinstance(own, NamedSharding) else place
             leaves[at] = _buffer(pool, label, entry, chosen)
@@ -146,7 +157,9 @@ def _has_shape(leaf: Any) -> bool:
     return is_array(leaf) or is_array_like(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def _converted(name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None) -> Entry:
+def _converted(
+    name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None, scales: Scales | None = None
+) -> Entry:
     element = entry.element
     if like is not None and Element(like.dtype).is_key:
         return entry._replace(shape=like.shape, element=Element(like.dtype))
@@ -164,7 +177,8 @@ def _converted(name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None)
     target = floats if floats is not None and is_float(target) else target
     if target == entry.source.dtype:
         return entry
-    cast = Cast(entry.source, target, f"Tensor {name!r}")
+    source = scales.scaled(entry.source) if scales and is_float(target) else entry.source
+    cast = source if source.dtype == target else Cast(source, target, f"Tensor {name!r}")
     return entry._replace(element=Element(target), source=cast)
 
 

@@ -1,12 +1,15 @@
 """Finds the tensors behind a path: a file, a shard index or a folder."""
 
 import json
+import re
 from pathlib import Path, PureWindowsPath
 
 from accelbuf.errors import MissingFileError, StorageError
 from accelbuf.formats import gguf, gguf_header, npy, safetensors
 from accelbuf.formats.entry import Entry
 from accelbuf.memory.tiers.files import OpenFile
+
+_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
 def find_entries(path: Path, spill_dir: Path) -> dict[str, Entry]:
@@ -30,6 +33,7 @@ def _checkpoint(file: OpenFile) -> dict[str, Entry]:
 def _folder(folder: Path) -> dict[str, Entry]:
     # Hidden files are a save in progress, or the resource forks that macOS leaves.
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    files = _without_stale_shards(files)
     for suffix in (".safetensors.index.json", ".safetensors", ".gguf"):
         if found := [path for path in files if path.name.lower().endswith(suffix)]:
             break
@@ -65,6 +69,19 @@ def _folder(folder: Path) -> dict[str, Entry]:
             )
         entries |= more
     return entries
+
+
+def _without_stale_shards(files: list[Path]) -> list[Path]:
+    """As in transformers, `model.safetensors` wins over what an earlier, sharded save has left."""
+    names = {path.name: path for path in files}
+    single, index = names.get("model.safetensors"), names.get("model.safetensors.index.json")
+    if single is None:
+        return files
+    if index is None:
+        return [path for path in files if not _SHARD.fullmatch(path.name)]
+    file = OpenFile(index)
+    text = file.read_bytes(0, min(file.size, safetensors.LARGEST_HEADER))
+    return files if b'"model.safetensors"' in text else [single]  # then it is one of the shards
 
 
 def _check_numbering(paths: list[Path]) -> None:

@@ -1,5 +1,6 @@
 """NumPy's `.npy` files, and `.npz` archives of them. Nothing is ever unpickled."""
 
+import contextlib
 import io
 import math
 import struct
@@ -8,7 +9,7 @@ import tokenize
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from accelbuf.dtypes import HostArray, Shape, canonical
-from accelbuf.errors import DTypeError, StorageError
+from accelbuf.errors import AccelbufError, DTypeError, StorageError
 from accelbuf.formats.entry import Entry, Lone, unreadable
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout, checked_shape
@@ -56,10 +57,19 @@ def read_archive(file: OpenFile, spill_dir: Path) -> dict[str, Entry] | None:
     members = [m for m in archive.zip.infolist() if not m.is_dir() and "/._" not in m.filename]
     if members and not any(member.filename.endswith(".npy") for member in members):
         return None
-    try:
+    with _naming_damage(f"{file.path} is a damaged .npz file"):
         return {m.filename.removesuffix(".npy"): archive.entry(m) for m in members}
-    except _BAD_ZIP as error:
-        raise StorageError(f"{file.path} is a damaged .npz file: {error}.") from None
+
+
+@contextlib.contextmanager
+def _naming_damage(what: str) -> Iterator[None]:
+    """Each way of compressing raises errors of its own."""
+    try:
+        yield
+    except (AccelbufError, MemoryError):
+        raise
+    except Exception as error:
+        raise StorageError(f"{what}: {error}. Download or copy it again.") from None
 
 
 def _entry(
@@ -120,10 +130,46 @@ class _Archive:
                 return _Compressed(self, member, start, dtype)
             # The data follows a local header of 30 bytes, which ends with two more lengths.
             lengths = struct.unpack("<HH", self.file.read_bytes(member.header_offset + 26, 4))
-            return FileRegion(self.file, member.header_offset + 30 + sum(lengths) + start, dtype)
+            return _Stored(
+                self.file, member, member.header_offset + 30 + sum(lengths), start, dtype
+            )
 
         with self.zip.open(member) as stream:
             return _entry(stream, member.file_size, what, source)
+
+
+class _Stored(FileRegion):
+    """A member that is not compressed. Its first use checks all of it against its checksum."""
+
+    def __init__(
+        self,
+        file: OpenFile,
+        member: zipfile.ZipInfo,
+        position: int,
+        start: int,
+        dtype: np.dtype[Any],
+    ) -> None:
+        super().__init__(file, position + start, dtype)
+        self._member, self._span = member, range(position, position + member.file_size)
+        self._is_checked = False
+
+    def read_run(self, start: int, out: HostArray) -> None:
+        super().read_run(start, out)
+        if self._is_checked:
+            return
+        first = self._position + start * self.dtype.itemsize
+        checksum = zlib.crc32(out.view(np.uint8).data, self._checksum(self._span.start, first, 0))
+        if self._checksum(first + out.nbytes, self._span.stop, checksum) != self._member.CRC:
+            raise StorageError(
+                f"Member {self._member.filename!r} of {self._file.path} is damaged: its checksum "
+                "does not match. Download or copy it again."
+            )
+        self._is_checked = True
+
+    def _checksum(self, start: int, end: int, checksum: int) -> int:
+        for at in range(start, end, CHUNK):
+            checksum = zlib.crc32(self._file.read_bytes(at, min(CHUNK, end - at)), checksum)
+        return checksum
 
 
 class _Compressed(Sequential):
@@ -144,19 +190,16 @@ class _Compressed(Sequential):
     def _expand(self) -> Extent:
         archive, member = self._archive, self._member
         extent = archive.spill.allocate(member.file_size - self._start, self.dtype)
+        what = f"Member {member.filename!r} of {archive.file.path} is damaged"
         try:
-            with archive.zip.open(member) as stream:
+            with _naming_damage(what), archive.zip.open(member) as stream:
                 stream.read(self._start)
                 at = 0
                 while data := stream.read(CHUNK):
                     extent.write_run(at, np.frombuffer(data, np.uint8))
                     at += len(data) // self.dtype.itemsize
-        except BaseException as error:
+        except BaseException:
             extent.release(reuse=False)
-            if isinstance(error, _BAD_ZIP):
-                raise StorageError(
-                    f"Member {member.filename!r} of {archive.file.path} is damaged: {error}."
-                ) from None
             raise
         return extent
 

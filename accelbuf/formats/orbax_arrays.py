@@ -1,7 +1,9 @@
 """Buffers in Orbax checkpoints, through its `TypeHandler` extension point."""
 
 import asyncio
+import contextlib
 import dataclasses
+from base64 import urlsafe_b64encode
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,11 +81,27 @@ class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
         pairs = zip(infos, args or [None] * len(infos), strict=True)
         return [await self._read(info, arg) for info, arg in pairs]
 
+    async def _placement(self, info: Any, arg: Any) -> Any:
+        """As in Orbax: the caller's, or else the one that was saved. None for the pool's own."""
+        mesh, axes = getattr(arg, "mesh", None), getattr(arg, "mesh_axes", None)
+        if mesh is not None and axes is not None:
+            return jax.NamedSharding(mesh, axes)
+        if (given := getattr(arg, "sharding", None)) is not None:
+            is_saved = isinstance(given, ocp.metadata.ShardingMetadata)
+            return given.to_jax_sharding() if is_saved else getattr(given, "sharding", given)
+        # A checkpoint from other devices than these still opens.
+        with contextlib.suppress(ValueError):
+            (found,) = await self._jax.metadata([info])
+            saved = found.sharding and found.sharding.to_jax_sharding()
+            if isinstance(saved, jax.NamedSharding) and saved.num_devices > 1:
+                return jax.NamedSharding(saved.mesh, saved.spec)
+        return None
+
     async def _read(self, info: Any, arg: Any) -> Any:
         pool, what = self._pool, f"Array {info.name!r}"
         spec = type_handlers.get_json_tspec_read(info, use_ocdbt=info.is_ocdbt_checkpoint)
         stored = await tensorstore.open(spec, open=True, context=info.ts_context)
-        place, dtype = getattr(arg, "sharding", None), getattr(arg, "dtype", None)
+        place, dtype = await self._placement(info, arg), getattr(arg, "dtype", None)
         is_small = stored.size * 4 <= CHUNK
         if stored.dtype == tensorstore.uint32 and is_small and stored.size:  # it may be keys
             whole = ocp.ArrayRestoreArgs(sharding=spread(pool._placement))
@@ -123,3 +141,15 @@ async def _write(leaves: list[tuple[Any, Any, Any]]) -> None:
             stored = await tensorstore.open(spec, create=True, dtype=dtype, context=info.ts_context)
             for box in boxes:
                 await stored[box].write(narrow(element.read_decoded(box, read), dtype, what))
+            if isinstance(value, TPUTensorBuffer) and value.sharding.num_devices > 1:
+                await _write_sharding(value.sharding, info)
+
+
+async def _write_sharding(sharding: Any, info: Any) -> None:
+    """Orbax exports no writer of this file, which maps each name in base64 to a description."""
+    path, key = (info.parent_dir / "_sharding").as_posix(), urlsafe_b64encode(info.name.encode())
+    store = path if "://" in path else {"driver": "file", "path": path}
+    spec = {"driver": "json", "kvstore": store, "json_pointer": f"/{key.decode()}"}
+    stored = await tensorstore.open(spec, open=True, context=info.ts_context)
+    described = ocp.metadata.NamedShardingMetadata.from_jax_sharding(sharding)
+    await stored.write(described.to_serialized_string())

@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from accelbuf.dtypes import HostArray, Shape
 from accelbuf.errors import DTypeError
-from accelbuf.layout import k_quants
+from accelbuf.layout import decoders
 
 
 class Block(NamedTuple):
@@ -19,8 +19,14 @@ class Block(NamedTuple):
 
 
 PACKABLE = {"Q4_0": Block(32, 18), "Q8_0": Block(32, 34), "Q8_1": Block(32, 36)}
-FORMATS = PACKABLE | {"Q4_K": Block(256, 144), "Q5_K": Block(256, 176), "Q6_K": Block(256, 210)}
-_K_DECODERS = {"Q4_K": k_quants.q4_k, "Q5_K": k_quants.q5_k, "Q6_K": k_quants.q6_k}
+FORMATS = PACKABLE | {
+    name: Block(size, width)
+    for size, widths in {
+        32: {"Q4_1": 20, "Q5_0": 22, "Q5_1": 24, "IQ4_NL": 18, "MXFP4": 17},
+        256: {"Q2_K": 84, "Q3_K": 110, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136},
+    }.items()
+    for name, width in widths.items()
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,17 +74,8 @@ def unpack(packed: Any, format: str) -> Any:
     size, width = FORMATS[format]
     count = packed.shape[-1] // width
     blocks = packed.reshape(*packed.shape[:-1], count, width)
-    if format in _K_DECODERS:
-        return _K_DECODERS[format](xp, blocks).reshape(*packed.shape[:-1], count * size)
-    # Codes stay unsigned until they are floats. On CPU, JAX 0.10 and later lose the sign of a cast
-    # from uint8 to int8 that is fused into a sum.
-    if format == "Q4_0":
-        pairs = blocks[..., 2:]
-        codes, zero = xp.concatenate([pairs & 15, pairs >> 4], -1), 8
-    else:
-        codes, zero = blocks[..., width - size :] ^ 128, 128
-    values = (codes.astype(np.float32) - zero) * k_quants.half(blocks, 0)
-    return values.reshape(*packed.shape[:-1], count * size)
+    decode = decoders.q8 if format.startswith("Q8") else getattr(decoders, format.lower())
+    return decode(xp, blocks).reshape(*packed.shape[:-1], count * size)
 
 
 def _decoded_type(packed: Any, *, format: str) -> Any:

@@ -2,25 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from accelbuf.compat import jaxprs
-from accelbuf.planning import primitives
+from accelbuf.planning import offloading, primitives
 from accelbuf.planning.control import Scan, inner
 from accelbuf.planning.graph import Graph, Op, identity
 from accelbuf.planning.importing import trace
+from accelbuf.planning.references import without_references
 from accelbuf.planning.splitting.ways import RULES
 
 
 def without_calls(graph: Graph) -> Graph:
     """Calls matter to XLA, so they stay in a function that fits. They are opened to cut it."""
-    return graph.rewritten(_inside_call).pruned()
+    opened = graph.rewritten(_inside_call).pruned()
+    plain = without_references(opened)
+    return opened if plain is opened else plain.rewritten(_inside_call).pruned()
 
 
 def _inside_call(op: Op) -> Sequence[Op] | None:
-    if op.name == "jit" or op.name in primitives.CHECKPOINTS:
+    if op.name in ("jit", "compute_on") or op.name in primitives.CHECKPOINTS:
         jaxpr = op.params["jaxpr"]
     elif op.name == "cond" and op.params.get("branches_platforms"):
         device = next(iter(op.base.device_set))
@@ -28,10 +31,30 @@ def _inside_call(op: Op) -> Sequence[Op] | None:
         op = replace(op, inputs=op.inputs[1:])
     elif op.name == "scan" and not op.params["length"]:
         return _no_turns(op)
+    elif op.name == "scan" and op.params["length"] == 1:
+        return _replaced(op, functools.partial(_one_turn, Scan.of(op)))
+    elif op.name == "optimization_barrier" and len(op.inputs) > 1:
+        # It keeps XLA from folding each value. The order of work is the planner's to choose.
+        pairs = zip(op.inputs, op.outputs, strict=True)
+        return [replace(op, inputs=(value,), outputs=(result,)) for value, result in pairs]
+    elif (function := offloading.replacement(op, without_calls)) is not None:
+        return _replaced(op, function)
     else:
         return None
     again = op.recomputed or op.params.get("differentiated", False)
     return _in_place_of(op, inner(op, jaxpr), recomputed=again)
+
+
+def _replaced(op: Op, function: Callable[..., Sequence[Any]]) -> list[Op] | None:
+    if any(value.opaque for value in op.inputs + op.outputs):
+        return None
+    graph = trace(function, [value.type for value in op.inputs], op)
+    return _in_place_of(op, graph, recomputed=op.recomputed)
+
+
+def _one_turn(scan: Scan, *arrays: Any) -> list[Any]:
+    carry, made = scan.run(*scan.parts(arrays), 1)
+    return carry + made
 
 
 def _no_turns(op: Op) -> list[Op]:
@@ -48,9 +71,7 @@ def unwrapped(op: Op) -> list[Op] | None:
         return None
     if any(value.opaque for value in op.inputs + op.outputs):
         return None
-    if op.name == "optimization_barrier" or (op.name == "device_put" and _moves_nothing(op)):
-        return list(map(identity, op.inputs, op.outputs))
-    if op.name == "device_put":
+    if op.name == "device_put":  # to other devices
         return None
     # Any failure means only that the implementation needs real arrays, so is not JAX code.
     with contextlib.suppress(Exception):
@@ -60,10 +81,6 @@ def unwrapped(op: Op) -> list[Op] | None:
         if is_alike and not any(_repeats(each, op) or each.effectful for each in graph.ops):
             return _in_place_of(op, graph, recomputed=op.recomputed)
     return None
-
-
-def _moves_nothing(op: Op) -> bool:
-    return all(device is None for device in op.params["devices"])
 
 
 def _repeats(found: Op, op: Op) -> bool:

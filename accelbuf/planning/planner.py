@@ -15,7 +15,6 @@ from accelbuf.planning.cutting import cut, halves
 from accelbuf.planning.estimate import (
     estimated_cost,
     footprint,
-    peak,
     whole_peak,
     with_stored_casts,
 )
@@ -58,7 +57,11 @@ _DEEPEST = 12  # loops over pieces, one inside another
 def opened(graph: Graph, costs: Costs) -> Graph:
     """Wrappers, draws and windows of a table hide what could be split, unless they are small."""
 
+    stored = set(graph.inputs)
+
     def inside(op: Op) -> list[Op] | None:
+        if op.name == "optimization_barrier" and op.inputs[0] in stored:
+            return [identity(op.inputs[0], op.outputs[0])]  # there is nothing before it to fold
         if sum(value.nbytes for value in op.inputs + op.outputs) <= costs.negligible:
             return None
         is_look_up = op.name == "gather" and op.inputs[0].nbytes > costs.dominant
@@ -101,12 +104,13 @@ class Planner:
         """A program for a graph whose calls are open. It may donate the inputs in `consumed`."""
         lowering = _Lowering(self, graph, consumed)
         graph = self.prepared(graph)
-        whole = lowering.whole(graph) if try_whole else None
+        uncut = [op for op in graph.ops if any(value.opaque for value in op.inputs + op.outputs)]
+        whole = lowering.whole(graph) if try_whole or uncut else None
         if whole is not None and whole.peak_bytes <= self.costs.budget:
             return lowering.program([whole], graph)
-        for op in graph.ops:
-            if any(value.opaque for value in op.inputs + op.outputs):
-                raise Unfit(op, peak(graph.ops, graph.outputs), *LIMITS["get"])
+        if uncut:
+            need = whole_peak(graph) if whole is None else whole.peak_bytes
+            raise Unfit(uncut[0], need, *LIMITS["get"])
         regrouped = self.once("split", graph, lambda: self._regrouped(graph, consumed))
         return lowering.program(lowering.steps(regrouped), graph)
 

@@ -32,8 +32,8 @@ CHECKPOINTS = _names("checkpoint remat2")
 
 # Their implementation is itself JAX code, or a jaxpr that they hold.
 WRAPPERS = _names("""
-    call composite custom_linear_solve custom_vmap_call device_put eval_jaxpr linear_call
-    optimization_barrier remat_opt xla_metadata_call
+    call composite compute_on custom_linear_solve custom_vmap_call device_put eval_jaxpr linear_call
+    remat_opt xla_metadata_call
 """)
 
 _CALLBACK = "it calls Python with whole arrays", "call it on smaller arrays, or outside ab.jit"
@@ -41,6 +41,10 @@ _KERNEL = "it is a custom kernel", "apply it to parts with jax.lax.map, or write
 _SHARDED = "it works across devices", "apply it to parts with jax.lax.map"
 _STATE = "it uses a token or a reference", "pass the state as arrays"
 _GENERATOR = "only the default generator can draw in pieces", "make the key by jax.random.key(seed)"
+NOT_PARTITIONABLE = (
+    "with jax_threefry_partitionable off, each random bit depends on the shape of the whole draw",
+    "turn that setting on, which changes the numbers drawn",
+)
 _REJECTION = (
     "it draws all its samples from one key, by rejection",
     "draw them with jax.vmap over keys from jax.random.split",

@@ -73,8 +73,11 @@ class _Finder:
         x, centre, axes = found
         count = float(math.prod(x.shape[axis] for axis in axes))
 
-        def finish(mean: Any, total: Any, centre: Any) -> list[Any]:
-            return [total + count * jnp.square(mean - _squeezed(centre, axes))]
+        def finish(pivot: Any, rest: Any, total: Any, centre: Any) -> list[Any]:
+            # A centre within a rounding or two of the mean is the mean. Its error need not show.
+            gap = pivot - _squeezed(centre, axes) + rest
+            is_mean = abs(gap) <= 2 * np.finfo(x.dtype).eps * abs(pivot)
+            return [total + count * jnp.square(jnp.where(is_mean, 0, gap))]
 
         return {
             op: _in_one_pass(op, streaming.centred_squares, [x], {"axes": axes}, finish, [centre])
@@ -94,7 +97,7 @@ class _Finder:
             for maker in makers:
                 if maker.name == statistic and maker.inputs == (x,):
                     axes = tuple(sorted(map(int, maker.params["axes"])))
-                    return (x, centre, axes) if _is_level(centre, x, axes) else None
+                    return (x, centre, axes) if axes and _is_level(centre, x, axes) else None
             behind = [v for maker in makers for v in maker.inputs if v.type.size < x.type.size]
         return None
 
@@ -134,9 +137,9 @@ def _weighted(
     groups = [range(batch, own), range(own, len(result.shape))][::order]
     moved = [*range(batch), *groups[0], *groups[1]]
 
-    def rescale(peak: Any, total: Any, *levels: Any) -> list[Any]:
-        scale = streaming.beside_product(factor(peak, *levels), numbers, total.ndim)
-        return [lax.transpose(total * scale, moved)]
+    def rescale(peak: Any, total: Any, mean: Any, *levels: Any) -> list[Any]:
+        scale = streaming.beside_product(total * factor(peak, *levels), numbers, mean.ndim)
+        return [lax.transpose(mean * scale, moved)]
 
     params = {"dimension_numbers": numbers, "precision": op.params["precision"]}
     shape = tuple(result.shape[moved.index(axis)] for axis in range(len(moved)))
@@ -152,10 +155,11 @@ def _in_one_pass(
     levels: Sequence[Value],
     shape: tuple[int, ...] | None = None,
 ) -> list[Op]:
-    """`function` gives a statistic, and a total of `shape`; `finish` takes those and `levels`."""
+    """`function` gives statistics and a total of `shape`. `finish` takes those and `levels`."""
     x, axes = inputs[0], params.get("axes") or params["dimension_numbers"][0][0]
     remaining = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-    results = Value(x.type.shaped(remaining)), Value(x.type.shaped(shape or remaining))
+    shapes = [remaining] * (1 if function is streaming.shifted_sum else 2) + [shape or remaining]
+    results = tuple(Value(x.type.shaped(each)) for each in shapes)
     described = {"context": op.context, "source": op.source, "function": function}
     streaming_op = Op(function.__name__, tuple(inputs), results, params=params, **described)
     return [streaming_op, *spliced(finish, [*results, *levels], op.outputs, op)]

@@ -22,6 +22,7 @@ from accelbuf.tensor_type import TensorType, local_devices, spread, tensor_type
 
 _KEPT = 256
 _MOST_AT_ONCE = 4  # a GPU's compiler takes device memory for each
+_UNSUPPORTED = NotImplementedError, ValueError, jax.errors.JaxRuntimeError
 
 # Keyed by what a graph computes, not by where it came from: equal steps, and equal functions
 # made anew on each turn of a loop, compile once.
@@ -40,14 +41,15 @@ class Request(NamedTuple):
     plain: Sequence[TensorType] = ()
     donatable: tuple[int, ...] = ()
     is_step: bool = False  # of a cut call
+    estimate: Callable[[], int] = int  # of its peak, for a compiler that cannot say
 
 
 Compile = Callable[[Request], Executable | None]
 
 
 class Compiler:
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
+    def __init__(self, hardware: Hardware, *, is_for_plan: bool = False) -> None:
+        self.hardware, self._is_for_plan = hardware, is_for_plan
 
     def compile(self, request: Request) -> Executable | None:
         """None if the compiler itself finds the program too large for the device."""
@@ -57,7 +59,17 @@ class Compiler:
         def build() -> Executable:
             return self._lowered(request)()
 
-        return _compiled.get(self._key(request), lambda: _with_room(build, needs, nbytes))
+        with self._standing_in(request):
+            return _compiled.get(self._key(request), lambda: _with_room(build, needs, nbytes))
+        peak = request.estimate()
+        growth = max(peak - sum(type.device_bytes for type in request.inputs), 0)
+        return Executable(None, needs, tuple(request.outputs), growth, peak)
+
+    def _standing_in(self, request: Request) -> contextlib.suppress:
+        """A CPU that only plans for an accelerator need not have all of its operations."""
+        is_cpu = backend.is_host_memory(local_devices(request.base)[0])
+        is_stand_in = self._is_for_plan and is_cpu and self.hardware.accelerator
+        return contextlib.suppress(*_UNSUPPORTED * is_stand_in)
 
     @contextlib.contextmanager
     def side_by_side(self) -> Iterator[tuple[Callable[[Request], None], Compile]]:
@@ -68,7 +80,8 @@ class Compiler:
         def start(request: Request) -> None:
             key = self._key(request)
             if key not in started and _compiled.peek(key) is None:
-                started[key] = workers.submit(self._lowered(request))
+                with self._standing_in(request):
+                    started[key] = workers.submit(self._lowered(request))
 
         def finish(request: Request) -> Executable | None:
             future = started.get(key := self._key(request))

@@ -228,14 +228,16 @@ def plan(
 
     Arguments may be buffers, arrays or `jax.ShapeDtypeStruct`s. To plan with static or donated
     arguments, pass the `ab.jit` or `ab.inplace` function. `device` may be a compile-only one.
-    `hardware` is a name or a `Hardware`; by default that of the buffers' pool, or of the device.
+    `hardware` is a name or a `Hardware`. It and `budget` default to those of the buffers' pool, or
+    else of the device.
 
     >>> x = jax.ShapeDtypeStruct((2**20, 8192), np.float32)  # 32 GiB
     >>> plan = ab.plan(jnp.mean, x, hardware="T4")
     >>> plan.bytes_to_device // 2**30, plan.peak_device_bytes <= plan.budget
     (32, True)
     """
-    binding = (fn if isinstance(fn, Jitted) else jit(fn)).binding
+    jitted = fn if isinstance(fn, Jitted) else jit(fn)
+    binding = jitted.binding
     if hardware is _ABSENT:
         hardware = None
     elif _takes_hardware(binding.function, len(args), hardware):
@@ -247,11 +249,15 @@ def plan(
         base = spread(target)
     first = local_devices(base)[0]
     buffer = next((x for x in jax.tree.leaves(tree) if isinstance(x, TPUTensorBuffer)), None)
-    if hardware is None and buffer is not None and not moved:
-        hardware = buffer._pool.hardware
+    pool = jitted._pool or (buffer._pool if buffer is not None else None)
+    if pool is not None and not moved:
+        hardware = pool.hardware if hardware is None else hardware
+        budget = pool.budget if budget is None else budget
     machine = hardware_for(hardware, first)
     nbytes = _budget(budget, first, machine)
-    programs = binding.programs(tree, base, nbytes, Compiler(machine), spill_dir=None)
+    programs = binding.programs(
+        tree, base, nbytes, Compiler(machine, is_for_plan=True), spill_dir=None
+    )
     return _plan(programs, jax.tree.leaves(tree), nbytes, machine, moved=moved)
 
 

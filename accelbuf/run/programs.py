@@ -108,7 +108,16 @@ class Programs:
         key, name = (self._key, trace.name, forms), f"the call of {trace.name}"
         types = [form.type for form in forms], self.outputs
         executable = self._compiler.compile(
-            Request(key, name, function, *types, trace.base, plain, self._donatable)
+            Request(
+                key,
+                name,
+                function,
+                *types,
+                trace.base,
+                plain,
+                self._donatable,
+                estimate=lambda: self.estimated_whole,
+            )
         )
         return executable if executable and executable.peak_bytes <= budget else None
 
@@ -252,6 +261,9 @@ class Programs:
         need = alone(unfit.op, self._measure) if unfit.remedy else 0
         need = max(need if need < ENDLESS else 0, _after(unfit, budget))
         enough = need if is_branch else self._climb(enough_for(self._opened, need, self._measure))
+        if any(value.opaque for value in unfit.op.inputs + unfit.op.outputs) and not is_branch:
+            whole = self.whole(self.plain_forms, ENDLESS)  # only the compiler knows what that takes
+            enough = need = whole.peak_bytes if whole else enough
         remedy = (
             f"To run it in this budget, {unfit.remedy}. Otherwise use" if unfit.remedy else "Use"
         )
@@ -268,8 +280,9 @@ def _request(graph: Graph, donatable: tuple[int, ...]) -> Request:
     name = f"a step with {max(graph.ops, key=lambda op: footprint(op, {})).name}"
     types = [value.type for value in graph.inputs], [value.type for value in graph.outputs]
     base = graph.ops[-1].base
+    estimate = functools.partial(whole_peak, graph)
     return Request(
-        graph_key(graph), name, graph.evaluate_raw, *types, base, (), donatable, is_step=True
+        graph_key(graph), name, graph.evaluate_raw, *types, base, (), donatable, True, estimate
     )
 
 
@@ -280,5 +293,7 @@ def _cost(executable: Executable | None) -> Cost:
 
 
 def _after(unfit: Unfit, budget: int) -> int:
-    """The next budget that is worth trying."""
+    """The next budget that is worth trying. Every search for one ends here at the latest."""
+    if budget >= ENDLESS:
+        raise OutOfBudgetError(f"{unfit.op} cannot run in any budget: {unfit.reason}.")
     return unfit.need if budget < unfit.need < ENDLESS else budget * 2

@@ -7,11 +7,12 @@ import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
-from accelbuf.dtypes import HostArray, Shape, narrow_into
+from accelbuf.dtypes import HostArray, Shape, is_integer, narrow_into
 from accelbuf.errors import DTypeError, LayoutError
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.tiers.media import CHUNK, Medium, Sequential, chunks, in_core_order, inside
@@ -21,6 +22,8 @@ from accelbuf.tensor_type import Box
 _MOST_KEPT = 256 * MiB  # of decoded chunks that a read has used only in part
 _SMALLEST_READ = MiB  # for less, the cost of asking outweighs that of decoding
 _LARGEST_BATCH = 2 * CHUNK
+
+_foreign = threading.RLock()
 
 
 class Boxed(Sequential):
@@ -78,25 +81,27 @@ class Sliced(Boxed):
     def __init__(self, source: Any, dtype: np.dtype[Any], what: str, most_kept: int = 0) -> None:
         super().__init__(shape_of(source, what), dtype)
         self._source, self._what, self._tile = source, what, tile_of(source, _SMALLEST_READ)
+        self._is_integral = is_integer(np.dtype(dtype_of(source)))
         self.on_disk = not isinstance(source, np.ndarray) or isinstance(source, np.memmap)
         self._most_kept = min(max(most_kept, 2 * CHUNK), _MOST_KEPT)
         self._kept: OrderedDict[Shape, tuple[HostArray, int]] = OrderedDict()  # and what is unread
         self._lock = threading.Lock()  # a cut call's threads read too
+        self._width = _width(source)
 
     def fill(self, box: Box, out: HostArray) -> None:
         with self._lock:
             if self._tile is None:
-                for part in chunks(self.shape, _width(self._source), box):
-                    self._fetch(part, inside(out, _within(part, box)))
+                for part in chunks(self.shape, self._width, box):
+                    self._fetch(part, inside(out, within(part, box)))
                 return
             for part in self._batches(self._tile, box):
-                self._fetch(part, inside(out, _within(part, box)))
+                self._fetch(part, inside(out, within(part, box)))
             for tile in tiles(self.shape, self._tile, box):
                 pairs = zip(tile, box, strict=True)
                 part = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
                 if part != tile:
-                    target = inside(out, _within(part, box))
-                    np.copyto(target, inside(self._partly(tile, target.size), _within(part, tile)))
+                    target = inside(out, within(part, box))
+                    np.copyto(target, inside(self._partly(tile, target.size), within(part, tile)))
 
     def _batches(self, tile: Shape, box: Box) -> Iterator[Box]:
         """The tiles that lie wholly in `box`, several at a time: Zarr decodes those in parallel."""
@@ -106,7 +111,7 @@ class Sliced(Boxed):
         ]
         if not all(lines):
             return iter(())
-        batch = _grown(tile, tuple(map(len, lines)), _LARGEST_BATCH // _width(self._source))
+        batch = _grown(tile, tuple(map(len, lines)), _LARGEST_BATCH // self._width)
         return itertools.product(
             *(
                 [slice(at, min(at + n, line.stop)) for at in line[::n]]
@@ -131,7 +136,10 @@ class Sliced(Boxed):
         return values
 
     def _fetch(self, box: Box, out: HostArray) -> None:
-        found = self._source[box[0] if len(box) == 1 else box]
+        with alone(self._source):
+            self._copy(self._source[box[0] if len(box) == 1 else box], out)
+
+    def _copy(self, found: Any, out: HostArray) -> None:
         if np.ma.is_masked(found):
             raise DTypeError(
                 f"{self._what} has masked values, whose mask would be lost. Fill them."
@@ -142,10 +150,36 @@ class Sliced(Boxed):
                 f"{self._what} is a {type(self._source).__name__}, whose slices are not dense "
                 "arrays. Convert it first, for example with toarray()."
             )
+        if self._is_integral and not is_integer(values.dtype) and values.dtype.kind != "b":
+            raise DTypeError(
+                f"{self._what} says that it holds integers, but a slice of it is {values.dtype}. "
+                "Convert it to floats first."
+            )
         narrow_into(out, values, self._what)
 
 
+def alone(source: Any) -> AbstractContextManager[Any]:
+    """Surrounds every use of another library's array, so that no two threads are inside at once.
+
+    netCDF's C library is not thread-safe even across files, and releases the GIL.
+    """
+    is_ours = isinstance(source, np.ndarray) or type(source).__module__.startswith("accelbuf.")
+    return nullcontext() if is_ours else _foreign
+
+
 def dtype_of(source: Any) -> np.dtype[Any] | None:
+    """The dtype of its slices. netCDF4 and nibabel declare integers, but scale them to floats."""
+    declared = declared_dtype(source)
+    if declared is None or not is_integer(declared) or isinstance(source, np.ndarray | np.generic):
+        return declared
+    # An empty slice reads nothing. If there is no such thing, a real read will say what is wrong.
+    with alone(source), suppress(Exception):
+        empty = (slice(0, 0),) * len(source.shape)
+        return declared_dtype(source[empty[0] if len(empty) == 1 else empty]) or declared
+    return declared
+
+
+def declared_dtype(source: Any) -> np.dtype[Any] | None:
     """Its `dtype` as NumPy's, if that is one, or names one."""
     given = getattr(source, "dtype", None)
     try:
@@ -156,7 +190,8 @@ def dtype_of(source: Any) -> np.dtype[Any] | None:
 
 def shape_of(source: Any, what: str) -> Shape:
     try:
-        return tuple(map(operator.index, source.shape))
+        with alone(source):
+            return tuple(map(operator.index, source.shape))
     except TypeError:
         raise LayoutError(
             f"{what} has shape {source.shape}, which is not known in full. For a Dask array, call "
@@ -165,11 +200,17 @@ def shape_of(source: Any, what: str) -> Shape:
 
 
 def _width(source: Any) -> int:
-    return np.dtype(dtype_of(source)).itemsize
+    with alone(source):
+        return np.dtype(declared_dtype(source)).itemsize
 
 
 def tile_of(source: Any, nbytes: int, *, writing: bool = False) -> Shape | None:
     """The shape of as many of the source's own chunks as fit `nbytes`, and of at least one."""
+    with alone(source):
+        return _tile_of(source, nbytes, writing=writing)
+
+
+def _tile_of(source: Any, nbytes: int, *, writing: bool) -> Shape | None:
     shape = tuple(source.shape)
     encoding = getattr(source, "encoding", None)  # xarray keeps its file's chunks there
     stored = encoding if isinstance(encoding, dict) else {}
@@ -205,6 +246,6 @@ def extent(box: Box) -> Shape:
     return tuple(part.stop - part.start for part in box)
 
 
-def _within(part: Box, box: Box) -> Box:
+def within(part: Box, box: Box) -> Box:
     pairs = zip(part, box, strict=True)
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)

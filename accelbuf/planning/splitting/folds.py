@@ -37,14 +37,33 @@ def reducing(
     return Fold(lambda: [jaxprs.zeros(v.type.struct(), dtype) for v, dtype in state], merge, finish)
 
 
-def summing(op: Op, dtype: Any, partial: Callable[[Piece], Arrays]) -> Fold:
-    """The one result is the sum of the pieces', which is kept as `dtype` and rounded once."""
+def summing(op: Op, dtype: Any, partial: Callable[[Piece], Arrays], *, exactly: bool) -> Fold:
+    """The one result is the sum of the pieces', which is kept as `dtype` and rounded once.
+
+    If it is added up `exactly`, the state is twice the size, and its error does not grow with the
+    number of pieces.
+    """
     (result,) = op.outputs
+    count = 1 + (exactly and jnp.issubdtype(dtype, np.inexact))
+
+    def merge(piece: Piece, old: list[Any]) -> tuple[Arrays, Arrays]:
+        (new,) = partial(piece)
+        return added(old, new) if count > 1 else [jnp.add(old[0], new)], []
+
     return Fold(
-        lambda: [jaxprs.zeros(result.type.struct(), dtype)],
-        lambda piece, old: ([jnp.add(old[0], partial(piece)[0])], []),
-        lambda state: [state[0].astype(result.dtype)],
+        lambda: [jaxprs.zeros(result.type.struct(), dtype) for _ in range(count)],
+        merge,
+        lambda state: [sum(state[1:], state[0]).astype(result.dtype)],
     )
+
+
+def added(total: Arrays, term: Any) -> list[Any]:
+    """Adds to a total that is kept as a rounded sum and what rounding lost: Knuth's TwoSum."""
+    high, low = total
+    rounded = high + term
+    taken = rounded - high
+    lost = (high - (rounded - taken)) + (term - taken)
+    return [rounded, low + jnp.where(jnp.isfinite(lost), lost, 0)]
 
 
 def repeating(op: Op, axes: Sequence[int | None], run: Callable[[Piece], Arrays]) -> Fold:

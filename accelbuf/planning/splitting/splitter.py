@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from operator import attrgetter
 
+from accelbuf.compat import jaxprs
 from accelbuf.planning import primitives
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import Lifetimes, footprint
@@ -17,7 +18,9 @@ from accelbuf.planning.splitting.branches import followed
 from accelbuf.planning.splitting.chains import Grower
 from accelbuf.planning.splitting.choices import Choice, choices, leaves, weighed, work_of
 from accelbuf.planning.splitting.decompositions import decomposed
+from accelbuf.planning.splitting.decompositions.random import DRAWS
 from accelbuf.planning.splitting.loops import loop_of
+from accelbuf.planning.splitting.rules.batches import is_default_key
 
 _MOST_PARTS = 16  # of a concatenation in a loop, where each piece looks at them all
 _PATIENCE = 16
@@ -151,7 +154,7 @@ class _Splitter:
         names = {v: stored(v, producer, ops) for v in op.inputs if v in producer}
         if ops and footprint(op, {}) <= self._costs.budget:
             return [*ops, op.reading(names)]
-        raise Unfit(op, need, *primitives.LIMITS.get(op.name, primitives.UNKNOWN_LIMIT))
+        raise Unfit(op, need, *_limit(op))
 
     def _by_choice(self, op: Op) -> list[Op] | None:
         """For an operation that fits, but reads what was deferred."""
@@ -224,6 +227,14 @@ class _Splitter:
 
 
 _rate = attrgetter("rate")
+
+
+def _limit(op: Op) -> tuple[str, str]:
+    """Why it cannot be split, and what the user can do."""
+    is_draw = op.name in DRAWS and is_default_key(op.inputs[0].dtype)
+    if is_draw and not jaxprs.is_partitionable(op.context):
+        return primitives.NOT_PARTITIONABLE
+    return primitives.LIMITS.get(op.name, primitives.UNKNOWN_LIMIT)
 
 
 def crowding(graph: Graph, costs: Costs) -> tuple[int, set[Value]]:

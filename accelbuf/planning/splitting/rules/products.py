@@ -2,26 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from accelbuf.dtypes import is_float, is_integer
+from accelbuf.dtypes import canonical, is_float, is_integer
 from accelbuf.planning.graph import Op
 from accelbuf.planning.splitting.folds import accumulator, summing
 from accelbuf.planning.splitting.ways import Fold, Piece, Reach, Way, changed, rule, scaled, way
 
 _PRECISION = "precision preferred_element_type out_sharding"
+_SMALL_RESULT = 1024  # elements, which cost nothing to hold twice
 
 
 def _contracting(op: Op, run: Callable[..., list[Any]] = Piece.bind) -> Fold | None:
     """Adds up the pieces' products. None if that might not be what the product itself does."""
     (left, right), dtype = (value.dtype for value in op.inputs), op.outputs[0].dtype
-    precision = op.params["precision"]
-    if not (precision is None or isinstance(precision, tuple | lax.Precision)):
-        return None  # an algorithm chooses its own accumulator
     if is_float(left) and is_float(right) and is_integer(dtype):
         dtype = max(left, right, key=lambda each: each.itemsize)  # only the total is truncated
     elif jnp.issubdtype(dtype, np.inexact) < any(
@@ -29,7 +27,10 @@ def _contracting(op: Op, run: Callable[..., list[Any]] = Piece.bind) -> Fold | N
     ):
         return None
     dtype = accumulator(dtype)
-    return summing(op, dtype, lambda piece: run(piece, preferred_element_type=dtype))
+    if (own := getattr(op.params["precision"], "accumulation_type", None)) and is_float(dtype):
+        dtype = max(dtype, canonical(own), key=lambda each: each.itemsize)  # an algorithm's
+    is_small = op.outputs[0].type.size <= _SMALL_RESULT
+    return summing(op, dtype, partial(run, preferred_element_type=dtype), exactly=is_small)
 
 
 def free_axes(op: Op) -> list[tuple[int | None, int | None]]:

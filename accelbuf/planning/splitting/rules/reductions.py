@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from accelbuf.compat import jaxprs
@@ -11,6 +12,7 @@ from accelbuf.planning.graph import Op
 from accelbuf.planning.splitting.folds import (
     Arrays,
     accumulator,
+    added,
     reducing,
     summing,
     unless_first,
@@ -19,6 +21,7 @@ from accelbuf.planning.splitting.folds import (
 from accelbuf.planning.splitting.rules.shapes import remaining
 from accelbuf.planning.splitting.ways import Fold, Piece, Way, rule, untouched, way
 
+_LONG_SUM = 256  # terms; a shorter sum has few pieces, and a result that is dear to hold twice
 _COMBINE: dict[str, Any] = {
     "sum": lax.add,
     "prod": lax.mul,
@@ -53,7 +56,9 @@ def _reduction(op: Op) -> Iterator[Way]:
         lambda old, new: [combine(old[0], new[0])],
         lambda state: [state[0].astype(result.dtype)],
     )
-    fold = summing(op, dtype, partial) if op.name == "reduce_sum" else fold
+    if op.name == "reduce_sum":
+        is_long = op.inputs[0].type.size >= _LONG_SUM * result.type.size
+        fold = summing(op, dtype, partial, exactly=is_long)
     yield from remaining(op, op.params["axes"])
     yield from (way(op, [axis], None, fold=fold) for axis in op.params["axes"])
 
@@ -93,14 +98,20 @@ def _cumulative(op: Op) -> Iterator[Way]:
     axis, reverse = int(op.params["axis"]), op.params["reverse"]
     combine = _COMBINE[op.name.removeprefix("cum")]
 
+    is_long = op.name == "cumsum" and result.shape[axis] >= _LONG_SUM
+    is_exact = is_long and jnp.issubdtype(dtype, np.inexact)
+
     def merge(piece: Piece, state: list[Any]) -> tuple[Arrays, Arrays]:
-        own = piece.bind(piece.operands[0].astype(dtype))
-        (total,) = unless_first(piece, [combine(state[0], own[0])], own)
-        edge = lax.index_in_dim(total, 0 if reverse else piece.size - 1, axis)
-        return [edge], [total.astype(result.dtype)]
+        (own,), last = piece.bind(piece.operands[0].astype(dtype)), 0 if reverse else piece.size - 1
+        if is_exact:
+            total = state[0] + (state[1] + own)
+            return added(state, lax.index_in_dim(own, last, axis)), [total.astype(result.dtype)]
+        (total,) = unless_first(piece, [combine(state[0], own)], [own])
+        return [lax.index_in_dim(total, last, axis)], [total.astype(result.dtype)]
 
     def start() -> Arrays:
-        return [jaxprs.zeros(result.type.resized(axis, 1).struct(), dtype)]
+        edge = result.type.resized(axis, 1).struct()
+        return [jaxprs.zeros(edge, dtype) for _ in range(1 + is_exact)]
 
     yield from untouched(op, [axis])
     yield way(op, [axis], axis, fold=Fold(start, merge, lambda _: []), order=-1 if reverse else 1)

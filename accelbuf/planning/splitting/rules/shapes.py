@@ -34,6 +34,12 @@ def _broadcast(op: Op) -> Iterator[Way]:
         yield way(op, [source[axis] if kept else None], axis, _with_shape)
 
 
+@rule("optimization_barrier")
+def _barrier(op: Op) -> Iterator[Way]:
+    if len(op.inputs) == 1:  # as opening leaves it
+        yield from untouched(op)
+
+
 @rule("empty", params="shape dtype out_sharding")
 def _empty(op: Op) -> Iterator[Way]:
     return untouched(op, run=_with_shape)

@@ -5,14 +5,15 @@ that pieces can be merged, and so that the result can be moved to any other.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from accelbuf.compat import jaxprs
 from accelbuf.planning.graph import Op
-from accelbuf.planning.splitting.folds import Arrays, reducing, unless_first, zeros_for
+from accelbuf.planning.splitting.folds import Arrays, added, reducing, unless_first
 from accelbuf.planning.splitting.rules.products import free_axes
 from accelbuf.planning.splitting.rules.shapes import remaining
 from accelbuf.planning.splitting.ways import Fold, Piece, Way, rule, way
@@ -39,14 +40,26 @@ def shifted_sum(x: Any, *, axes: Sequence[int]) -> list[Any]:
 
 
 def shifted_dot(x: Any, values: Any, **params: Any) -> list[Any]:
+    """The product is of weights that sum to one, so it is no larger than the largest value."""
     (axes, _), _ = params["dimension_numbers"]
     peak, weights = _exponentials(x, axes)
-    return [peak, lax.dot_general(weights, values, **params)]
+    total = weights.sum(axes)
+    shares = weights / lax.expand_dims(_divisor(total), axes)
+    return [peak, total, lax.dot_general(shares, values, **params)]
+
+
+def _divisor(total: Any) -> Any:
+    return jnp.where(total == 0, 1, total)  # where every weight is masked
 
 
 def centred_squares(x: Any, *, axes: Sequence[int]) -> list[Any]:
-    mean = x.mean(axes)
-    return [mean, jnp.square(x - lax.expand_dims(mean, axes)).sum(axes)]
+    """The mean in two parts, since its rounding may be large beside the spread, and the squares."""
+    # It is rounded explicitly, or XLA would subtract the unrounded mean with a fused multiply-add.
+    form = jnp.finfo(x.dtype)
+    pivot = lax.reduce_precision(x.mean(axes), form.nexp, form.nmant - 1)
+    deviations = x - lax.expand_dims(pivot, axes)
+    rest = deviations.mean(axes)
+    return [pivot, rest, jnp.square(deviations - lax.expand_dims(rest, axes)).sum(axes)]
 
 
 def beside_product(peak: Any, numbers: Any, rank: int) -> Any:
@@ -57,46 +70,64 @@ def beside_product(peak: Any, numbers: Any, rank: int) -> Any:
     return lax.expand_dims(lax.transpose(peak, order), range(peak.ndim, rank))
 
 
-def _shifted(op: Op, spread: Any) -> Fold:
-    def combine(old: Arrays, new: Arrays) -> Arrays:
-        peak = jnp.maximum(old[0], new[0])
-        total = sum(x * spread(rescaling(own, finite(peak))) for own, x in (old, new))
-        return [peak, total]
+def _common_peak(old: Arrays, new: Arrays) -> tuple[Any, Any, Any]:
+    """The greater of two pieces' peaks, and what turns each one's sums into sums about it."""
+    peak = jnp.maximum(old[0], new[0])
+    return peak, rescaling(old[0], finite(peak)), rescaling(new[0], finite(peak))
 
-    return reducing([(value, value.dtype) for value in op.outputs], Piece.bind, combine)
+
+def _with_remainder(op: Op) -> Callable[[], Arrays]:
+    """A state of the results, and then of what rounding has lost of the last one."""
+    return lambda: [jaxprs.zeros(value.type.struct()) for value in (*op.outputs, op.outputs[-1])]
 
 
 @rule("shifted_sum", params="axes")
 def _sum(op: Op) -> Iterator[Way]:
+    def merge(piece: Piece, old: list[Any]) -> tuple[Arrays, Arrays]:
+        new = piece.bind()
+        peak, before, after = _common_peak(old, new)
+        total = added([old[1] * before, old[2] * before], new[1] * after)
+        return unless_first(piece, [peak, *total], [*new, old[2]]), []
+
+    fold = Fold(_with_remainder(op), merge, lambda state: [state[0], state[1] + state[2]])
     yield from remaining(op, op.params["axes"])
-    fold = _shifted(op, lambda x: x)
     yield from (way(op, [axis], None, fold=fold) for axis in op.params["axes"])
 
 
 @rule("shifted_dot", params="dimension_numbers precision")
 def _dot(op: Op) -> Iterator[Way]:
-    numbers = op.params["dimension_numbers"]
+    numbers, rank = op.params["dimension_numbers"], len(op.outputs[2].shape)
+
+    def combine(old: Arrays, new: Arrays) -> Arrays:
+        peak, before, after = _common_peak(old, new)
+        totals = old[1] * before, new[1] * after
+        shares = [beside_product(x / _divisor(sum(totals)), numbers, rank) for x in totals]
+        return [peak, sum(totals), old[2] * shares[0] + new[2] * shares[1]]
+
     kept = [axis for axis in range(len(op.inputs[0].shape)) if axis not in numbers[0][0]]
     for axis, (left, right) in enumerate(free_axes(op)):
         if left is not None:
-            yield way(op, [left, right], [kept.index(left), axis])
-    fold = _shifted(op, lambda x: beside_product(x, numbers, len(op.outputs[1].shape)))
+            yield way(op, [left, right], [kept.index(left), kept.index(left), axis])
+    fold = reducing([(value, value.dtype) for value in op.outputs], Piece.bind, combine)
     yield from (way(op, pair, None, fold=fold) for pair in zip(*numbers[0], strict=True))
 
 
 @rule("centred_squares", params="axes")
 def _squares(op: Op) -> Iterator[Way]:
-    """Merged as by Chan, Golub and LeVeque, which never subtracts two large sums."""
+    """Merged as by Chan, Golub and LeVeque, which never subtracts two large sums.
+
+    The mean stays in two parts, or a slow drift would be rounded away a piece at a time.
+    """
     shape, axes = op.inputs[0].shape, op.params["axes"]
 
     def merge(piece: Piece, old: list[Any]) -> tuple[Arrays, Arrays]:
         new = piece.bind()
         each = math.prod(shape[axis] for axis in axes) / piece.way.length
         before = jnp.asarray(piece.start, new[0].dtype)
-        share, gap = piece.size / (before + piece.size), new[0] - old[0]
-        merged = [old[0] + gap * share, old[1] + new[1] + gap * gap * (before * share * each)]
-        return unless_first(piece, merged, new), []
+        share, gap = piece.size / (before + piece.size), (new[0] - old[0]) + (new[1] - old[1])
+        squares = added(old[2:], new[2] + gap * (gap * (before * share * each)))
+        return unless_first(piece, [*added(old[:2], gap * share), *squares], [*new, old[3]]), []
 
+    fold = Fold(_with_remainder(op), merge, lambda state: [*state[:2], state[2] + state[3]])
     yield from remaining(op, axes)
-    for axis in axes:
-        yield way(op, [axis], None, fold=Fold(zeros_for(op), merge), order=1, counts=True)
+    yield from (way(op, [axis], None, fold=fold, order=1, counts=True) for axis in axes)

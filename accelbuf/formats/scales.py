@@ -1,0 +1,131 @@
+"""The scales that checkpoints keep beside 8-bit weights. A cast without them is far too large."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import ml_dtypes
+import numpy as np
+
+from accelbuf.dtypes import HostArray, Shape, is_float
+from accelbuf.errors import StorageError
+from accelbuf.formats.entry import Entry
+from accelbuf.layout.element import Element
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.tiers.boxed import Boxed, extent, within
+from accelbuf.memory.tiers.media import Sequential, chunks, inside
+from accelbuf.tensor_type import Box
+
+_FLOAT32 = np.dtype(np.float32)
+_USUAL_BLOCK = 128
+_BESIDE_WEIGHT = ("scale", "scale_weight", "qscale_weight")
+_OF_ACTIVATIONS = ("input", "output", "act", "k_scale", "v_scale", "q_scale", "prob_scale")
+_SIGNS_OF_SCALING = ("scale", "zero", "scb", "absmax")
+
+
+class Scales:
+    """Finds a tensor's scale by its source, so that a view of it finds the same one."""
+
+    def __init__(self, entries: Mapping[str, Entry], taken: Collection[Sequential]) -> None:
+        """A scale whose source is among the `taken` is the caller's to apply."""
+        self._entries, self._taken = entries, taken
+        self._names = {e.source: name for name, e in entries.items() if _is_narrow(e.element)}
+        self._siblings: dict[str, list[str]] = {}
+        for name in entries if self._names else ():
+            self._siblings.setdefault(name.rpartition(".")[0], []).append(name)
+        self.applied: set[str] = set()
+
+    def scaled(self, source: Sequential) -> Sequential:
+        """The source times its scale, as float32. Itself if it has none."""
+        if (name := self._names.get(source)) is None:
+            return source
+        found = self._companions(name)
+        if not found or any(self._entries[each].source in self._taken for each in found):
+            return source
+        weight, scale = self._entries[name], self._entries[found[0]]
+        blocks = _blocks(weight.shape, scale.shape) if found[0] in _known_names(name) else None
+        is_number = is_float(scale.element.dtype) or scale.element.dtype == np.uint8
+        if len(found) > 1 or blocks is None or not is_number or weight.layout is not None:
+            forms = " and ".join(f"{each!r} of shape {self._entries[each].shape}" for each in found)
+            raise StorageError(
+                f"Tensor {name!r} of shape {weight.shape} is quantised with {forms}, a form that "
+                "accelbuf cannot apply. It applies one scale for the tensor, for each row or for "
+                "each block. Load them as they are, with no cast, and decode inside ab.jit."
+            )
+        self.applied.add(found[0])
+        return _Scaled(weight, scale, blocks)
+
+    def _companions(self, name: str) -> list[str]:
+        module, _, own = name.rpartition(".")
+        found = []
+        for other in self._siblings[module]:
+            last = other.rpartition(".")[2]
+            is_related = last.startswith(f"{own}_") or own == "weight"
+            is_scaling = any(sign in last.lower() for sign in _SIGNS_OF_SCALING)
+            if is_related and is_scaling and not any(word in last for word in _OF_ACTIVATIONS):
+                found.append(other)
+        return found
+
+
+def ones_like(entry: Entry) -> Entry:
+    """What stands for a scale that has been applied, so that applying it again does no harm."""
+    return Entry(entry.shape, Element(_FLOAT32), _Ones(_FLOAT32))
+
+
+def _is_narrow(element: Element) -> bool:
+    return not (element.format or element.is_key) and element.dtype.itemsize == 1
+
+
+def _known_names(weight: str) -> list[str]:
+    """Every one of them multiplies, whatever it is called."""
+    beside = [weight.removesuffix("weight") + name for name in _BESIDE_WEIGHT]
+    return [f"{weight}_scale", f"{weight}_scale_inv", *beside]
+
+
+def _blocks(shape: Shape, counts: Shape) -> Shape | None:
+    """How many elements share a scale along each axis. None if the shapes do not say."""
+    counts = () if math.prod(counts) == 1 else counts
+    if len(counts) > len(shape) or 0 in counts:
+        return None
+    blocks = []
+    for size, count in zip(shape, counts + (1,) * len(shape), strict=False):
+        # Blocks are even, or else a power of two with a shorter last one.
+        power = 1 << (-(-size // count) - 1).bit_length()
+        options = {power} if count > 1 and -(-size // power) == count else set()
+        options |= {max(size // count, 1)} if size % count == 0 else set()
+        if len(options) != 1 and _USUAL_BLOCK not in options:
+            return None
+        blocks.append(_USUAL_BLOCK if _USUAL_BLOCK in options else options.pop())
+    return tuple(blocks)
+
+
+class _Scaled(Boxed):
+    def __init__(self, weight: Entry, scale: Entry, blocks: Shape) -> None:
+        super().__init__(weight.shape, _FLOAT32)
+        self._weight, self._scale, self._blocks = weight.source, scale.in_order, blocks
+        pairs = zip(weight.shape, blocks, strict=True)
+        self._scales = Layout.dense(tuple(-(-size // block) for size, block in pairs))
+
+    def fill(self, box: Box, out: HostArray) -> None:
+        for part in chunks(self.shape, _FLOAT32.itemsize, box):
+            values = np.empty(extent(part), self._weight.dtype)
+            self._weight.read(self.whole.indexed(part), values)
+            target = inside(out, within(part, box))
+            np.multiply(values.astype(_FLOAT32), self._factors(part), out=target)
+
+    def _factors(self, box: Box) -> HostArray:
+        lines = [np.arange(p.start, p.stop) // n for p, n in zip(box, self._blocks, strict=True)]
+        needed = tuple(slice(int(line[0]), int(line[-1]) + 1) for line in lines)
+        factors = np.empty(extent(needed), self._scale.dtype)
+        self._scale.read(self._scales.indexed(needed), factors)
+        if factors.dtype == np.uint8:  # the bits of a power of two, as MXFP8 stores it
+            factors = factors.view(ml_dtypes.float8_e8m0fnu)
+        factors = factors.astype(_FLOAT32)
+        for axis, line in enumerate(lines):
+            if factors.shape[axis] > 1:
+                factors = factors.take(line - line[0], axis)
+        return factors
+
+
+class _Ones(Sequential):
+    def read_run(self, start: int, out: HostArray) -> None:
+        out[...] = 1
