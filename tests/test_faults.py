@@ -278,7 +278,7 @@ def _advised_budget(monkeypatch, loop):
     """Runs a loop on a clock to which each upload adds a quarter of a second."""
     upload, clock, delays = transfer.issue, time.perf_counter, []
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="This loop") as caught:
-        patch.setattr(transfer, "issue", lambda *args: delays.append(0.25) or upload(*args))
+        patch.setattr(transfer, "issue", lambda *a, **k: delays.append(0.25) or upload(*a, **k))
         patch.setattr(time, "perf_counter", lambda: clock() / 1000 + sum(delays))
         loop()
     assert len(caught) == 1 and caught[0].filename == __file__

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from accelbuf.planning.graph import Graph, Op, Value, sources
 from accelbuf.planning.primitives import CONTROL
@@ -24,6 +25,7 @@ class Agenda:
         self.deferred: set[Op] = set()
         self.forced: set[Op] = set()
         self.users: defaultdict[Value, dict[Op, None]] = defaultdict(dict)
+        self.totals: dict[tuple[Way, Any], Any] = {}  # what a way adds to a chain, at each scale
         self._ways: dict[Op, list[Way]] = {}
         self._count = itertools.count()
         for position, op in enumerate(graph.ops):

@@ -28,6 +28,7 @@ class Turn:
     def __init__(self, tiling: Tiling, index: Any, *, is_last: bool, first: Any) -> None:
         self._tiling, self._index, self._is_last, self._first = tiling, index, is_last, first
         self._known: defaultdict[Part, list[tuple[Span | None, Any]]] = defaultdict(list)
+        self._starts: dict[tuple[int, int], Any] = {}  # tracing a sum for each member is slow
 
     def run(self, arrays: Sequence[Any], states: dict[Op, list[Any]]) -> None:
         """Takes an array for each of the tiling's reads, and brings the states up to date."""
@@ -81,7 +82,11 @@ class Turn:
         return span.last if self._is_last else span.usual
 
     def start(self, span: Span) -> Any:
-        return span.last.start if self._is_last else self._index * span.step + span.usual.start
+        if self._is_last:
+            return span.last.start
+        if (key := (span.step, span.usual.start)) not in self._starts:
+            self._starts[key] = self._index * span.step + span.usual.start
+        return self._starts[key]
 
     def _aligned(self, array: Any, value: Value, axis: int, span: Span) -> Any:
         """Moves what was read by `inside` to its place in the span, among arbitrary values."""

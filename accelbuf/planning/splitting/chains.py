@@ -6,14 +6,13 @@ import heapq
 import itertools
 import math
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import NamedTuple
 
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import held_inside
 from accelbuf.planning.graph import Op, Value
 from accelbuf.planning.splitting.agenda import Agenda
-from accelbuf.planning.splitting.ways import Reach, Way
+from accelbuf.planning.splitting.ways import Ratio, Reach, Way, ratio
 
 _MOST_MEMBERS = 8192
 _MOST_HOISTED = 64  # for one operand
@@ -58,7 +57,7 @@ class Chain:
 
     seed: Op
     extent: int
-    members: dict[tuple[Op, Way | None], Fraction] = field(default_factory=dict)  # in running order
+    members: dict[tuple[Op, Way | None], Ratio] = field(default_factory=dict)  # in running order
     owned: dict[Op, Way] = field(default_factory=dict)  # the members that run nowhere else
     made: dict[Part, Made] = field(default_factory=dict)
     taken: dict[Part, None] = field(default_factory=dict)
@@ -76,13 +75,15 @@ class Grower:
         # Each reader in a backward pass would otherwise search the whole network again.
         self._blocked: set[Op] = set()  # known to need the loop's results, or too much else
         self._refused: set[tuple[Op, int | None, bool]] = set()  # producers that could not join
-        self._queue: list[tuple[tuple[int, int], int, Op, Way, Fraction]] = []
+        self._pulled: list[tuple[Op, int | None, bool]] = []  # for the reader that is being tried
+        self.attempts = 0
+        self._queue: list[tuple[tuple[int, int], int, Op, Way, Ratio]] = []
         self._offered: set[tuple[Op, Way]] = set()
-        self._fresh: list[tuple[Value, int, Fraction]] = []  # pieces that have just come to hand
+        self._fresh: list[tuple[Value, int, Ratio]] = []  # pieces that have just come to hand
 
     def grow(self, seed: Op, way: Way) -> Chain | None:
         self._chain = chain = Chain(seed, way.length)
-        if not self._try(seed, way, Fraction(1), shifted=False, depth=0):
+        if not self._try(seed, way, 1, shifted=False, depth=0):
             return None
         chain.seed_fixed = chain.totals.fixed
         most_fixed = max(self._most_fixed, chain.seed_fixed + self._costs.negligible)
@@ -93,15 +94,20 @@ class Grower:
             if not self._queue:
                 break
             *_, op, way, scale = heapq.heappop(self._queue)
-            mark = self._mark()
-            if op not in chain.owned and self._try(op, way, scale, shifted=False, depth=0):
+            if op in chain.owned:
+                continue
+            mark, self._pulled = self._mark(), []
+            if self._try(op, way, scale, shifted=False, depth=0):
                 is_crowded = chain.totals.fixed > most_fixed
                 chain.is_cut_short |= is_crowded
-                if is_crowded or chain.totals.widest * chain.totals.smallest > widest:
-                    self._undo(mark)
+                if not is_crowded and chain.totals.widest * chain.totals.smallest <= widest:
+                    continue
+                self._undo(mark)
+            # The next reader would pull the same long history in, and fail in the same way.
+            self._refused.update(self._pulled if len(self._pulled) > _MOST_USERS // 4 else ())
         return chain
 
-    def _offer_readers(self, value: Value, axis: int, scale: Fraction) -> None:
+    def _offer_readers(self, value: Value, axis: int, scale: Ratio) -> None:
         """Queues the operations that could read a piece which the chain has in hand."""
         agenda = self._agenda
         for op in itertools.islice(agenda.users[value], _MOST_USERS):
@@ -111,7 +117,7 @@ class Grower:
                 if reach is None or (op, way) in self._offered:
                     continue
                 self._offered.add((op, way))
-                own = scale / reach.pace
+                own = ratio(scale, reach.pace)
                 if not agenda.is_remade(op):
                     heapq.heappush(
                         self._queue, (agenda.pending[op], len(self._offered), op, way, own)
@@ -120,15 +126,16 @@ class Grower:
                     made = zip(op.outputs, way.outputs, strict=True)
                     self._fresh += [(v, at, own) for v, at in made if at is not None]
 
-    def _try(self, op: Op, way: Way | None, scale: Fraction, *, shifted: bool, depth: int) -> bool:
+    def _try(self, op: Op, way: Way | None, scale: Ratio, *, shifted: bool, depth: int) -> bool:
         """Adds `op`, and whichever of its producers can come too; or changes nothing."""
+        self.attempts += 1
         mark = self._mark()
         if self._may_join(op, way, scale, shifted) and self._join(op, way, scale, shifted, depth):
             return True
         self._undo(mark)
         return False
 
-    def _may_join(self, op: Op, way: Way | None, scale: Fraction, shifted: bool) -> bool:
+    def _may_join(self, op: Op, way: Way | None, scale: Ratio, shifted: bool) -> bool:
         chain = self._chain
         if way is not None and ((way.exact and shifted) or way.order * chain.totals.order < 0):
             return False
@@ -138,11 +145,11 @@ class Grower:
             return False
         # Its results are stored, so it must be about as long as the seed. The last piece takes up
         # the difference.
-        excess = abs(way.length / scale - chain.extent)
+        excess = abs(ratio(way.length, scale) - chain.extent)
         is_near = excess * chain.totals.widest <= self._costs.negligible
         return is_near and excess <= chain.extent // 4 and (op is chain.seed or not op.effectful)
 
-    def _join(self, op: Op, way: Way | None, scale: Fraction, shifted: bool, depth: int) -> bool:
+    def _join(self, op: Op, way: Way | None, scale: Ratio, shifted: bool, depth: int) -> bool:
         chain, rigid, spread = self._chain, way is not None and way.exact, 0.0
         reaches = way.inputs if way else (None,) * len(op.inputs)
         # What is needed whole goes first: once an operation is a member it cannot be hoisted.
@@ -182,37 +189,44 @@ class Grower:
         halo = value.nbytes / value.shape[reach.axis] * float(abs(reach.offset) + reach.window - 1)
         return min(halo / max(self._costs.large, 1), 1)
 
-    def _count(self, op: Op, way: Way, scale: Fraction) -> bool:
+    def _count(self, op: Op, way: Way, scale: Ratio) -> bool:
         """Brings the totals up to date. Returns whether there can still be two pieces."""
-        chain, totals = self._chain, self._chain.totals
+        chain, totals, known = self._chain, self._chain.totals, self._agenda.totals
+        if (own := known.get((way, scale))) is None:
+            own = known[way, scale] = self._totals_of(op, way, scale)
+        chain.totals = Totals(
+            totals.whole + own.whole,
+            max(totals.largest_state, own.largest_state),
+            max(totals.widest, own.widest),
+            math.lcm(totals.grain, own.grain),
+            max(totals.least, own.least),
+            totals.order or own.order,
+        )
+        return 2 * chain.totals.smallest <= chain.extent
+
+    def _totals_of(self, op: Op, way: Way, scale: Ratio) -> Totals:
         inputs = [(v, r) for v, r in zip(op.inputs, way.inputs, strict=True) if r]
         outputs = list(zip(op.outputs, way.outputs, strict=True))
         split = [(v, r.axis, scale * r.pace) for v, r in inputs]
         split += [(v, axis, scale) for v, axis in outputs if axis is not None]
-        grain, widest = math.lcm(totals.grain, (scale / way.grain).denominator), totals.widest
+        grain, widest = ratio(scale, way.grain).denominator, 0.0
         for value, axis, each in split:
-            grain = math.lcm(grain, (each / value.type.shards(value.type.spec[axis])).denominator)
+            shards = value.type.shards(value.type.spec[axis])
+            grain = math.lcm(grain, ratio(each, shards).denominator)
             if not self._is_unstored(value):
                 widest = max(widest, value.nbytes / value.shape[axis] * float(each))
         states = [value.nbytes for value, axis in outputs if axis is None]
         halos = sum(v.nbytes * max(int(r.window - r.pace), 0) // v.shape[r.axis] for v, r in inputs)
         inside = held_inside(op) if way.run is None else 0  # a turn's own needs, if split by turns
-        chain.totals = Totals(
-            totals.whole + sum(states) + int(halos),
-            max(totals.largest_state, max(states, default=0) + inside),
-            widest,
-            grain,
-            max(totals.least, math.ceil(way.least / scale)),
-            totals.order or way.order,
-        )
-        return 2 * chain.totals.smallest <= chain.extent
+        largest, least = max(states, default=0) + inside, math.ceil(ratio(way.least, scale))
+        return Totals(sum(states) + int(halos), largest, widest, grain, least, way.order)
 
     def _is_unstored(self, value: Value) -> bool:
         maker = self._agenda.maker(value)
         return maker is not None and maker.free
 
     def _supply(
-        self, value: Value, axis: int | None, scale: Fraction, shifted: bool, depth: int
+        self, value: Value, axis: int | None, scale: Ratio, shifted: bool, depth: int
     ) -> Made | None:
         """Makes an operand available to each piece: from a member, or from before the loop."""
         chain = self._chain
@@ -235,7 +249,7 @@ class Grower:
         return Made()
 
     def _pull(
-        self, op: Op, value: Value, axis: int | None, scale: Fraction, shifted: bool, depth: int
+        self, op: Op, value: Value, axis: int | None, scale: Ratio, shifted: bool, depth: int
     ) -> bool:
         ways: list[Way | None] = [None] if op.free else []
         if axis is not None:
@@ -244,6 +258,7 @@ class Grower:
         if depth >= _DEEPEST or (op, axis, shifted) in self._refused:
             return False
         if any(self._try(op, way, scale, shifted=shifted, depth=depth + 1) for way in ways):
+            self._pulled += [] if self._agenda.is_remade(op) else [(op, axis, shifted)]
             return True
         if not self._agenda.is_remade(op):  # it may still join as the reader of a piece
             self._refused.add((op, axis, shifted))

@@ -23,7 +23,7 @@ from accelbuf.planning.splitting.loops import loop_of
 from accelbuf.planning.splitting.rules.batches import is_default_key
 
 _MOST_PARTS = 16  # of a concatenation in a loop, where each piece looks at them all
-_PATIENCE = 16
+_ATTEMPTS = 4  # to add to a chain that only relieves crowding, for each operation so far
 _NEAR = 16  # operations
 
 
@@ -51,7 +51,7 @@ class _Splitter:
         self._excess, crowded = crowding(graph, costs)
         self._agenda, self._eager = Agenda(graph, crowded), eager
         self._tried: set[Op] = set()  # for a loop that only relieves crowding
-        self._fruitless = 0
+        self._attempts = _ATTEMPTS * len(graph.ops)
 
     def run(self) -> Graph:
         agenda, placed = self._agenda, []
@@ -192,14 +192,16 @@ class _Splitter:
 
     def _for_crowding(self, op: Op) -> list[Op] | None:
         """A loop around operations that each fit, if it keeps their results from piling up."""
+        self._attempts += _ATTEMPTS
         if op in self._tried or self._agenda.crowded.isdisjoint(op.outputs):
             return None
-        self._fruitless += 1
-        if self._fruitless > _PATIENCE and self._fruitless % _PATIENCE:
+        if self._attempts < 0:
             return None  # layers repeat, and so would the failures
         agenda, costs, best, most = self._agenda, self._costs, None, 0.0
         for way in agenda.ways(op):
-            chain = Grower(agenda, costs, math.inf if self._eager else costs.roomy).grow(op, way)
+            grower = Grower(agenda, costs, math.inf if self._eager else costs.roomy)
+            chain = grower.grow(op, way)
+            self._attempts -= grower.attempts
             if chain is None:
                 continue
             self._tried.update(chain.owned)
@@ -213,7 +215,7 @@ class _Splitter:
                 gain = gain - choice.seconds if is_resident else 0
             if gain > most:
                 best, most = choice, gain
-        self._fruitless *= best is None
+        self._attempts = self._attempts if best is None else max(self._attempts, 0)
         return None if best is None else self._loop(best)
 
     def _loop(self, choice: Choice) -> list[Op]:

@@ -24,6 +24,15 @@ _LONGEST_COUNTED = (
 )  # positions are int32; one that wraps round is outside, as it should be
 
 
+Ratio = int | Fraction
+
+
+def ratio(top: Ratio, bottom: Ratio) -> Ratio:
+    """An int where it can be, since nearly all are 1 and fractions are slow."""
+    found = top if bottom == 1 else Fraction(top) / bottom
+    return found.numerator if found.denominator == 1 else found
+
+
 class Reach(NamedTuple):
     """Index `i` reads `window` elements along `axis`, from `offset + stride * i`.
 
@@ -31,13 +40,13 @@ class Reach(NamedTuple):
     """
 
     axis: int
-    stride: int | Fraction = 1
+    stride: Ratio = 1
     offset: int = 0
-    window: int | Fraction = 1
+    window: Ratio = 1
 
     @property
-    def pace(self) -> Fraction:
-        return abs(Fraction(self.stride))
+    def pace(self) -> Ratio:
+        return abs(self.stride)
 
     def of(self, start: Any, size: int) -> tuple[Any, int]:
         """Where the elements that `size` indices from `start` read begin, and how many they are."""
@@ -46,9 +55,9 @@ class Reach(NamedTuple):
         return begin, int((size - 1) * self.pace + self.window)
 
 
-def scaled(axis: int, ratio: int | Fraction) -> Reach:
-    """Each index stands for `ratio` elements, as across a reshape."""
-    return Reach(axis, ratio, 0, ratio)
+def scaled(axis: int, each: Ratio) -> Reach:
+    """Each index stands for that many elements, as across a reshape."""
+    return Reach(axis, ratio(each, 1), 0, ratio(each, 1))
 
 
 class Fold(NamedTuple):
