@@ -40,7 +40,7 @@ class Lease:
     def __init__(
         self, memory: Memory, storages: Sequence[Storage], devices: tuple[Device, ...]
     ) -> None:
-        self._memory, self._storages, self.devices = memory, storages, devices
+        self._memory, self._storages, self.devices = memory, list(storages), devices
         self._accounts = memory.ledger.accounts_of(devices)
         self._charge = 0  # the reserved bytes that no storage and no idle block accounts for
 
@@ -67,6 +67,15 @@ class Lease:
             for account in self._accounts:
                 account.credit(self._charge)
             self._memory.unhold_all(self._storages)
+
+    def hold_rows(self, wanted: Sequence[tuple[Storage, int, TensorType]]) -> list[Storage]:
+        """Holds, after the storages, these rows of theirs: each a stack, a number and a type."""
+        with self._memory.lock:
+            rows = [self._memory.row_of(*each) for each in wanted]
+            for row in rows:
+                row.busy = True
+        self._storages += rows
+        return rows
 
     def room(self) -> int:
         """The budget, less what is pinned beside these storages."""

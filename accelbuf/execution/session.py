@@ -3,7 +3,7 @@
 import contextlib
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 
 import jax
@@ -21,6 +21,7 @@ from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.tiers.segments import Segments
 from accelbuf.memory.transports.base import Transport
+from accelbuf.planning.program import Row
 from accelbuf.scheduling.commands import Tier
 from accelbuf.scheduling.scheduler import Schedule
 from accelbuf.tensor_type import TensorType
@@ -42,6 +43,7 @@ class Session:
         self._slots = [Slot() for _ in range(schedule.registers)]
         self._replay = Replay(memory, transport, self._slots, blocks, on_step)
         self._transfers = self._replay.transfers
+        self._leased: list[Slot] = []  # those of the lease's storages, in order
         self._start, self._is_committed = time.perf_counter(), False
 
     def __enter__(self) -> "Session":
@@ -52,6 +54,7 @@ class Session:
         storages: Sequence[Storage],
         lent: Sequence[Medium],
         shifts: Sequence[int],
+        rows: Mapping[Row, Storage],
         types: Sequence[TensorType],
     ) -> None:
         """Returns once the results, of those `types`, are finished. See `Start` for the order."""
@@ -70,10 +73,14 @@ class Session:
             slot.lower = medium
         for shift, slot in zip(shifts, slots, strict=False):
             slot.shift = shift
+        self._leased = self._slots[1 : len(storages) + 1]
+        for row, storage in rows.items():
+            self._leased.append(slot := self._slots[self._schedule.rows[row]])
+            slot.storage, slot.type, slot.array = storage, storage.type, storage.array
         unchecked = _unchecked() if backend.checks_values() else contextlib.nullcontext()
         with unchecked, jax.core.eval_context():
             self._replay.follow(self._schedule.commands)
-        self._finish(len(storages), types)
+        self._finish(types)
 
     def readers(self, types: Sequence[TensorType]) -> Iterator[Callable[[Layout], HostArray]]:
         """For each result, a function that reads a raw layout of it."""
@@ -88,7 +95,7 @@ class Session:
         with memory:
             memory.check_open()
             self._is_committed = True
-            lease.give_back(slots[1:], shelf, failed=False)
+            lease.give_back(self._leased, shelf, failed=False)
             lease.keep_idle(self._blocks)
             outputs = zip(types, self._schedule.outputs, targets, strict=True)
             return [lease.adopt(type, slots[at], shelf, into) for type, at, into in outputs]
@@ -106,13 +113,14 @@ class Session:
             self._replay.close()
             with memory:
                 if not self._is_committed:
-                    self._lease.give_back(self._slots[1:], transfers.shelf, failed=True)
+                    self._lease.give_back(self._leased, transfers.shelf, failed=True)
                 transfers.shelf.clear()
                 memory.history.add(transfers.record, self._lease.devices, self._start)
             self._slots.clear()
+            self._leased.clear()
             self._blocks.idle.clear()
 
-    def _finish(self, count: int, types: Sequence[TensorType]) -> None:
+    def _finish(self, types: Sequence[TensorType]) -> None:
         transfers, users = self._transfers, self._transfers.shelf.users
         for register, type in zip(self._schedule.outputs, types, strict=True):
             slot = self._slots[register]
@@ -122,7 +130,7 @@ class Session:
                 source = Region(shared, type.raw_layout, type)
                 slot.lower = transfers.copy_of(source, Tier.HOST) if slot.array is None else None
                 transfers.shelf.drop(shared)
-        for slot in self._slots[1 : count + 1]:
+        for slot in self._leased:
             if slot.arriving is not None:
                 transfers.arrived(slot)
             if isinstance(cache := slot.lower, Segments) and cache.source is not None:

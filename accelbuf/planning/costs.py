@@ -7,6 +7,7 @@ here too.
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from accelbuf.hardware import Hardware
 from accelbuf.planning import primitives
@@ -19,10 +20,17 @@ _WORST_GATHER = 16  # times the link's own time, as for one float32 from each ca
 _LEAST_TRANSFER = 256 * KiB  # a link is far below its rate for less
 _CALLS_A_STEP = 1000  # a step whose upload lasts as long as so many calls gains nothing by growing
 _DISK_BANDWIDTH = 250e6
-_NEAR_RESIDENT = 1.3  # what recomputing a whole forward pass comes to
 _MOST_PIECES = 256  # for one operation, unless the budget is at least _AMPLE
 _AMPLE = MiB
 _LEAST_SPLIT = 4 * KiB
+
+# These bound the search.
+_NEAR_LEAST = 1.1  # times the least possible, within which no other plan is tried
+_CALLS_A_PLAN = 30  # the calls whose savings must repay the time spent on searching
+_PLANNING_SECONDS = 4e-4  # for each operation that is planned or given out
+_PATIENCE = 8.0  # seconds of searching, for each time the least possible that the best plan takes
+_HALVINGS = 5  # of the budget
+_MOST_UNROLLED = 128  # layers
 
 # Light work is bound by memory. These take as long as so many passes over their results.
 _PASSES = {
@@ -77,6 +85,10 @@ def _flops(op: Op) -> float:
 class Costs:
     hardware: Hardware
     budget: int
+    grouped: bool = False  # examples run in groups, even if the weights then move for each
+
+    AS_QUICK: ClassVar = 1.03  # modelled times within this ratio count as equal
+    most_unrolled: ClassVar = _MOST_UNROLLED
 
     # Seconds.
 
@@ -96,7 +108,7 @@ class Costs:
     def by_disk(self) -> "Costs":
         """The costs of what the host has no room for."""
         slowest = min(self.hardware.link_bandwidth, _DISK_BANDWIDTH)
-        return Costs(replace(self.hardware, link_bandwidth=slowest), self.budget)
+        return replace(self, hardware=replace(self.hardware, link_bandwidth=slowest))
 
     def moving_pieces(self, value: Value, axis: int, pieces: float) -> float:
         """Along an inner axis a piece is many short runs, which the host has to gather."""
@@ -109,17 +121,25 @@ class Costs:
         """To gather scattered rows on the host, and upload them."""
         return self.moving(max(nbytes, rows * _EFFICIENT_RUN / 16) + nbytes)
 
-    def turning(self, pieces: float, fixed: int) -> float:
+    def turning(self, pieces: float, fixed: int, nested: int = 0) -> float:
         """What a loop pays for each piece: a call, and what every piece reads."""
         evicted = max(fixed - self.budget // 4, 0) if self.is_tight(fixed) else 0
-        each = self.hardware.call_seconds + fixed / self.hardware.memory_bandwidth
+        each = self.hardware.call_seconds + (fixed + nested) / self.hardware.memory_bandwidth
         steps = evicted / max(self.streamed, 1)  # a body that does not fit is cut, or split again
         each += self.moving(evicted) + steps * self.hardware.call_seconds
         return self.moving(fixed - evicted) + pieces * each
 
-    def good_enough(self, graph: Graph) -> float:
-        """No other plan is tried for one that takes so little more than the arithmetic."""
-        return _NEAR_RESIDENT * compute_seconds(graph, self.hardware)
+    def is_worth_searching(self, best: float, least: float, planned: int) -> bool:
+        """Whether to try another plan, after `planned` operations. None can beat `least`."""
+        patience = min(_CALLS_A_PLAN * (best - least), _PATIENCE * best / max(least, 1e-9))
+        return best > _NEAR_LEAST * least and planned * _PLANNING_SECONDS < patience
+
+    @property
+    def smaller_budgets(self) -> list[int]:
+        """The powers of two below the budget, with the likeliest to help first."""
+        top = (int(self.budget / _NEAR_LEAST)).bit_length() - 1
+        powers = [1 << top - at for at in range(min(_HALVINGS, top))]
+        return powers[1:2] + powers[:1] + powers[2:]
 
     # Sizes.
 

@@ -33,6 +33,8 @@ def _inside_call(op: Op) -> Sequence[Op] | None:
         return _no_turns(op)
     elif op.name == "scan" and op.params["length"] == 1:
         return _replaced(op, functools.partial(_one_turn, Scan.of(op)))
+    elif op.name == "reshape" and (order := op.params["dimensions"]):
+        return _replaced(op, lambda x: [x.transpose(order).reshape(op.outputs[0].shape)])
     elif op.name == "optimization_barrier" and len(op.inputs) > 1:
         # It keeps XLA from folding each value. The order of work is the planner's to choose.
         pairs = zip(op.inputs, op.outputs, strict=True)

@@ -4,7 +4,6 @@ The passes are pure, and need no compiler: open, simplify, stream, nest, order, 
 cut. Only lowering, here, asks what a step really takes, and plans it again if the estimate was low.
 """
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -13,7 +12,6 @@ from accelbuf.planning import nodes
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.cutting import cut, halves
 from accelbuf.planning.estimate import (
-    estimated_cost,
     footprint,
     whole_peak,
     with_stored_casts,
@@ -84,10 +82,16 @@ class Planner:
     costs: Costs
     measure: Measure
     refusal: Callable[[Unfit], str] | None = None  # words for a branch that may be left unplanned
-    judge: Callable[[Program], float] | None = None  # a program's modelled seconds
+    ceiling: int = 0  # the real budget, if it plans for less
+    is_inner: bool = False  # whether it plans what a loop or a branch holds
     depth: int = 0  # how many loops over pieces it plans inside
     # What the passes gave. Copies share it, so to plan again by another `measure` costs little.
     done: dict[tuple[str, Graph], Any] = field(default_factory=dict)
+
+    @property
+    def limit(self) -> int:
+        """No operation is split for the compiler's sake alone while it takes no more."""
+        return max(self.costs.budget, self.ceiling)
 
     def once(self, name: str, graph: Graph, run: Callable[[], T]) -> T:
         if (name, graph) not in self.done:
@@ -111,38 +115,26 @@ class Planner:
         if uncut:
             need = whole_peak(graph) if whole is None else whole.peak_bytes
             raise Unfit(uncut[0], need, *LIMITS["get"])
-        regrouped = self.once("split", graph, lambda: self._regrouped(graph, consumed))
-        return lowering.program(lowering.steps(regrouped), graph)
+        return lowering.program(lowering.steps(self._split(graph)), graph)
 
-    def _regrouped(self, graph: Graph, consumed: Collection[Value]) -> Graph:
-        """The graph split in whichever way is quicker, if values pile up and it is not clear.
+    def is_crowded(self, graph: Graph) -> bool:
+        """Whether values pile up beyond the budget, in a graph that it has planned."""
+        done = self.done.get(("split", self.prepared(graph)))
+        return done is not None and crowding(done, self.costs)[0] > 0
 
-        A loop over groups of examples spares their activations, but if its weights do not stay
-        resident it moves those for each group. Only a dry run of both can weigh that.
-        """
-        costs, judge = self.costs, self.judge
-        usual = split(graph, costs, in_piece=self.depth > 0)
-        if judge is None or crowding(usual, costs)[0] <= 0:
-            return usual
-
-        def seconds(graph: Graph) -> float:
-            dry = replace(self, measure=estimated_cost, judge=None)
-            lowering = _Lowering(dry, graph, consumed)
-            return judge(lowering.program(lowering.steps(graph), graph))
-
-        if (least := seconds(usual)) <= costs.good_enough(graph):
-            return usual
-        with contextlib.suppress(Unfit):
-            if seconds(eager := split(graph, costs, eager=True)) < least:
-                return eager
-        return usual
+    def _split(self, graph: Graph) -> Graph:
+        eager = self.costs.grouped and not self.is_inner
+        in_piece = self.depth > 0
+        return self.once(
+            "split", graph, lambda: split(graph, self.costs, in_piece=in_piece, eager=eager)
+        )
 
 
 class _Lowering:
     """Makes the steps of one program. Loops and branches are programs of their own."""
 
     def __init__(self, planner: Planner, graph: Graph, consumed: Collection[Value]) -> None:
-        self._planner, self._costs = replace(planner, judge=None), planner.costs
+        self._planner, self._costs = replace(planner, is_inner=True), planner.costs
         self._ids: dict[Value, TensorId] = {}
         self._inputs, self._consumed = self._name(graph.inputs), frozenset(self._name([*consumed]))
         self._kept = set(graph.inputs).difference(consumed)
@@ -196,7 +188,9 @@ class _Lowering:
                 steps.append(step)
             elif smaller := halves(part):
                 steps += self._lowered(smaller, later)
-            elif (step := self._compute(part, part.inputs)).peak_bytes <= self._costs.budget:
+            elif step.peak_bytes <= self._planner.limit:
+                steps.append(step)
+            elif (step := self._compute(part, part.inputs)).peak_bytes <= self._planner.limit:
                 steps.append(step)  # to write over an operand can take a copy of it
             elif inside := unwrapped(op):
                 graph = Graph(part.inputs, [*part.ops[:-1], *inside], later)
@@ -211,7 +205,7 @@ class _Lowering:
         )
 
     def _compute(self, graph: Graph, later: Collection[Value]) -> Compute:
-        if (need := with_stored_casts(graph)) > self._costs.budget:  # no compiler need say so
+        if (need := with_stored_casts(graph)) > self._planner.limit:  # no compiler need say so
             cost = Cost(max(need - sum(value.nbytes for value in graph.inputs), 0), ())
         else:
             cost = self._planner.measure(graph, self._dying(graph, later))
@@ -279,7 +273,7 @@ class _Lowering:
 
     def _resized(self, node: LoopNode, planner: Planner) -> LoopNode:
         """With pieces that the compiler finds small enough to overlap the next one's upload."""
-        costs, best, before = self._costs, node, None
+        costs, best, before = replace(self._costs, budget=planner.limit), node, None
         room, trial = costs.piece_room(node.fixed_bytes), node
         while not costs.is_tight(node.fixed_bytes):
             lowering = _Lowering(planner, trial.body, trial.consumed(trial.body))

@@ -179,8 +179,17 @@ class Take(Step):
     """The rows of the first input that the second names, clamped to those that exist."""
 
 
+class Row(NamedTuple):
+    """One layer of an input in which layers are stacked."""
+
+    input: int  # its position
+    number: int
+
+
 class Program:
     """Steps in order, with a `FreeOp` after each value's last use."""
+
+    rows: tuple[Row, ...] = ()  # what the outermost program's last inputs are
 
     def __init__(
         self,

@@ -22,6 +22,7 @@ from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.lent import lent
 from accelbuf.memory.tiers.media import Medium
+from accelbuf.planning.program import Row
 from accelbuf.render.progress import progress
 from accelbuf.run.debugging import check_values
 from accelbuf.run.programs import Programs
@@ -115,18 +116,36 @@ class CutCall:
             deadline = time.monotonic() + admission.PIN_PATIENCE
             while True:
                 with Lease(memory, arguments.storages, self._needs.devices) as lease:
-                    schedule = self._schedule(memory, lease, arguments)
+                    rows = self._rows(lease, arguments) if self._scheduler.program.rows else {}
+                    schedule = self._schedule(memory, lease, arguments, rows)
                     if schedule.peak > schedule.start.room:
                         self._check_pins(memory, schedule, arguments.storages, deadline)
                     else:
                         with contextlib.suppress(CrowdedError):
-                            return self._replay(memory, lease, schedule, arguments, on_step)
+                            return self._replay(memory, lease, schedule, arguments, rows, on_step)
                 with memory:
                     memory.wait()
         finally:
             memory.program_lock.release()
 
-    def _schedule(self, memory: Memory, lease: Lease, arguments: _Arguments) -> Schedule:
+    def _rows(self, lease: Lease, arguments: _Arguments) -> dict[Row, Storage]:
+        """The layers of stacked buffers that may be resident by themselves."""
+        (storages, _, arrays, layouts, _), program = arguments, self._scheduler.program
+        ids = dict(zip(program.rows, program.inputs[len(arrays) :], strict=True))
+        rows = [
+            r for r in self._scheduler.kept_rows(arrays, layouts) if arrays[r.input] < len(storages)
+        ]
+        rows = [
+            r
+            for r in rows
+            if standing(storages[arrays[r.input]], is_viewed=False).tier is not Tier.LENT
+        ]
+        wanted = [(storages[arrays[r.input]], r.number, program.types[ids[r].index]) for r in rows]
+        return dict(zip(rows, lease.hold_rows(wanted), strict=True))
+
+    def _schedule(
+        self, memory: Memory, lease: Lease, arguments: _Arguments, rows: dict[Row, Storage]
+    ) -> Schedule:
         storages, media, arrays, layouts, shifts = arguments
         for position in self._scheduler.given:
             if (storage := storages[arrays[position]]).mapped and not storage.pins:
@@ -136,7 +155,13 @@ class CutCall:
         types = [s.type for s in storages] + self._programs.inputs[len(self._trace.stored) :]
         standings += [_LENT] * len(media)
         start = Start(
-            lease.room(), memory.host.budget, tuple(types), tuple(standings), arrays, layouts
+            lease.room(),
+            memory.host.budget,
+            tuple(types),
+            tuple(standings),
+            arrays,
+            layouts,
+            frozenset(row for row, storage in rows.items() if storage.array is not None),
         )
         return self._schedules.get(start, lambda: self._scheduler.schedule(start))
 
@@ -156,13 +181,14 @@ class CutCall:
         lease: Lease,
         schedule: Schedule,
         arguments: _Arguments,
+        rows: dict[Row, Storage],
         on_step: Callable[[int], object] | None,
     ) -> list[Storage]:
         storages, media, arrays, _, shifts = arguments
         blocks, types = lease.reserve(self._needs.name, schedule.peak), self._programs.outputs
         transport = self._scheduler.transport
         with Session(memory, transport, lease, schedule, blocks, on_step) as session:
-            session.run(storages, media, shifts, types)
+            session.run(storages, media, shifts, rows, types)
             if backend.checks_values():
                 check_values(self._trace, types, session.readers(types))
             return session.commit(types, [storages[arrays[at]] for at in self._scheduler.state])

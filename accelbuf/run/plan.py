@@ -24,6 +24,7 @@ from accelbuf.planning.program import (
     FreeOp,
     Join,
     Loop,
+    Row,
     Step,
     Take,
     TensorId,
@@ -37,7 +38,7 @@ from accelbuf.run.views import from_zero, raw_layout, route
 from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.clock import Clock, repeated
 from accelbuf.scheduling.commands import Tier
-from accelbuf.scheduling.scheduler import Start
+from accelbuf.scheduling.scheduler import Scheduler, Start
 from accelbuf.scheduling.streams import Stream
 from accelbuf.sizes import format_size, parse_size
 from accelbuf.tensor_type import TensorType, local_devices, placement, spread
@@ -305,7 +306,7 @@ def _plan(
             estimate=lambda: _Estimate(resident_seconds + link, resident_seconds, link, 0, up, 0),
         )
     scheduler = programs.scheduler(programs.cut(budget))
-    schedule = scheduler.schedule(_start(programs, buffers, budget))
+    schedule = scheduler.schedule(_with_rows(scheduler, _start(programs, buffers, budget), buffers))
     first, work = Clock(scheduler, schedule), scheduler.program.work
     imagined = [type for at, type in enumerate(programs.inputs[: len(stored)]) if at not in buffers]
     return make(
@@ -343,6 +344,16 @@ def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer], budget: int)
     standings = tuple(each for _, _, each in found.values())
     host_room = min((buffer._pool.host_budget for buffer in buffers.values()), default=ENDLESS)
     return Start(budget, host_room, types, standings, tuple(arrays), tuple(layouts))
+
+
+def _with_rows(scheduler: Scheduler, start: Start, buffers: dict[int, TPUTensorBuffer]) -> Start:
+    def is_resident(row: Row) -> bool:
+        stack = buffers[row.input]._storage if row.input in buffers else None
+        found = stack.rows.get(row.number) if stack and stack.rows else None
+        return bool(stack and found and found.array is not None and found.version == stack.version)
+
+    kept = scheduler.kept_rows(start.arrays, start.layouts)
+    return start._replace(rows=frozenset(filter(is_resident, kept)))
 
 
 def _estimate(clock: Clock) -> _Estimate:

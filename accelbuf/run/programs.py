@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from accelbuf.errors import OutOfBudgetError
@@ -12,6 +11,7 @@ from accelbuf.layout.lowering import Lowering
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.memory.transports.choice import transport_for
+from accelbuf.planning import search
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import (
     estimated_cost,
@@ -25,6 +25,7 @@ from accelbuf.planning.nodes import Unfit
 from accelbuf.planning.planner import Planner
 from accelbuf.planning.program import Cost, Program
 from accelbuf.planning.refusals import alone, enough_for
+from accelbuf.planning.search import Candidate, Score
 from accelbuf.planning.splicing import subgraph
 from accelbuf.render.progress import progress
 from accelbuf.run import collector
@@ -41,7 +42,6 @@ from accelbuf.trees import call_site
 
 ENDLESS = 2**60
 _SLACK = 1.05  # for what the estimate cannot see
-_AS_QUICK = 1.05  # modelled times within this ratio count as equal
 
 
 class Form(NamedTuple):
@@ -132,57 +132,27 @@ class Programs:
     @collector.paused()
     def cut(self, budget: int) -> Program:
         """Raises, before anything runs, if the function cannot fit."""
+        refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
         try:
             with progress(f"Compiling {self.trace.name}", unit=" steps") as bar:
-                refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
-                if room := self._beside_packed_weights(budget):
+                judge = functools.partial(self._score, budget=budget, bar=bar)
+                *better, plain = search.ranked(self._plain(budget, refusal), judge)
+                for candidate in better:
                     with contextlib.suppress(Unfit):
-                        return self._compiled(self._planner(room, bar), bar)
-                usual = self._planner(budget, bar, refusal)
-                with contextlib.suppress(Unfit):
-                    if frugal := self._beside_large_weights(usual, bar):
-                        return self._compiled(frugal, bar)
-                return self._compiled(usual, bar)
+                        return self._compiled(candidate, bar)
+                return self._compiled(plain, bar)
         except Unfit as unfit:
             raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
 
-    def _beside_packed_weights(self, budget: int) -> int:
-        """The room for steps, if the inputs are packed and can all stay resident. Otherwise 0.
-
-        XLA decodes all of a step's weights at once, so steps that filled the budget would evict
-        the others. On an accelerator three steps are in flight at a time.
-        """
-        graph, costs = self._opened, Costs(self._compiler.hardware, budget)
-        nbytes = sum(value.nbytes for value in graph.inputs)
-        is_packed = any(op.name == "decode_blocks" for op in graph.ops)
-        return (budget - nbytes) // 3 if is_packed and nbytes <= costs.usable else 0
-
-    def _beside_large_weights(self, usual: Planner, bar: Any) -> Planner | None:
-        """A planner of smaller steps, if the weights that then stay resident cost no time.
-
-        Planning twice pays only for weights that are read more than once in a call, and that the
-        host has no room for. Their uploads then wait for a disk, however well the link hides them.
-        """
-        costs, given = usual.costs, set(self._donatable)
-        nbytes = sum(type.device_bytes for at, type in enumerate(self.inputs) if at not in given)
-        if nbytes <= max(costs.usable, costs.host_room):
-            return None
-        seconds, moved = self._repeated(self._cut(usual), costs.budget)
-        if moved <= nbytes:
-            return None
-        frugal = self._planner(costs.segment, bar)
-        new_seconds, new_moved = self._repeated(self._cut(frugal), costs.budget)
-        return frugal if new_seconds <= seconds * _AS_QUICK and new_moved < moved else None
-
-    def _repeated(self, program: Program, budget: int) -> tuple[float, int]:
-        """The modelled seconds of a repeated call, and the bytes that it moves."""
+    def _score(self, program: Program, budget: int, bar: Any) -> Score:
+        bar.update(0)
         # A judge compiles nothing, so it takes a view's copy to need no temporaries.
         scheduler = self.scheduler(program, lambda whole, part: part.type.device_bytes)
         count = len(self.inputs)
         standings, arrays = (Standing(),) * count, tuple(range(count))
         start = Start(budget, ENDLESS, tuple(self.inputs), standings, arrays, (None,) * count)
         clock = repeated(scheduler, Clock(scheduler, scheduler.schedule(start)), 1)
-        return clock.streams.seconds, clock.to_device.total() + clock.from_device.total()
+        return Score(clock.streams.seconds, clock.to_device.total() + clock.from_device.total())
 
     def scheduler(self, program: Program, slice_growth: SliceGrowth | None = None) -> Scheduler:
         trace, hardware = self.trace, self._compiler.hardware
@@ -198,25 +168,18 @@ class Programs:
             budget = self._climb(1)
             while (whole := self.whole(forms, budget)) is None:
                 try:
-                    self._compiled(self._planner(budget, bar), bar)
+                    self._compiled(self._plain(budget), bar)
                 except Unfit as unfit:
                     budget = _after(unfit, budget)
                 else:
                     return budget
         return whole.peak_bytes
 
-    def _planner(
-        self, budget: int, bar: Any, refusal: Callable[[Unfit], str] | None = None
-    ) -> Planner:
-        """One that goes by the estimates."""
+    def _plain(self, budget: int, refusal: Callable[[Unfit], str] | None = None) -> Candidate:
+        planner = Planner(Costs(self._compiler.hardware, budget), estimated_cost, refusal)
+        return Candidate(planner, self._opened, self._donatable, try_whole=self.has_views)
 
-        def judge(program: Program) -> float:
-            bar.update(0)
-            return self._repeated(program, budget)[0]
-
-        return Planner(Costs(self._compiler.hardware, budget), estimated_cost, refusal, judge)
-
-    def _compiled(self, planner: Planner, bar: Any) -> Program:
+    def _compiled(self, candidate: Candidate, bar: Any) -> Program:
         """Plans by the estimates, to set every step compiling, and then by what they take."""
         request = functools.cache(_request)
 
@@ -232,12 +195,8 @@ class Programs:
 
         with self._compiler.side_by_side() as (start, finish):
             with contextlib.suppress(Unfit):  # the compiler may find that it fits after all
-                self._cut(replace(planner, measure=guess))
-            return self._cut(replace(planner, measure=measure))
-
-    def _cut(self, planner: Planner) -> Program:
-        consumed = [self._opened.inputs[position] for position in self._donatable]
-        return planner.program(self._opened, consumed, try_whole=self.has_views)
+                candidate.program(guess)
+            return candidate.program(measure)
 
     @functools.cached_property
     def _opened(self) -> Graph:
@@ -250,7 +209,7 @@ class Programs:
         """The first budget from this one on in which everything fits by the estimates."""
         while True:
             try:
-                self._cut(Planner(Costs(self._compiler.hardware, budget), estimated_cost))
+                self._plain(budget).program()
             except Unfit as unfit:
                 budget = _after(unfit, budget)
             else:

@@ -59,6 +59,8 @@ class Clock:
         ):
             self._slots[register].resident = standing.resident
             self._place(register, type, standing.tier)
+        for row in start.rows:
+            self._slots[schedule.rows[row]].resident = True
         self._follow(schedule.commands)
 
     def next_start(self) -> Start:
@@ -71,7 +73,8 @@ class Clock:
         for old, slot in zip(start.standings, map(self._slots.__getitem__, registers), strict=True):
             now = Standing(slot.resident or old.pinned, slot.tier, old.pinned, old.wanted_whole)
             standings.append(old if old.tier is Tier.LENT else now)
-        return start._replace(standings=tuple(standings))
+        rows = (row for row, at in self.schedule.rows.items() if self._slots[at].resident)
+        return start._replace(standings=tuple(standings), rows=frozenset(rows))
 
     def _follow(self, commands: Sequence[Command]) -> None:
         slots, streams = self._slots, self.streams

@@ -10,7 +10,7 @@ from accelbuf.hardware import Hardware
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.operations.reading import can_slice
 from accelbuf.memory.transports.base import Transport
-from accelbuf.planning.program import Program
+from accelbuf.planning.program import Program, Row
 from accelbuf.scheduling import keeping
 from accelbuf.scheduling.cells import STAYS, Cell, Cells, Standing
 from accelbuf.scheduling.commands import Command, Register, Tier
@@ -35,6 +35,7 @@ class Start(NamedTuple):
     standings: tuple[Standing, ...]
     arrays: tuple[int, ...]  # for each input of the program, its array's number
     layouts: tuple[Layout | None, ...]  # and its raw layout there, from 0, if it is a view
+    rows: frozenset[Row] = frozenset()  # those of the program's that are resident by themselves
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Schedule:
     commands: Sequence[Command]
     registers: int
     outputs: tuple[Register, ...]
+    rows: Mapping[Row, Register]  # those that may stay resident from call to call
     peaks: Mapping[int, int]  # bytes on each device, by the position of the outermost step
 
     @functools.cached_property
@@ -73,15 +75,20 @@ class Scheduler:
         cells = Cells(start.room)
         inputs = self._inputs(cells, start)
         device = Device(cells, start.host_room, self.transport, self._slice_growth)
+        rows = self._rows(device, start, inputs)
+        inputs += rows.values()
+        self._prioritise(cells, inputs)
+        device.recount()
         pairs = zip(self.program.outputs, self.state, strict=False)
         walk = Walk(device, {id: inputs[at].priority for id, at in pairs})
         results = walk.run(self.program, inputs)
         if self.transport.has_link:
             self._send_down(device, results[: len(self.state)])
         outputs = tuple(cell.register for cell in results)
+        kept = {row: cell.register for row, cell in rows.items() if not cell.owned}
         listing = device.listing
         commands = listing.close(0)
-        return Schedule(start, commands, cells.registers, outputs, listing.peaks)
+        return Schedule(start, commands, cells.registers, outputs, kept, listing.peaks)
 
     def _send_down(self, device: Device, state: list[Cell]) -> None:
         """New state that cannot stay goes down beside the last steps, while the link is free.
@@ -107,11 +114,8 @@ class Scheduler:
         for number, layout in zip(start.arrays, start.layouts, strict=True):
             viewed[number] += layout.size if layout else 0
         inputs = []
-        for id, number, layout in zip(
-            self.program.inputs, start.arrays, start.layouts, strict=True
-        ):
+        for id, number, layout in zip(self.program.inputs, start.arrays, start.layouts):  # noqa: B905
             cell, whole = arrays[number], start.types[number]
-            cell.priority = max(cell.priority, self._priorities.get(id, 0))
             if layout is None:
                 cell.references += 1
             else:
@@ -121,11 +125,39 @@ class Scheduler:
                 cell = cells.view(cell, layout, self.program.types[id.index])
                 cell.moves, cell.brings_base = True, is_wanted and fits and can_slice(whole)
             inputs.append(cell)
-        state = [inputs[at] for at in self.state]
-        self._protect(state, start.room)
-        # The steps and their transfers take at least the rest of the room.
-        _drop_hopeless_priorities(arrays, set(state), start.room * 3 // 4)
         return inputs
+
+    def kept_rows(self, arrays: Sequence[int], layouts: Sequence[Layout | None]) -> list[Row]:
+        """The rows that may stay: those of a whole array that outlives the call, as it is."""
+        given = {arrays[at] for at in self.given}
+        firsts = {number: at for at, number in reversed(list(enumerate(arrays)))}
+        return [
+            row
+            for row in self.program.rows
+            if layouts[row.input] is None and arrays[row.input] not in given
+            if firsts[arrays[row.input]] == row.input
+        ]
+
+    def _rows(self, device: Device, start: Start, inputs: list[Cell]) -> dict[Row, Cell]:
+        kept, cells = set(self.kept_rows(start.arrays, start.layouts)), {}
+        for row, id in zip(self.program.rows, self.program.inputs[len(inputs) :], strict=True):
+            stack, type = inputs[row.input], self.program.types[id.index]
+            part = stack.part._replace(layout=stack.part.layout.indexed(row.number), type=type)
+            cell = cells[row] = device.view(stack, part)
+            if row in kept and stack.tier is not Tier.LENT:
+                cell.owned, cell.untouched = False, True
+            if row in start.rows:
+                device.cells.arrive(cell)
+        return cells
+
+    def _prioritise(self, cells: Cells, inputs: list[Cell]) -> None:
+        for id, cell in zip(self.program.inputs, inputs, strict=True):
+            lasting = cell.array if cell.owned else cell
+            lasting.priority = max(lasting.priority, self._priorities.get(id, 0))
+        state = [inputs[at] for at in self.state]
+        self._protect(state, cells.room)
+        # The steps and their transfers take at least the rest of the room.
+        _drop_hopeless_priorities(list(cells.live), set(state), cells.room * 3 // 4)
 
     def _protect(self, state: list[Cell], room: int) -> None:
         """The old values must last until all the new exist. On the device they cost no download.

@@ -67,7 +67,7 @@ class Walk:
             cells.update(zip(step.outputs, results, strict=True))
             for id, cell in zip(step.inputs + step.outputs, operands + results, strict=True):
                 cell.next_needed((-depth, program.next_use[step][id]))
-                cell.array.untouched = False
+                cell.untouched = cell.array.untouched = False
                 if not depth:
                     cell.priority = self._priorities.get(id, cell.priority)
         outputs = share([cells[id] for id in program.outputs])

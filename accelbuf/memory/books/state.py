@@ -25,13 +25,14 @@ from accelbuf.memory.books.ledger import Account, Ledger, is_reusable
 from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
-from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.tiers.media import Medium, Source
 from accelbuf.memory.tiers.spill import SpillFile
 from accelbuf.memory.transports.base import Transport
 from accelbuf.memory.transports.choice import transport_for
 from accelbuf.tensor_type import TensorType
 
 DROPPED = "was dropped"
+_IN_ITS_STACK = Source(lambda box, out: None)  # a row's lower copy, which is never read
 _array_of = attrgetter("array")
 _bytes_of = attrgetter("device_bytes")
 
@@ -184,6 +185,22 @@ class Memory:
             self.host.order.pop(storage, None)
         storage.drop_lower(host=host, disk=disk)
 
+    def row_of(self, stack: Storage, number: int, type: TensorType) -> Storage:
+        """The record of one layer's own copy on the device. Evicting that costs nothing."""
+        rows = stack.rows = stack.rows or {}
+        row = rows.get(number)
+        if row is None or row.version != stack.version or row.type is not type:
+            if row is not None:
+                self.detach(row, reuse=False)
+            row = rows[number] = Storage(self, type, f"{stack.name or 'layers'}[{number}]")
+            row.version, row.disk = stack.version, _IN_ITS_STACK
+        return row
+
+    def drop_rows(self, stack: Storage) -> None:
+        for row in (stack.rows or {}).values():
+            self.detach(row, reuse=False)
+        stack.rows = None
+
     def touch(self, storages: Sequence[Storage]) -> None:
         """Notes that they have just been used, on the device and on the host."""
         self._touched, order = (), self.host.order
@@ -200,6 +217,8 @@ class Memory:
             self.live.discard(storage)
         if storage.busy or storage.readers:
             return  # `unhold` comes back here
+        if storage.rows:
+            self.drop_rows(storage)
         if storage.host is not None or storage.disk is not None:
             self.drop_lower(storage)
         if storage.array is None:
@@ -229,7 +248,8 @@ class Memory:
             s = dropped.popleft()
             call = s.call
             is_held = s.busy or s.readers or s.pins or s.shared or s.fate or s.host or s.disk
-            is_plain = not is_held and s.references == 1 and s.type.device_bytes < smallest
+            is_plain = not (is_held or s.rows) and s.references == 1
+            is_plain = is_plain and s.type.device_bytes < smallest
             if not is_plain or call is None or not call.done or s.array is None:
                 self.unreference(s)
             else:

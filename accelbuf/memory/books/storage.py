@@ -31,8 +31,8 @@ class Storage:
     __slots__ = (
         "__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "excerpted",
         "fate", "host", "last_use", "mapped", "memory", "name", "pins", "producer",
-        "read_only", "readers", "references", "reusable", "shared", "spared", "stale", "type",
-        "version",
+        "read_only", "readers", "references", "reusable", "rows", "shared", "spared", "stale",
+        "type", "version",
     )  # fmt: skip
 
     def __init__(
@@ -49,6 +49,9 @@ class Storage:
         self.array = array
         self.host: Medium | None = None
         self.disk: Medium | None = None
+
+        # Copies on the device of layers that are stacked in it. Each is valid for one version.
+        self.rows: dict[int, Storage] | None = None
 
         self.version = 0  # counts changes to its values
         self.references = 1  # handles

@@ -28,6 +28,7 @@ def evict(storage: Storage, *, reuse: bool = True) -> None:
     storage.memory.wait_for(storage.call)
     with storage.memory:
         storage.memory.detach(storage, reuse=reuse)
+        storage.memory.drop_rows(storage)
 
 
 def back_up(storage: Storage) -> None:

@@ -36,7 +36,7 @@ class Relief:
     def _spill(self, memory: Memory) -> None:
         devices = set(self._needs.devices)
         with memory:
-            resident = [s for s in memory.live if s.array is not None]
+            resident = [s for s in memory.live if s.array is not None or s.rows]
         for storage in resident:
             with memory:
                 held = storage.fate or storage.pins or memory.is_blocked(storage, exclusive=True)

@@ -26,6 +26,8 @@ class Agenda:
         self.forced: set[Op] = set()
         self.users: defaultdict[Value, dict[Op, None]] = defaultdict(dict)
         self.totals: dict[tuple[Way, Any], Any] = {}  # what a way adds to a chain, at each scale
+        self.work: dict[Op, float] = {}  # see `work_of`
+        self.attempts = 0  # to add an operation to a chain
         self._ways: dict[Op, list[Way]] = {}
         self._count = itertools.count()
         for position, op in enumerate(graph.ops):

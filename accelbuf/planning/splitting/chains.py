@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -65,9 +66,19 @@ class Chain:
     totals: Totals = field(default_factory=Totals)
     seed_fixed: int = 0
     is_cut_short: bool = False  # whether something was left out only for what it holds whole
+    is_narrowed: bool = False  # or only because its smallest piece would have to be split again
 
 
-class Grower:
+def chains(seed: Op, way: Way, agenda: Agenda, costs: Costs, most_fixed: float) -> Iterator[Chain]:
+    """The chain whose pieces stay small; and one that goes on, to be split along a second axis."""
+    chain = _Grower(agenda, costs, most_fixed).grow(seed, way, costs.large)
+    if chain is not None:
+        yield chain
+        if chain.is_narrowed and (wide := _Grower(agenda, costs, most_fixed).grow(seed, way)):
+            yield wide
+
+
+class _Grower:
     """Grows one chain. With `most_fixed`, operations join only while so much is held whole."""
 
     def __init__(self, agenda: Agenda, costs: Costs, most_fixed: float) -> None:
@@ -76,18 +87,17 @@ class Grower:
         self._blocked: set[Op] = set()  # known to need the loop's results, or too much else
         self._refused: set[tuple[Op, int | None, bool]] = set()  # producers that could not join
         self._pulled: list[tuple[Op, int | None, bool]] = []  # for the reader that is being tried
-        self.attempts = 0
         self._queue: list[tuple[tuple[int, int], int, Op, Way, Ratio]] = []
         self._offered: set[tuple[Op, Way]] = set()
         self._fresh: list[tuple[Value, int, Ratio]] = []  # pieces that have just come to hand
 
-    def grow(self, seed: Op, way: Way) -> Chain | None:
+    def grow(self, seed: Op, way: Way, widest: float = math.inf) -> Chain | None:
         self._chain = chain = Chain(seed, way.length)
         if not self._try(seed, way, 1, shifted=False, depth=0):
             return None
         chain.seed_fixed = chain.totals.fixed
         most_fixed = max(self._most_fixed, chain.seed_fixed + self._costs.negligible)
-        widest = max(chain.totals.widest * chain.totals.smallest, self._costs.large)
+        widest = max(chain.totals.widest * chain.totals.smallest, widest)
         while len(chain.members) < _MOST_MEMBERS:
             while self._fresh:
                 self._offer_readers(*self._fresh.pop())
@@ -99,9 +109,11 @@ class Grower:
             mark, self._pulled = self._mark(), []
             if self._try(op, way, scale, shifted=False, depth=0):
                 is_crowded = chain.totals.fixed > most_fixed
-                chain.is_cut_short |= is_crowded
-                if not is_crowded and chain.totals.widest * chain.totals.smallest <= widest:
+                is_wide = chain.totals.widest * chain.totals.smallest > widest
+                if not (is_crowded or is_wide):
                     continue
+                chain.is_cut_short |= is_crowded
+                chain.is_narrowed |= not is_crowded
                 self._undo(mark)
             # The next reader would pull the same long history in, and fail in the same way.
             self._refused.update(self._pulled if len(self._pulled) > _MOST_USERS // 4 else ())
@@ -128,7 +140,7 @@ class Grower:
 
     def _try(self, op: Op, way: Way | None, scale: Ratio, *, shifted: bool, depth: int) -> bool:
         """Adds `op`, and whichever of its producers can come too; or changes nothing."""
-        self.attempts += 1
+        self._agenda.attempts += 1
         mark = self._mark()
         if self._may_join(op, way, scale, shifted) and self._join(op, way, scale, shifted, depth):
             return True
@@ -145,7 +157,7 @@ class Grower:
             return False
         # Its results are stored, so it must be about as long as the seed. The last piece takes up
         # the difference.
-        excess = abs(ratio(way.length, scale) - chain.extent)
+        excess = abs(float(ratio(way.length, scale) - chain.extent))
         is_near = excess * chain.totals.widest <= self._costs.negligible
         return is_near and excess <= chain.extent // 4 and (op is chain.seed or not op.effectful)
 

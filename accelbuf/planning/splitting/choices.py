@@ -1,8 +1,8 @@
 """Weighs the chains that could hold an operation: what each would store, and what it would cost."""
 
 import itertools
-import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -10,7 +10,7 @@ from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import held_inside, peak
 from accelbuf.planning.graph import Op, Spared, Value, sources
 from accelbuf.planning.splitting.agenda import Agenda, is_repeatable
-from accelbuf.planning.splitting.chains import Chain, Grower
+from accelbuf.planning.splitting.chains import Chain, chains
 from accelbuf.planning.splitting.ways import Reach
 
 _MOST_DEFERRED = 64  # operations behind one value
@@ -29,7 +29,6 @@ class Choice:
     pieces: float
     seconds: float  # beyond the arithmetic itself
     work: float  # the seconds that its operations would take to move if each ran by itself
-    is_coarse: bool  # whether even the smallest piece has to be split again
     is_futile: bool  # whether all that is too large is what each piece of the seed holds whole
 
     @property
@@ -42,10 +41,10 @@ def choices(seed: Op, agenda: Agenda, costs: Costs, measured: int = 0) -> list[C
     found = []
     for way in agenda.ways(seed):
         # Either what is held whole stays resident, or it is uploaded again for every piece.
-        for most_fixed in (costs.roomy, math.inf):
-            chain = Grower(agenda, costs, most_fixed).grow(seed, way)
-            found += [weighed(chain, agenda, costs, measured)] if chain else []
-            if not (chain and chain.is_cut_short):
+        for most_fixed in (costs.roomy, 2 * costs.budget):
+            grown = list(chains(seed, way, agenda, costs, most_fixed))
+            found += [weighed(chain, agenda, costs, measured) for chain in grown]
+            if not any(chain.is_cut_short for chain in grown):
                 break
     return [choice for choice in found if not choice.is_futile]
 
@@ -76,7 +75,10 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     pieces = costs.pieces(fixed, working, nbytes)
     if by_turns and (costs.is_tight(fixed) or not moved):
         pieces = chain.extent  # only with one turn to a piece can the body be cut
-    seconds = later + costs.turning(pieces, fixed)
+    is_coarse = pieces * chain.totals.smallest > 3 * chain.extent
+    # A piece that is split again is itself read by each of its parts, as far as it can stay.
+    nested = min(nbytes * chain.totals.smallest // chain.extent, costs.large) if is_coarse else 0
+    seconds = later + costs.turning(pieces, fixed, nested)
     seconds += sum(
         costs.moving_pieces(v, axis, pieces) * swept[v] / max(v.nbytes, 1) for v, axis in moved
     )
@@ -87,13 +89,11 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     spares += [each for op in chain.owned for each in op.spares]
     unstored = (value for value, _ in chain.taken if agenda.is_remade(agenda.maker(value)))
     seconds += sum(costs.spilling(value.nbytes) for value in unstored)
-    is_coarse = pieces * chain.totals.smallest > 3 * chain.extent
     work = sum(work_of(op, agenda, costs) for op in chain.owned)
-    seconds *= 2 if is_coarse else 1
     is_futile = chain.seed_fixed > costs.budget and working <= costs.roomy and not by_turns
     return Choice(
         chain, stored, assembled, folded, deferred, tuple(spares), fixed, pieces, seconds, work,
-        is_coarse, is_futile,
+        is_futile,
     )  # fmt: skip
 
 
@@ -111,6 +111,12 @@ def leaves(value: Value, chain: Chain, agenda: Agenda) -> bool:
 
 def work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
     """The seconds that an operation's arrays would take to move, if it ran by itself."""
+    if op not in agenda.work:
+        agenda.work[op] = _work_of(op, agenda, costs)
+    return agenda.work[op]
+
+
+def _work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
     nbytes = sum(value.nbytes for value in (*sources(op, agenda.producer), *op.outputs))
     pieces, gathering = costs.pieces(0, nbytes, nbytes), []
     for way in agenda.ways(op):
@@ -162,9 +168,13 @@ def _deferred(
     chain: Chain, needed: set[Value], agenda: Agenda, costs: Costs
 ) -> tuple[list[Op], float]:
     """The members to compute again rather than store, and the seconds that this will take."""
-    deferred: dict[Op, None] = {}
+    again: dict[Op, None] = {}
+    loaded: set[Value] = set()
     stored: set[Op] = set()
-    seconds = 0.0
+
+    def seconds(ops: Iterable[Op], values: Iterable[Value]) -> float:
+        return sum(map(costs.running, ops)) + costs.moving(sum(v.nbytes for v in values))
+
     for op in chain.owned:
         if results := [value for value in op.outputs if value in needed]:
             outside = (r for v in results for r in agenda.readers(v) if r not in chain.owned)
@@ -174,12 +184,12 @@ def _deferred(
             can_defer = nbytes > least and agenda.keep.isdisjoint(results)
             can_defer = can_defer and all(_can_remake(reader, agenda) for reader in readers)
             found = _remaking(op, chain, needed, stored, agenda, costs) if can_defer else None
-            if found and found[1] * len(readers) < costs.moving(nbytes) * (1 + len(readers)):
-                deferred.update(dict.fromkeys(found[0]))
-                seconds += found[1]
+            if found and seconds(*found) * len(readers) < costs.moving(nbytes) * (1 + len(readers)):
+                again.update(found[0])
+                loaded.update(found[1])
             else:
                 stored.add(op)
-    return list(deferred), seconds
+    return [op for op in again if op in chain.owned], seconds(again, loaded)
 
 
 def _can_remake(reader: Op, agenda: Agenda) -> bool:
@@ -190,8 +200,8 @@ def _can_remake(reader: Op, agenda: Agenda) -> bool:
 
 def _remaking(
     op: Op, chain: Chain, needed: set[Value], stored: set[Op], agenda: Agenda, costs: Costs
-) -> tuple[list[Op], float] | None:
-    """The members that it takes to make the results of `op` again, and the seconds."""
+) -> tuple[dict[Op, None], set[Value]] | None:
+    """The operations that it takes to make the results of `op` again, and what those read."""
     cone, loaded, stack = {op: None}, set(), [op]
     while stack:
         top = stack.pop()
@@ -218,5 +228,4 @@ def _remaking(
                 stack.append(maker)
     if sum(value.nbytes for value in loaded if (value, None) in chain.taken) > costs.dominant:
         return None
-    seconds = sum(map(costs.running, cone)) + costs.moving(sum(value.nbytes for value in loaded))
-    return [each for each in cone if each in chain.owned], seconds
+    return cone, loaded

@@ -15,7 +15,7 @@ from accelbuf.planning.splicing import stored
 from accelbuf.planning.splitting import lookups
 from accelbuf.planning.splitting.agenda import Agenda
 from accelbuf.planning.splitting.branches import followed
-from accelbuf.planning.splitting.chains import Grower
+from accelbuf.planning.splitting.chains import chains
 from accelbuf.planning.splitting.choices import Choice, choices, leaves, weighed, work_of
 from accelbuf.planning.splitting.decompositions import decomposed
 from accelbuf.planning.splitting.decompositions.random import DRAWS
@@ -23,7 +23,7 @@ from accelbuf.planning.splitting.loops import loop_of
 from accelbuf.planning.splitting.rules.batches import is_default_key
 
 _MOST_PARTS = 16  # of a concatenation in a loop, where each piece looks at them all
-_ATTEMPTS = 4  # to add to a chain that only relieves crowding, for each operation so far
+_ATTEMPTS = 4  # to add to a chain that is optional, for each operation so far
 _NEAR = 16  # operations
 
 
@@ -51,7 +51,7 @@ class _Splitter:
         self._excess, crowded = crowding(graph, costs)
         self._agenda, self._eager = Agenda(graph, crowded), eager
         self._tried: set[Op] = set()  # for a loop that only relieves crowding
-        self._attempts = _ATTEMPTS * len(graph.ops)
+        self._allowance = _ATTEMPTS * len(graph.ops)
 
     def run(self) -> Graph:
         agenda, placed = self._agenda, []
@@ -89,8 +89,7 @@ class _Splitter:
         if need <= costs.budget:
             if agenda.makers(op):
                 return self._by_choice(op)
-            early = self._for_readers(op)
-            return self._for_crowding(op) if early is None else early
+            return self._optional_loop(op)
         least = costs.least_to_split(estimate)
         if costs.budget < least and op.name not in primitives.CONTROL and not self._in_piece:
             raise Unfit(op, least, "it would take too many pieces")
@@ -159,7 +158,18 @@ class _Splitter:
     def _by_choice(self, op: Op) -> list[Op] | None:
         """For an operation that fits, but reads what was deferred."""
         best = min(choices(op, self._agenda, self._costs), key=_rate, default=None)
-        return None if best is None or best.is_coarse else self._loop(best)
+        return None if best is None else self._loop(best)
+
+    def _optional_loop(self, op: Op) -> list[Op] | None:
+        """Layers repeat, and so would a search that fails. So these have an allowance of effort."""
+        self._allowance += _ATTEMPTS
+        if self._allowance < 0:
+            return None
+        before = self._agenda.attempts
+        found = self._for_readers(op)
+        found = self._for_crowding(op) if found is None else found
+        self._allowance -= self._agenda.attempts - before if found is None else 0
+        return found
 
     def _for_readers(self, op: Op) -> list[Op] | None:
         """A loop that starts at an operation that fits, since one that does not reads its result.
@@ -170,7 +180,7 @@ class _Splitter:
         found = choices(op, self._agenda, costs) if self._leads_to_pieces(op) else []
 
         def pays(choice: Choice) -> bool:
-            if choice.is_coarse or any(value.nbytes > costs.segment for value, _ in choice.stored):
+            if any(value.nbytes > costs.segment for value, _ in choice.stored):
                 return False
             spared = {value for member in (op, *choice.deferred) for value in member.outputs}
             return choice.seconds < costs.spilling(sum(value.nbytes for value in spared))
@@ -192,18 +202,12 @@ class _Splitter:
 
     def _for_crowding(self, op: Op) -> list[Op] | None:
         """A loop around operations that each fit, if it keeps their results from piling up."""
-        self._attempts += _ATTEMPTS
         if op in self._tried or self._agenda.crowded.isdisjoint(op.outputs):
             return None
-        if self._attempts < 0:
-            return None  # layers repeat, and so would the failures
         agenda, costs, best, most = self._agenda, self._costs, None, 0.0
-        for way in agenda.ways(op):
-            grower = Grower(agenda, costs, math.inf if self._eager else costs.roomy)
-            chain = grower.grow(op, way)
-            self._attempts -= grower.attempts
-            if chain is None:
-                continue
+        most_fixed = math.inf if self._eager else costs.roomy
+        grown = [c for way in agenda.ways(op) for c in chains(op, way, agenda, costs, most_fixed)]
+        for chain in grown:
             self._tried.update(chain.owned)
             made = (v for member in chain.owned for v in member.outputs if v in agenda.crowded)
             spared = sum(value.nbytes for value in made if not leaves(value, chain, agenda))
@@ -211,11 +215,9 @@ class _Splitter:
                 continue
             choice, gain = weighed(chain, agenda, costs), costs.spilling(min(spared, self._excess))
             if not (self._eager and 2 * spared > self._excess):
-                is_resident = not (choice.is_coarse or costs.is_tight(choice.fixed))
-                gain = gain - choice.seconds if is_resident else 0
+                gain = 0 if costs.is_tight(choice.fixed) else gain - choice.seconds
             if gain > most:
                 best, most = choice, gain
-        self._attempts = self._attempts if best is None else max(self._attempts, 0)
         return None if best is None else self._loop(best)
 
     def _loop(self, choice: Choice) -> list[Op]:

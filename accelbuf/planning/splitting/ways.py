@@ -46,7 +46,7 @@ class Reach(NamedTuple):
 
     @property
     def pace(self) -> Ratio:
-        return abs(self.stride)
+        return self.stride if self.stride >= 0 else -self.stride
 
     def of(self, start: Any, size: int) -> tuple[Any, int]:
         """Where the elements that `size` indices from `start` read begin, and how many they are."""

@@ -40,12 +40,6 @@ def _tile(op: Op, costs: Costs) -> Function | None:
     return tile if len(reps) == len(shape) else None
 
 
-@decomposition("reshape", params="new_sizes dimensions sharding")
-def _transposing_reshape(op: Op, costs: Costs) -> Function | None:
-    order = op.params["dimensions"]
-    return (lambda x: [lax.transpose(x, order).reshape(op.outputs[0].shape)]) if order else None
-
-
 def spaced(x: Any, fill: Any, axis: int, between: int) -> Any:
     """With `between` fill values after each element of `axis`, but for the last."""
     wide = lax.expand_dims(x, [axis + 1])

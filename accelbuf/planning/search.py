@@ -1,0 +1,132 @@
+"""Chooses a program: plans several candidates, and ranks them by their scheduled times.
+
+Candidates differ in the budget that they are planned for, which sets the size of steps and pieces,
+what is recomputed, and how much is left to stay resident. The smaller budgets are powers of two, so
+a plan that suits one budget is a candidate for the larger ones too. They also differ in two choices
+that no local cost can make: to unroll stacked layers, and to run examples in groups.
+
+The search reads no clock, so it always makes the same choice.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from accelbuf.planning import stacks
+from accelbuf.planning.costs import Costs, compute_seconds
+from accelbuf.planning.estimate import estimated_cost
+from accelbuf.planning.graph import Graph
+from accelbuf.planning.nodes import Unfit
+from accelbuf.planning.planner import Measure, Planner
+from accelbuf.planning.program import Program, Row
+
+
+class Score(NamedTuple):
+    """Of a repeated call."""
+
+    seconds: float
+    moved: int
+
+
+@dataclass(frozen=True)
+class Candidate:
+    planner: Planner
+    graph: Graph
+    given: Sequence[int]  # the positions of the inputs that may be written over
+    rows: tuple[Row, ...] = ()
+    try_whole: bool = False
+
+    def program(self, measure: Measure = estimated_cost) -> Program:
+        """To plan it again by another `measure` costs little."""
+        consumed = [self.graph.inputs[at] for at in self.given]
+        planner = replace(self.planner, measure=measure)
+        program = planner.program(self.graph, consumed, try_whole=self.try_whole)
+        program.rows = self.rows
+        return program
+
+    def within(self, costs: Costs) -> "Candidate":
+        """Only in the full budget may a branch be left unplanned."""
+        old = self.planner
+        if costs.budget != old.costs.budget:
+            return replace(self, planner=Planner(costs, estimated_cost, ceiling=old.limit))
+        prepared = {key: graph for key, graph in old.done.items() if key == ("prepare", self.graph)}
+        return replace(self, planner=replace(old, costs=costs, done=prepared))
+
+
+class _Trial(NamedTuple):
+    candidate: Candidate
+    score: Score
+    is_crowded: bool  # whether running examples in groups could change its program
+
+
+def ranked(plain: Candidate, judge: Callable[[Program], Score]) -> list[Candidate]:
+    """The best first, down to `plain`. The compiler may yet find that one of them does not fit."""
+    search = _Search(plain, judge)
+    with contextlib.suppress(Unfit):
+        search.attempt(plain)
+    for candidate in search.candidates() if search.trials else ():
+        with contextlib.suppress(Unfit):
+            search.attempt(candidate)
+        if not search.is_worth_more():
+            break
+    order = [trial.candidate for trial in search.in_order()] or [plain]
+    return order[: 1 + next(at for at, each in enumerate(order) if each is plain)]
+
+
+class _Search:
+    def __init__(self, plain: Candidate, judge: Callable[[Program], Score]) -> None:
+        self._plain, self._judge, self._costs = plain, judge, plain.planner.costs
+        self.trials: list[_Trial] = []
+        self._planned = 0  # operations
+
+    def attempt(self, candidate: Candidate) -> None:
+        self._planned += len(candidate.graph.ops)
+        program = candidate.program()
+        self._planned += sum(len(step.graph.ops) for step in program.computes())
+        is_crowded = candidate.planner.is_crowded(candidate.graph)
+        self.trials.append(_Trial(candidate, self._judge(program), is_crowded))
+
+    def in_order(self) -> list[_Trial]:
+        """Of those that are about as quick as the best, the one that moves least goes first."""
+        near = min((trial.score.seconds for trial in self.trials), default=0) * Costs.AS_QUICK
+
+        def rank(trial: _Trial) -> tuple[float, bool]:
+            least = min(t.score.moved for t in self.trials if t.score.seconds <= near)
+            return max(trial.score.seconds, near), trial.score.moved > least * Costs.AS_QUICK
+
+        return sorted(self.trials, key=rank)
+
+    def is_worth_more(self) -> bool:
+        best = self.in_order()[0].score
+        return self._costs.is_worth_searching(best.seconds, self._least_seconds, self._planned)
+
+    def candidates(self) -> Iterator[Candidate]:
+        """The likeliest first. Each is made from the best so far."""
+        if not self.is_worth_more():
+            return
+        forms, costs = [self._plain], self._costs
+        if (found := stacks.unrolled(self._plain.graph, costs)) is not None:
+            forms.insert(0, replace(forms[0].within(costs), graph=found.graph, rows=found.rows))
+            yield forms[0]
+        yield from self._regrouped(self.in_order()[0])
+        grouped, count = self.in_order()[0].candidate.planner.costs.grouped, len(self.trials)
+        for budget, form in itertools.product(costs.smaller_budgets, forms):
+            yield form.within(replace(costs, budget=budget, grouped=grouped))
+        for trial in sorted(self.trials[count:], key=lambda trial: trial.score)[:2]:
+            yield from self._regrouped(trial)
+
+    def _regrouped(self, trial: _Trial) -> Iterator[Candidate]:
+        costs = trial.candidate.planner.costs
+        if trial.is_crowded or costs.grouped:
+            yield trial.candidate.within(replace(costs, grouped=not costs.grouped))
+
+    @functools.cached_property
+    def _least_seconds(self) -> float:
+        """No plan beats its arithmetic, nor the transfers of what cannot stay resident."""
+        graph, costs = self._plain.graph, self._costs
+        up, down = (sum(v.nbytes for v in values) for values in (graph.inputs, graph.outputs))
+        moving = costs.moving(max(up - costs.budget, down - costs.budget, 0))
+        return max(compute_seconds(graph, costs.hardware), moving, costs.hardware.call_seconds)
