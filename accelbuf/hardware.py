@@ -34,7 +34,8 @@ class Hardware:
     `allocator_share` is the part of the memory that JAX takes unless it is told otherwise.
 
     The rest prices the host: `call_seconds` to dispatch a step, `transfer_seconds` to issue the
-    transfer of an array, and `copy_bandwidth` to copy within its own memory.
+    transfer of an array, and `copy_bandwidth` to copy within its own memory. `peer_bandwidth` is
+    what one device can send to the others in a collective.
 
     >>> card = ab.Hardware("mine", 8 * 2**30, {"float32": 10e12}, 400e9, 12e9, 50e-6)
     >>> x = jax.ShapeDtypeStruct((8192, 8192), np.float32)
@@ -52,6 +53,7 @@ class Hardware:
     accelerator: bool = True  # False if the device's memory is the host's own
     transfer_seconds: float = 50e-6
     copy_bandwidth: float = 5e9
+    peer_bandwidth: float = 10e9
 
     def __post_init__(self) -> None:
         if not isinstance(self.flops, Mapping) or "float32" not in self.flops:
@@ -62,7 +64,10 @@ class Hardware:
         object.__setattr__(self, "flops", _Rates(self.flops))
         sizes = ("memory_bytes", "memory_bandwidth", "link_bandwidth", "allocator_share")
         costs = ("call_seconds", "transfer_seconds")
-        figures = {name: getattr(self, name) for name in (*sizes, "copy_bandwidth", *costs)}
+        figures = {
+            name: getattr(self, name)
+            for name in (*sizes, "copy_bandwidth", "peer_bandwidth", *costs)
+        }
         figures |= {f"flops[{name!r}]": rate for name, rate in self.flops.items()}
         for name, value in figures.items():
             is_finite = isinstance(value, numbers.Real) and math.isfinite(value)
@@ -80,14 +85,17 @@ def _tera(**rates: float) -> dict[str, float]:
     return {name: rate * 1e12 for name, rate in rates.items()}
 
 
-def _gpu(name: str, mib: int, flops: dict[str, float], memory: float, link: float) -> Hardware:
-    return Hardware(name, mib * MiB, flops, memory, link, 50e-6, allocator_share=0.75)
+def _gpu(
+    name: str, mib: int, flops: dict[str, float], memory: float, link: float, peer: float = 0
+) -> Hardware:
+    """Without a link of their own, cards reach each other over PCIe."""
+    return Hardware(name, mib * MiB, flops, memory, link, 50e-6, 0.75, peer_bandwidth=peer or link)
 
 
-def _tpu(name: str, gib: float, tera: float, memory: float, link: float) -> Hardware:
+def _tpu(name: str, gib: float, tera: float, memory: float, link: float, peer: float) -> Hardware:
     # By default a TPU multiplies float32 in one bfloat16 pass.
     flops = _tera(float32=tera, bfloat16=tera, int8=2 * tera)
-    return Hardware(name, int(gib * GiB), flops, memory, link, 100e-6)
+    return Hardware(name, int(gib * GiB), flops, memory, link, 100e-6, peer_bandwidth=peer)
 
 
 # Arithmetic and memory rates are the makers' peaks for dense matrices, with TF32 for float32 where
@@ -104,6 +112,7 @@ A100 = _gpu(
     _tera(float32=156, float16=312, bfloat16=312, int8=624, float64=19.5),
     1555e9,
     25e9,
+    300e9,
 )
 H100 = _gpu(
     "H100",
@@ -111,9 +120,10 @@ H100 = _gpu(
     _tera(float32=495, float16=989, bfloat16=989, int8=1979, float64=67),
     3350e9,
     50e9,
+    450e9,
 )
-V5E = _tpu("v5e", 15.75, 197, 819e9, 16e9)
-V6E = _tpu("v6e", 31.25, 918, 1640e9, 32e9)
+V5E = _tpu("v5e", 15.75, 197, 819e9, 16e9, 90e9)
+V6E = _tpu("v6e", 31.25, 918, 1640e9, 32e9, 180e9)
 TYPICAL = _gpu(
     "a typical accelerator", 16_384, _tera(float32=50, float16=100, bfloat16=100), 600e9, 16e9
 )

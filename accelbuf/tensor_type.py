@@ -133,8 +133,7 @@ class TensorType:
 
     def shards(self, axes: Any) -> int:
         """Into how many parts an entry of `spec` divides an axis."""
-        names = () if axes is None else (axes,) if isinstance(axes, str) else axes
-        return math.prod(self.sharding.mesh.shape[name] for name in names)  # type: ignore[attr-defined]
+        return math.prod(self.sharding.mesh.shape[name] for name in axis_names(axes))  # type: ignore[attr-defined]
 
     @functools.cached_property
     def text(self) -> str:
@@ -157,6 +156,11 @@ def tensor_type(shape: Shape, element: Element, sharding: Sharding) -> TensorTyp
 @functools.lru_cache(maxsize=256)
 def local_devices(sharding: Sharding) -> tuple[Device, ...]:
     return tuple(sorted(sharding.addressable_devices, key=lambda device: device.id))
+
+
+def axis_names(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
 
 
 def spread(sharding: Sharding, spec: Any = ()) -> Sharding:

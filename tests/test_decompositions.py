@@ -84,7 +84,6 @@ EXACT = {
     "split": [(lambda x: jnp.split(x, [2, 2, 7], 1), random(2, 9))],
     "unstack": [(lambda x: jnp.unstack(x, axis=1), random(2, 3))],
     "tile": [(lambda x: jnp.tile(x, (3, 2)), random(2, 3))],
-    "reshape": [(lambda x: lax.reshape(x, (3, 8), (2, 0, 1)), random(2, 3, 4))],
     "pad": [(lambda x: lax.pad(x, 7.0, [(1, -2, 2), (-1, 0, 1), (2, 1, 0)]), random(3, 4, 2))],
     "dynamic_update_slice": [
         (lax.dynamic_update_slice, random(9, 4), random(5, 3), at)

@@ -25,6 +25,7 @@ LARGE = {
     "iota": (lambda x: x + jnp.arange(2003.0)[:, None] * jnp.arange(48), X),
     "transpose": (lambda x: x.T + 1, X),
     "reshape": (lambda x: (x[:2000].reshape(500, 4, 6, 8).max(1) + 1).reshape(-1), X),
+    "transposing_reshape": (lambda x: lax.reshape(jnp.tanh(x), (48 * 2003,), (1, 0)) + 1, X),
     "slices": (
         lambda x: jnp.concatenate([x[:, 5:], jnp.pad(x, ((0, 0), (1, 2))), x[:, ::-1]], 1),
         X,

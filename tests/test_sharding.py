@@ -1,12 +1,18 @@
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import accelbuf as ab
+from accelbuf.hardware import T4
+from cutting import layers, mlp
 from support import KiB, LiveBytes, assert_close, assert_same_bits, live_peak, random, run_python
 
 
@@ -137,8 +143,99 @@ def train_both_ways(pool, mesh):
     return state
 
 
+def spill_activations(pool, mesh):
+    """A step whose sharded batch leaves far more to its backward pass than the devices hold."""
+    rows, values = NamedSharding(mesh, P("x")), (layers(12, 32), random(256, 32))
+
+    def step(weights, x):
+        loss, grads = jax.value_and_grad(lambda ws: mlp(ws, x).var())(weights)
+        return [w - g for w, g in zip(weights, grads, strict=True)], loss
+
+    weights, x = pool.put(values, device=rows)
+    for _ in range(2):
+        pool.reset_stats()
+        new, loss = step(*values)
+        np.testing.assert_allclose(ab.inplace(step)(weights, x).item(), loss, rtol=1e-3)
+        assert pool.stats().bytes_from_device > 0
+        values = new, values[1]
+
+
 def test_sharded_training(make_pool, devices, monkeypatch):
     train_both_ways(make_pool("48KiB"), Mesh(devices, ("x",)))
+
+
+def _per_device(swap, x, w):
+    def turn(total, rows):
+        return total + jnp.tanh(rows @ w).sum(0), None
+
+    looped, _ = lax.scan(turn, x[0] * 0, x.reshape(4, -1, 32))
+    scores = jax.nn.logsumexp(x @ x.T / 8, 1) + lax.axis_index("x")
+    onward = swap(x.max(0))
+    return lax.pmean(scores.mean(), "x"), jnp.tanh(x @ w) + onward, lax.psum(looped, "x")
+
+
+def _tensor_parallel(x, w):
+    hidden = jnp.tanh(x @ lax.all_gather(w, "x", tiled=True))
+    return lax.psum_scatter(hidden @ hidden.T, "y", scatter_dimension=1, tiled=True).sum(1)
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_the_body_of_shard_map_runs_in_pieces(make_pool, on, checked):
+    pool, mesh = make_pool("96KiB"), on().mesh
+    mapping = functools.partial(jax.shard_map, mesh=mesh, check_vma=checked)
+    swap = functools.partial(lax.ppermute, axis_name="x", perm=[(0, 1), (1, 0)])
+    body = functools.partial(_per_device, swap if AxisType.Auto in mesh.axis_types else jnp.sin)
+    by_rows = mapping(body, in_specs=(P("x"), P()), out_specs=(P(), P("x"), P()))
+    both = mapping(_tensor_parallel, in_specs=(P("x"), P("x", "y")), out_specs=P(("x", "y")))
+    cases = [
+        (by_rows, 2048, P()),
+        (jax.grad(lambda x, w: by_rows(x, w)[1].var(), 1), 2048, P()),
+        (both, 512, P("x", "y")),
+    ]
+    for function, rows, spec in cases:
+        places, values = (on("x"), on(*spec)), (random(rows, 32), random(32, 32) / 6)
+        buffers = pool.put(values, device=places, residency="host")
+        with jax.set_mesh(mesh):
+            wanted = jax.jit(function)(*jax.device_put(values, places))
+            assert_close(ab.jit(function)(*buffers), wanted, 1e-3)
+
+
+def _scanned_loss(w, xs):
+    last, _ = lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)
+    return last.var()
+
+
+def _attention(q, k):
+    return jax.nn.softmax(q @ k.T) @ k
+
+
+def test_sharded_programs_recompute_and_stream_too(make_pool, on):
+    pool = make_pool("128KiB", hardware="T4")
+    cases = [
+        (jax.grad(_scanned_loss), (random(32, 32) / 6, random(96, 64, 32)), (on(), on(None, "x"))),
+        (_attention, (random(64, 8), random(2**14, 8)), (on("x"), on())),
+    ]
+    for function, values, places in cases:
+        buffers = pool.put(values, device=places, residency="host")
+        with jax.set_mesh(on().mesh):
+            pool.reset_stats()
+            found = ab.jit(function)(*buffers)
+        assert pool.stats().bytes_from_device < sum(x.nbytes for x in values)
+        assert_close(found, jax.jit(function)(*values), 1e-3)
+
+
+def test_collectives_have_a_price(devices):
+    mesh, slow = Mesh(devices, ("x",)), dataclasses.replace(T4, peer_bandwidth=1e6)
+    nbytes = 256 * 256 * 4
+
+    def sent(*specs):
+        shardings = (NamedSharding(mesh, spec) for spec in specs)
+        matrices = [jax.ShapeDtypeStruct((256, 256), "float32", sharding=s) for s in shardings]
+        return 1e6 * ab.plan(jnp.matmul, *matrices, hardware=slow).resident_seconds
+
+    assert sent(P("x"), P()) < nbytes / 100
+    assert sent(P("x"), P("x")) == pytest.approx(nbytes * 3 / 4, rel=0.01)  # an all-gather
+    assert sent(P(None, "x"), P("x")) == pytest.approx(2 * nbytes * 3 / 4, rel=0.01)  # all-reduce
 
 
 def test_no_device_goes_over_its_budget(make_pool, on, monkeypatch):
@@ -167,6 +264,7 @@ with ab.MemoryPool("48KiB", host_budget="100KiB") as pool:
     values = np.arange(4000 * 16.0, dtype="f").reshape(4000, 16) % 7
     large = pool.put(values, device=NamedSharding(mesh, P(None, "x")), residency="disk")
     assert ab.jit(lambda a: (a + 1).sum())(large) == (values + 1).sum()
+    test_sharding.spill_activations(pool, mesh)
 os.write(1, f"agrees {sys.argv[1]}".encode())  # one write, or the workers' words interleave
 """
 

@@ -94,6 +94,17 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def manual_axes(params: Mapping[str, Any]) -> frozenset[str]:
+    """The mesh axes that a `shard_map` maps over."""
+    return frozenset(params.get("manual_axes") or params["newly_manual_axes"])
+
+
+def is_manual(jaxpr: Any) -> bool:
+    """Whether it takes arrays that are each device's own, as under `shard_map`."""
+    avals = (variable.aval for variable in open_jaxpr(jaxpr)[0].invars)
+    return any(getattr(aval, "shape", ()) and aval.sharding.mesh.manual_axes for aval in avals)
+
+
 def expand(equation: Any) -> Any:
     """The jaxpr that a high-level equation stands for, or None for any other equation.
 

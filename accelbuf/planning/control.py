@@ -1,7 +1,7 @@
 """The parts of `scan`, `while` and `cond`, and the graphs that they hold."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jax import lax
@@ -95,3 +95,25 @@ def while_loop(test: Any, body: Any, carry: Sequence[Any]) -> list[Any]:
         return flags.any() if getattr(flags, "ndim", 0) else flags
 
     return lax.while_loop(is_going, turn, list(carry))
+
+
+def with_graphs(op: Op, graphs: Sequence[Graph]) -> Callable[..., list[Any]]:
+    """A function that does what a loop or a branch does, with these in place of `graphs_in`."""
+
+    def choose(index: Any, *arrays: Any) -> list[Any]:
+        return list(lax.switch(index, [graph.evaluate for graph in graphs], *arrays))
+
+    def scan(*arrays: Any) -> list[Any]:
+        loop = Scan.of(op)._replace(body=graphs[0])
+        carry, made = loop.run(*loop.parts(arrays), loop.length)
+        return carry + made
+
+    def repeat(*arrays: Any) -> list[Any]:
+        tested, shared, carry = While.of(op).parts(arrays)
+        return while_loop(
+            lambda carry: graphs[0].evaluate(*tested, *carry)[0],
+            lambda carry: graphs[1].evaluate(*shared, *carry),
+            carry,
+        )
+
+    return choose if op.name == "cond" else scan if op.name == "scan" else repeat

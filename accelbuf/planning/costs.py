@@ -6,6 +6,7 @@ here too.
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -13,6 +14,7 @@ from accelbuf.hardware import Hardware
 from accelbuf.planning import primitives
 from accelbuf.planning.control import graphs_in, inner
 from accelbuf.planning.graph import Graph, Op, Spared, Value
+from accelbuf.planning.shardings import exchanged
 from accelbuf.sizes import KiB, MiB
 
 _EFFICIENT_RUN = 4 * KiB  # a shorter run of a strided piece costs the host as much as this one
@@ -29,6 +31,8 @@ _NEAR_LEAST = 1.1  # times the least possible, within which no other plan is tri
 _CALLS_A_PLAN = 30  # the calls whose savings must repay the time spent on searching
 _PLANNING_SECONDS = 4e-4  # for each operation that is planned or given out
 _PATIENCE = 8.0  # seconds of searching, for each time the least possible that the best plan takes
+_UNNOTICED = 0.2  # seconds of searching that any first call can spare
+_MOST_COMPILED = 3  # candidates
 _HALVINGS = 5  # of the budget
 _MOST_UNROLLED = 128  # layers
 
@@ -47,6 +51,10 @@ def compute_seconds(graph: Graph, hardware: Hardware) -> float:
 
 
 def operation_seconds(op: Op, hardware: Hardware) -> float:
+    return _working(op, hardware) + exchanged(op) / hardware.peer_bandwidth
+
+
+def _working(op: Op, hardware: Hardware) -> float:
     if op.name in primitives.CONTROL:
         each = [compute_seconds(graph, hardware) for graph in graphs_in(op)]
         return max(each) if op.name == "cond" else sum(each) * int(op.params.get("length", 1))
@@ -115,7 +123,8 @@ class Costs:
         runs = math.prod(value.shape[:axis])
         run = value.type.nbytes / max(runs, 1) / pieces
         gathering = min(pieces, _EFFICIENT_RUN / max(run, 1), _WORST_GATHER) if runs > 1 else 0
-        return self.moving(value.nbytes * (1 + gathering))
+        copying = value.nbytes / self.hardware.copy_bandwidth if runs > 1 else 0
+        return max(self.moving(value.nbytes * (1 + gathering)), copying)
 
     def moving_rows(self, nbytes: int, rows: int) -> float:
         """To gather scattered rows on the host, and upload them."""
@@ -132,7 +141,20 @@ class Costs:
     def is_worth_searching(self, best: float, least: float, planned: int) -> bool:
         """Whether to try another plan, after `planned` operations. None can beat `least`."""
         patience = min(_CALLS_A_PLAN * (best - least), _PATIENCE * best / max(least, 1e-9))
-        return best > _NEAR_LEAST * least and planned * _PLANNING_SECONDS < patience
+        return best > _NEAR_LEAST * least and planned * _PLANNING_SECONDS < patience + _UNNOTICED
+
+    @staticmethod
+    def is_settled(compiled: Sequence[float], estimate: float) -> bool:
+        """Whether the times of the plans that were compiled leave no call for one more."""
+        is_behind = min(compiled, default=math.inf) > _NEAR_LEAST * estimate
+        return len(compiled) >= _MOST_COMPILED or not is_behind
+
+    def must_shrink(self, moved: int, inputs: int) -> bool:
+        """Whether to try smaller steps for their traffic, even if the link's time is hidden.
+
+        They might let all the inputs stay, or spare a second reading of what lies on a disk.
+        """
+        return moved > 0 if inputs <= self.usable else moved > inputs > self.host_room
 
     @property
     def smaller_budgets(self) -> list[int]:

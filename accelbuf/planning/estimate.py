@@ -24,6 +24,11 @@ class Lifetimes:
         self.reads = {op: sources(op, self.producer) for op in self.ops}
         self.uses = Counter(value for values in self.reads.values() for value in values)
         self.uses.update(set(keep))
+        self.decoded: dict[Op, list[Value]] = {}  # the packed weights that each product reads
+        if any(op.name == "decode_blocks" for op in ops):
+            for op in (op for op in self.ops if op.name == "dot_general"):
+                behind = with_free([op], self.producer)
+                self.decoded[op] = [x.outputs[0] for x in behind if x.name == "decode_blocks"]
         fusing = (op for op in self.ops if op.name in _FUSED or op.name in REDUCTIONS)
         readers = {value for op in fusing for value in self.reads[op]}
         # XLA computes these inside their one reader, if both are in one program.
@@ -56,12 +61,13 @@ class Tally:
         self._seen: Counter[Value] = Counter()
         self._inside: set[Value] = set()
         self._live = self._solid = self._peak = 0
+        self._decoded = 0  # XLA decodes all of a step's packed weights before it uses any
         self.inputs = 0
         self.streamed = 0  # inputs that no operation made: likely to be uploaded
 
     @property
     def need(self) -> int:
-        return self.inputs + max(self._peak, self._live)
+        return self.inputs + self._decoded + max(self._peak, self._live)
 
     def add(self, op: Op) -> None:
         uses, fusible = self._lifetimes.uses, self._lifetimes.fusible
@@ -72,6 +78,7 @@ class Tally:
                 self._solid += 0 if value in fusible else self._size(value)
         if op.name not in _FUSED:  # which may write over an operand that dies
             self._peak = max(self._peak, self._solid)
+        self._decoded += sum(map(self._size, self._lifetimes.decoded.get(op, ())))
         for value in self._lifetimes.reads[op]:
             self._seen[value] += 1
             if value in self._inside:

@@ -122,7 +122,7 @@ def with_scans_in_segments(graph: Graph, costs: Costs) -> Graph:
 
 
 def _is_pure_scan(op: Op) -> bool:
-    is_plain = not any(value.opaque or value.type.is_sharded for value in op.inputs + op.outputs)
+    is_plain = not any(value.opaque for value in op.inputs + op.outputs)
     return op.name == "scan" and is_plain and _is_pure(op)
 
 
@@ -180,7 +180,10 @@ def _in_segments(
         return [*carry, *joined(made, tails), *kept, *middle]
 
     _, starts, _ = forward.parts(first.inputs)
-    kept = [Value(value.type.shaped((count, *value.shape))) for value in starts]
+    kept = [
+        Value(value.type.shaped((count, *value.shape), (None, *value.type.spec)))
+        for value in starts
+    ]
     middle = [value.fresh() for value in starts]
     given = list(
         dict.fromkeys(v for v in (*first.inputs, *second.inputs, *kept, *middle) if v not in saved)

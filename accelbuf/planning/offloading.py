@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
-from accelbuf.planning.control import Scan, While, graphs_in, inner, while_loop
+from accelbuf.planning.control import graphs_in, inner, with_graphs
 from accelbuf.planning.graph import Graph, Op
 from accelbuf.planning.primitives import CHECKPOINTS, CONTROL
 
@@ -24,24 +24,7 @@ def replacement(op: Op, opened: Open) -> Callable[..., list[Any]] | None:
     if op.name not in CONTROL or not _offloads(op):
         return None
     # A loop's own types say which memory its operands are in, so it is traced again.
-    graphs = list(map(opened, graphs_in(op)))
-    if op.name == "cond":
-        return lambda index, *arrays: lax.switch(index, [g.evaluate for g in graphs], *arrays)
-    if op.name == "scan":
-        scan = Scan.of(op)._replace(body=graphs[0])
-        return lambda *arrays: [
-            x for part in scan.run(*scan.parts(arrays), scan.length) for x in part
-        ]
-
-    def repeat(*arrays: Any) -> list[Any]:
-        tested, shared, carry = While.of(op).parts(arrays)
-        return while_loop(
-            lambda carry: graphs[0].evaluate(*tested, *carry)[0],
-            lambda carry: graphs[1].evaluate(*shared, *carry),
-            carry,
-        )
-
-    return repeat
+    return with_graphs(op, list(map(opened, graphs_in(op))))
 
 
 def _stays(place: Any, op: Op) -> bool:

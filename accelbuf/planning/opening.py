@@ -6,13 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jax import lax
+
 from accelbuf.compat import jaxprs
-from accelbuf.planning import offloading, primitives
+from accelbuf.planning import manual, offloading, primitives
 from accelbuf.planning.control import Scan, inner
 from accelbuf.planning.graph import Graph, Op, identity
 from accelbuf.planning.importing import trace
 from accelbuf.planning.references import without_references
 from accelbuf.planning.splitting.ways import RULES
+
+# What `vmap` leaves of a collective over its own axis.
+_BY_POSITION = {"psum": lax.reduce_sum, "pmax": lax.reduce_max, "pmin": lax.reduce_min}
 
 
 def without_calls(graph: Graph) -> Graph:
@@ -33,6 +38,11 @@ def _inside_call(op: Op) -> Sequence[Op] | None:
         return _no_turns(op)
     elif op.name == "scan" and op.params["length"] == 1:
         return _replaced(op, functools.partial(_one_turn, Scan.of(op)))
+    elif op.name == "shard_map":
+        return _unmapped(op)
+    elif op.name in _BY_POSITION and all(isinstance(axis, int) for axis in op.params["axes"]):
+        reduce = functools.partial(_BY_POSITION[op.name], axes=op.params["axes"])
+        return _replaced(op, lambda *arrays: list(map(reduce, arrays)))
     elif op.name == "reshape" and (order := op.params["dimensions"]):
         return _replaced(op, lambda x: [x.transpose(order).reshape(op.outputs[0].shape)])
     elif op.name == "optimization_barrier" and len(op.inputs) > 1:
@@ -52,6 +62,14 @@ def _replaced(op: Op, function: Callable[..., Sequence[Any]]) -> list[Op] | None
         return None
     graph = trace(function, [value.type for value in op.inputs], op)
     return _in_place_of(op, graph, recomputed=op.recomputed)
+
+
+def _unmapped(op: Op) -> list[Op] | None:
+    # Any failure means that `vmap` cannot do something in the body, which then stays whole.
+    with contextlib.suppress(Exception):
+        function = manual.mapped(op, without_calls)
+        return None if function is None or op.effectful else _replaced(op, function)
+    return None
 
 
 def _one_turn(scan: Scan, *arrays: Any) -> list[Any]:

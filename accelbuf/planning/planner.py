@@ -21,7 +21,7 @@ from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segment
 from accelbuf.planning.nodes import LoopNode, Node, Unfit
 from accelbuf.planning.opening import unwrapped
 from accelbuf.planning.ordering import ordered
-from accelbuf.planning.primitives import LIMITS
+from accelbuf.planning.primitives import LIGHT, LIMITS, REDUCTIONS
 from accelbuf.planning.program import (
     Branch,
     Compute,
@@ -210,7 +210,7 @@ class _Lowering:
         else:
             cost = self._planner.measure(graph, self._dying(graph, later))
         ops = [op for op in graph.ops if not op.free] or list(graph.ops)
-        main = max(ops, key=lambda op: (bool(op.source), footprint(op, {})))
+        main = _main(ops, self._costs)
         names = self._name(graph.inputs), self._name(graph.outputs)
         return Compute(*names, _label(main, len(graph.ops)), graph, cost, **_about(main, ops))
 
@@ -257,10 +257,11 @@ class _Lowering:
                 node.origin, footprint(node.origin, {}), "its pieces never become small enough"
             )
         node = self._resized(node, planner)
+        main = _main([node], self._costs)
         return Loop(
             self._name(node.inputs),
             self._name(node.outputs),
-            _label(node.origin, 1),
+            _label(main, 1),
             body=planner.program(node.body, node.consumed(node.body)),
             last=planner.program(node.last, node.consumed(node.last)) if node.last else None,
             count=node.count,
@@ -268,7 +269,7 @@ class _Lowering:
             reads=node.reads,
             writes=node.writes,
             reverse=node.reverse,
-            **_about(node.origin, [node]),
+            **_about(main, [node]),
         )
 
     def _resized(self, node: LoopNode, planner: Planner) -> LoopNode:
@@ -298,6 +299,18 @@ def _giving(graph: Graph, outputs: Sequence[Value]) -> Graph:
         if new is not old
     ]
     return Graph(graph.inputs, [*graph.ops, *copies], outputs)
+
+
+def _main(ops: Sequence[Op], costs: Costs) -> Op:
+    """The operation that names a step: a product or the like if there is one, and the longest."""
+    inside = (op.body.ops if isinstance(op, LoopNode) else [op] for op in ops)
+    working = [op for each in inside for op in each if not op.free] or list(ops)
+
+    def weight(op: Op) -> tuple[bool, bool, float]:
+        is_heavy = op.name not in LIGHT and op.name not in REDUCTIONS
+        return bool(op.source), is_heavy, costs.running(op) + costs.moving(footprint(op, {}))
+
+    return max(working, key=weight)
 
 
 def _label(main: Op, count: int) -> str:

@@ -13,6 +13,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from accelbuf.planning import stacks
@@ -62,8 +63,13 @@ class _Trial(NamedTuple):
     is_crowded: bool  # whether running examples in groups could change its program
 
 
-def ranked(plain: Candidate, judge: Callable[[Program], Score]) -> list[Candidate]:
-    """The best first, down to `plain`. The compiler may yet find that one of them does not fit."""
+def best(
+    plain: Candidate, judge: Callable[[Program], Score], compiled: Callable[[Candidate], Program]
+) -> Program:
+    """Candidates are ranked by estimates of memory. The compiler may cut one finer, or refuse it.
+
+    So the next is compiled too, as long as its estimate is well ahead of what has been found.
+    """
     search = _Search(plain, judge)
     with contextlib.suppress(Unfit):
         search.attempt(plain)
@@ -72,8 +78,19 @@ def ranked(plain: Candidate, judge: Callable[[Program], Score]) -> list[Candidat
             search.attempt(candidate)
         if not search.is_worth_more():
             break
-    order = [trial.candidate for trial in search.in_order()] or [plain]
-    return order[: 1 + next(at for at, each in enumerate(order) if each is plain)]
+    if len(search.trials) < 2:
+        return compiled(plain)
+    found: list[tuple[float, Program]] = []
+    distinct: dict[Score, _Trial] = {}
+    for trial in search.in_order():
+        distinct.setdefault(trial.score, trial)
+    for trial in distinct.values():
+        if Costs.is_settled([seconds for seconds, _ in found], trial.score.seconds):
+            break
+        with contextlib.suppress(Unfit):
+            program = compiled(trial.candidate)
+            found.append((judge(program).seconds, program))
+    return min(found, key=itemgetter(0))[1] if found else compiled(plain)
 
 
 class _Search:
@@ -81,9 +98,12 @@ class _Search:
         self._plain, self._judge, self._costs = plain, judge, plain.planner.costs
         self.trials: list[_Trial] = []
         self._planned = 0  # operations
+        self._has_shrunk = False  # whether a smaller budget has been tried
+        self._input_bytes = sum(value.nbytes for value in plain.graph.inputs)
 
     def attempt(self, candidate: Candidate) -> None:
         self._planned += len(candidate.graph.ops)
+        self._has_shrunk |= candidate.planner.costs.budget < self._costs.budget
         program = candidate.program()
         self._planned += sum(len(step.graph.ops) for step in program.computes())
         is_crowded = candidate.planner.is_crowded(candidate.graph)
@@ -101,6 +121,8 @@ class _Search:
 
     def is_worth_more(self) -> bool:
         best = self.in_order()[0].score
+        if not self._has_shrunk and self._costs.must_shrink(best.moved, self._input_bytes):
+            return True
         return self._costs.is_worth_searching(best.seconds, self._least_seconds, self._planned)
 
     def candidates(self) -> Iterator[Candidate]:
@@ -127,6 +149,6 @@ class _Search:
     def _least_seconds(self) -> float:
         """No plan beats its arithmetic, nor the transfers of what cannot stay resident."""
         graph, costs = self._plain.graph, self._costs
-        up, down = (sum(v.nbytes for v in values) for values in (graph.inputs, graph.outputs))
+        up, down = self._input_bytes, sum(value.nbytes for value in graph.outputs)
         moving = costs.moving(max(up - costs.budget, down - costs.budget, 0))
         return max(compute_seconds(graph, costs.hardware), moving, costs.hardware.call_seconds)

@@ -89,7 +89,7 @@ class _Finder:
         if op is None or op.name != "sub" or value.nbytes <= self._costs.dominant:
             return None
         x, centre = op.inputs
-        if x.shape != value.shape or x.dtype not in (np.float32, np.float64) or x.type.is_sharded:
+        if x.shape != value.shape or x.dtype not in (np.float32, np.float64):
             return None
         behind = [centre]
         for _ in range(_FARTHEST):
@@ -159,7 +159,8 @@ def _in_one_pass(
     x, axes = inputs[0], params.get("axes") or params["dimension_numbers"][0][0]
     remaining = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     shapes = [remaining] * (1 if function is streaming.shifted_sum else 2) + [shape or remaining]
-    results = tuple(Value(x.type.shaped(each)) for each in shapes)
+    spec = tuple(entry for axis, entry in enumerate(x.type.spec) if axis not in axes)
+    results = tuple(Value(x.type.shaped(each, spec * (each == remaining))) for each in shapes)
     described = {"context": op.context, "source": op.source, "function": function}
     streaming_op = Op(function.__name__, tuple(inputs), results, params=params, **described)
     return [streaming_op, *spliced(finish, [*results, *levels], op.outputs, op)]

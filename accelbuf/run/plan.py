@@ -15,7 +15,6 @@ from accelbuf.execution.lease import standing
 from accelbuf.hardware import Hardware, hardware_for, is_hardware
 from accelbuf.memory import limits
 from accelbuf.memory.books.storage import Storage
-from accelbuf.planning.costs import compute_seconds
 from accelbuf.planning.graph import Spared, sources
 from accelbuf.planning.program import (
     Branch,
@@ -280,7 +279,7 @@ def _plan(
         else:
             uploads[at] = 0 if isinstance(value, int | float) else type.upload_bytes
     stored = tuple(forms[: len(trace.stored)])
-    resident_seconds = hardware.call_seconds + compute_seconds(trace.graph, hardware)
+    resident_seconds = programs.resident_seconds
     make = functools.partial(
         Plan,
         trace.name,

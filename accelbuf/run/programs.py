@@ -12,7 +12,7 @@ from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.memory.transports.choice import transport_for
 from accelbuf.planning import search
-from accelbuf.planning.costs import Costs
+from accelbuf.planning.costs import Costs, compute_seconds
 from accelbuf.planning.estimate import (
     estimated_cost,
     footprint,
@@ -88,6 +88,13 @@ class Programs:
         """A budget in which nothing has to leave the device, with no compiler asked."""
         return int(whole_peak(self._opened) * _SLACK)
 
+    @property
+    def resident_seconds(self) -> float:
+        """Only the opened graph says how each value is sharded."""
+        hardware, is_sharded = self._compiler.hardware, len(self.trace.base.device_set) > 1
+        graph = self._opened if is_sharded else self.trace.graph
+        return hardware.call_seconds + compute_seconds(graph, hardware)
+
     def whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
         """The function as one call, if it fits. Its last arguments are the views' positions."""
         if self.least_whole(forms) > budget or self._largest_product > budget:
@@ -136,11 +143,8 @@ class Programs:
         try:
             with progress(f"Compiling {self.trace.name}", unit=" steps") as bar:
                 judge = functools.partial(self._score, budget=budget, bar=bar)
-                *better, plain = search.ranked(self._plain(budget, refusal), judge)
-                for candidate in better:
-                    with contextlib.suppress(Unfit):
-                        return self._compiled(candidate, bar)
-                return self._compiled(plain, bar)
+                compiled = functools.partial(self._compiled, bar=bar)
+                return search.best(self._plain(budget, refusal), judge, compiled)
         except Unfit as unfit:
             raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
 

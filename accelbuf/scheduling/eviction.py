@@ -49,7 +49,9 @@ class Eviction:
             return
         # These uploads could not start before the dispatched steps end, so waiting costs nothing.
         self._outbox.store(PIPELINE_DEPTH - 1)
-        while len(flights) > flights.held and self._shortage(request) > 0:
+        # With no upload to hide, to wait for any step costs a dispatch, and an eviction far more.
+        can_drain = self._shortage(request) <= flights.draining and self._is_all_resident()
+        while len(flights) > flights.held * (not can_drain) and self._shortage(request) > 0:
             flights.wait_for_oldest()
         if self._shortage(request) <= 0:
             return
@@ -62,6 +64,9 @@ class Eviction:
             if self._shortage(request) <= 0:
                 break
             flights.evict(cell)
+
+    def _is_all_resident(self) -> bool:
+        return all(cell.array.resident or cell.resident for cell in self._cells.live)
 
     def _shortage(self, request: _Request) -> int:
         growth, draining = request.growth, self._flights.draining

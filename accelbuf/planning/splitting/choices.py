@@ -79,6 +79,8 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     # A piece that is split again is itself read by each of its parts, as far as it can stay.
     nested = min(nbytes * chain.totals.smallest // chain.extent, costs.large) if is_coarse else 0
     seconds = later + costs.turning(pieces, fixed, nested)
+    if is_coarse and any(op.name == "while" for op in chain.owned):
+        seconds += 2 * costs.spilling(nbytes)  # a piece of one runs turn by turn, if it is split
     seconds += sum(
         costs.moving_pieces(v, axis, pieces) * swept[v] / max(v.nbytes, 1) for v, axis in moved
     )

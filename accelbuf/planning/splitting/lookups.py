@@ -29,8 +29,6 @@ def view(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
     ops: list[Op] = []
     inputs = tuple(stored(value, producer, ops) for value in op.inputs)
     if op.name in ("reshape", "squeeze"):
-        if op.inputs[0].type.is_sharded or (op.name == "reshape" and op.params.get("dimensions")):
-            return None
         return [*ops, ReshapeNode("view", inputs, op.outputs, source=op.source, origin=op)]
     axes, index = range(len(op.outputs[0].shape)), None
     if op.name == "slice":

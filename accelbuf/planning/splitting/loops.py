@@ -42,7 +42,7 @@ def _piece_size(choice: Choice, most: float) -> int:
 
 
 class _Builder:
-    """The loop's first carry numbers the piece. Then come folds' states, and small results."""
+    """The loop carries the piece's number if that is needed, folds' states, and small results."""
 
     def __init__(self, choice: Choice, producer: Mapping[Value, Op]) -> None:
         self._choice, self._producer, self._seed = choice, producer, choice.chain.seed
@@ -50,9 +50,13 @@ class _Builder:
         self._writer = {value: producer[value] for value, _ in choice.stored}
         self.before: list[Op] = []
         self.after: list[Op] = []
-        counter = Value(tensor_type((), Element(np.dtype(np.int32)), self._seed.base))
-        self.before += spliced(lambda: [np.int32(0)], [], [counter], self._seed)
-        self._carries, self._results = [counter], [counter.fresh()]
+        ways = (way for _, way in choice.chain.members if way)
+        self._counts = bool(choice.assembled) or any(w.counts or w.shifts or w.fold for w in ways)
+        self._carries, self._results = list[Value](), list[Value]()
+        if self._counts:
+            counter = Value(tensor_type((), Element(np.dtype(np.int32)), self._seed.base))
+            self.before += spliced(lambda: [np.int32(0)], [], [counter], self._seed)
+            self._carries, self._results = [counter], [counter.fresh()]
         self._slots: dict[Op, slice] = {}
         sample = tiling(choice, choice.chain.totals.smallest)
         for op, way, _ in sample.runs:
@@ -135,9 +139,10 @@ class _Builder:
             size = (span.last if is_last else span.usual).size
             return value.type.resized(axis, min(size, value.shape[axis]))
 
-        def run(turns: Any, *arrays: Any) -> list[Any]:
+        def run(*arrays: Any) -> list[Any]:
             # The counter leaves out the odd last piece, which runs first in a reversed loop.
-            carries, index = [turns, *arrays], tiles.count - 1 - turns if self._reverse else turns
+            carries, turns = list(arrays), arrays[0] if self._counts else 0
+            index = tiles.count - 1 - turns if self._reverse else turns
             first = (
                 self._reverse if is_last else not (self._reverse and tiles.has_last) and turns == 0
             )
@@ -145,12 +150,13 @@ class _Builder:
             turn = Turn(tiles, index, is_last=is_last, first=first)
             turn.run(carries[len(carried) :], states)
             state = [array for op in self._slots for array in states[op]]
-            targets = carries[1 + len(state) : len(carried)]
+            targets = carries[self._counts + len(state) : len(carried)]
             for (value, axis), target in zip(self._assembled, targets, strict=True):
                 span = tiles.roots[self._writer[value]]
                 part, start = turn.fetch(value, axis, span), turn.start(span)
                 state.append(_pasted(target, part, start, axis))
-            return [turns if is_last else turns + 1, *state, *(turn.fetch(*x) for x in written)]
+            counter = [turns if is_last else turns + 1] * self._counts
+            return [*counter, *state, *(turn.fetch(*x) for x in written)]
 
         carried = [value.type for value in self._results]
         inputs = carried + [piece(*part, span) for part, span in tiles.reads]

@@ -181,16 +181,19 @@ def rule(*names: str, params: str = "") -> Callable[[Ways], Ways]:
     return enter
 
 
-def ways_of(op: Op) -> list[Way]:
+def true_ways(op: Op) -> list[Way]:
     """None at all for an operation that has no rule, or a parameter that its rule does not know."""
     found = RULES.get(op.name)
     if found is None or not found.params.issuperset(op.params):
         return []
-    if any(value.opaque for value in op.inputs + op.outputs):
-        return []
+    return [] if any(value.opaque for value in op.inputs + op.outputs) else list(found.ways(op))
+
+
+def ways_of(op: Op) -> list[Way]:
+    """Those that a loop can follow."""
     if op.effectful and op.name != "scan":  # whose turns keep their order
         return []
-    return [way for way in found.ways(op) if _is_usable(op, way)]
+    return [way for way in true_ways(op) if _is_usable(op, way)]
 
 
 def _is_usable(op: Op, way: Way) -> bool:
