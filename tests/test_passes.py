@@ -69,7 +69,7 @@ def test_a_loop_is_a_node_that_holds_its_body_and_leaves_its_input_as_it_was():
     assert (
         not ways_of(loop)
         and "    " in str(result)
-        and {"dot_general", "tanh"} < {*names(loop.body)}
+        and {"dot_general", "tanh"} <= {*names(loop.body)}
     )
     agrees(result, function, *args)
 

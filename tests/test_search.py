@@ -12,7 +12,7 @@ from jax import lax
 
 import accelbuf as ab
 from accelbuf.hardware import T4
-from cutting import layers, mlp, pieces
+from cutting import check, layers, mlp, pieces
 from examples import llama
 from random_programs import random_program
 from support import KiB, MiB, assert_close, live_peak, random
@@ -82,6 +82,15 @@ def test_a_short_axis_is_no_worse_than_a_flat_array():
     flat = seconds(jax.vmap(escape), 3 * 1_000_003)
     assert seconds(jax.vmap(jax.vmap(escape)), 3, 1_000_003) < 2 * flat
     assert seconds(gate, *[2] * 24) < 1.5 * seconds(gate, 2**21, 2, 2, 2)
+
+
+def test_a_split_along_several_axes_writes_each_piece_straight_to_its_place(make_pool):
+    def function(x):
+        return jnp.sin(x), x.sum(), jnp.cumsum(x, -1)
+
+    pool, x = make_pool("64KiB", hardware="T4"), random(2, 3, 2, 5, 2, 1001)
+    assert pieces(check(pool, function, x)) == [2]
+    assert pool.stats().peak_host_bytes < 3.1 * x.nbytes
 
 
 @pytest.mark.slow

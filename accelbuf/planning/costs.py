@@ -96,6 +96,7 @@ class Costs:
     grouped: bool = False  # examples run in groups, even if the weights then move for each
 
     AS_QUICK: ClassVar = 1.03  # modelled times within this ratio count as equal
+    NEAR_LEAST: ClassVar = _NEAR_LEAST
     most_unrolled: ClassVar = _MOST_UNROLLED
 
     # Seconds.
@@ -158,10 +159,9 @@ class Costs:
 
     @property
     def smaller_budgets(self) -> list[int]:
-        """The powers of two below the budget, with the likeliest to help first."""
+        """The powers of two below the budget, the largest first."""
         top = (int(self.budget / _NEAR_LEAST)).bit_length() - 1
-        powers = [1 << top - at for at in range(min(_HALVINGS, top))]
-        return powers[1:2] + powers[:1] + powers[2:]
+        return [1 << top - at for at in range(min(_HALVINGS, top))]
 
     # Sizes.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -224,6 +225,14 @@ class Program:
     @property
     def work(self) -> list[Step]:
         return [step for step in self.steps if isinstance(step, Step)]
+
+    @functools.cached_property
+    def direct(self) -> set[TensorId]:
+        """The outputs that a loop writes piece by piece, and that nothing else here needs."""
+        read = {id for step in self.work for id in step.inputs}
+        loops = (step for step in self.work if isinstance(step, Loop))
+        written = (id for loop in loops for id in loop.outputs[loop.carried :])
+        return {id for id in written if id not in read and self.outputs.count(id) == 1}
 
     @property
     def refuses(self) -> bool:

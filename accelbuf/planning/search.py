@@ -98,12 +98,12 @@ class _Search:
         self._plain, self._judge, self._costs = plain, judge, plain.planner.costs
         self.trials: list[_Trial] = []
         self._planned = 0  # operations
-        self._has_shrunk = False  # whether a smaller budget has been tried
+        self._has_shrunk = False  # whether a far smaller budget has been tried
         self._input_bytes = sum(value.nbytes for value in plain.graph.inputs)
 
     def attempt(self, candidate: Candidate) -> None:
         self._planned += len(candidate.graph.ops)
-        self._has_shrunk |= candidate.planner.costs.budget < self._costs.budget
+        self._has_shrunk |= candidate.planner.costs.budget <= self._costs.segment
         program = candidate.program()
         self._planned += sum(len(step.graph.ops) for step in program.computes())
         is_crowded = candidate.planner.is_crowded(candidate.graph)
@@ -136,9 +136,18 @@ class _Search:
         yield from self._regrouped(self.in_order()[0])
         grouped, count = self.in_order()[0].candidate.planner.costs.grouped, len(self.trials)
         for budget, form in itertools.product(costs.smaller_budgets, forms):
-            yield form.within(replace(costs, budget=budget, grouped=grouped))
+            if not self._is_past_best(form.graph, count):
+                yield form.within(replace(costs, budget=budget, grouped=grouped))
         for trial in sorted(self.trials[count:], key=lambda trial: trial.score)[:2]:
             yield from self._regrouped(trial)
+
+    def _is_past_best(self, graph: Graph, since: int) -> bool:
+        """Whether the last smaller budget was slower and moved no less, as the next would too."""
+        scores = [trial.score for trial in self.trials if trial.candidate.graph is graph]
+        if not any(trial.candidate.graph is graph for trial in self.trials[since:]):
+            return False
+        best, last = min(scores), scores[-1]
+        return last.seconds > best.seconds * Costs.NEAR_LEAST and last.moved >= best.moved
 
     def _regrouped(self, trial: _Trial) -> Iterator[Candidate]:
         costs = trial.candidate.planner.costs

@@ -3,10 +3,10 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from accelbuf.planning.program import Compute, Loop, Pieces, Program
+from accelbuf.planning.program import Compute, Loop, Pieces, Program, TensorId
 from accelbuf.scheduling.cells import Cell, share
 from accelbuf.scheduling.commands import NOTHING, Locate, Register, Rename, Repeat, Run, Shift
 from accelbuf.scheduling.device import Device
@@ -16,8 +16,15 @@ from accelbuf.tensor_type import TensorType
 LOOKAHEAD = 2
 """Steps or pieces whose uploads are announced, so that the disk is read meanwhile."""
 
-Frame = Callable[[Program, Sequence[Cell]], list[Cell]]
-"""Schedules a program. It takes one reference to each input, and gives one to each output."""
+
+class Frame(Protocol):
+    def __call__(
+        self, program: Program, inputs: Sequence[Cell], into: Mapping[TensorId, Cell] = ...
+    ) -> list[Cell]:
+        """Schedules a program. It takes one reference to each input, and gives one to each output.
+
+        Those of its `direct` outputs that are in `into` are written there, and are those cells.
+        """
 
 
 class _Visit(NamedTuple):
@@ -32,11 +39,19 @@ class Turns:
     """A piece's position is in a register, so two turns from equal states have equal commands."""
 
     def __init__(
-        self, device: Device, frame: Frame, step: Loop, inputs: list[Cell], types: list[TensorType]
+        self,
+        device: Device,
+        frame: Frame,
+        step: Loop,
+        inputs: list[Cell],
+        types: list[TensorType],
+        into: Mapping[TensorId, Cell],
     ) -> None:
         self._device, self._frame, self._step = device, frame, step
         self._carries, self._others = inputs[: step.carried], inputs[step.carried :]
-        self._targets = [device.stores.blank(type) for type in types[step.carried :]]
+        written = list(zip(step.outputs, types, strict=True))[step.carried :]
+        self._targets = [into.get(id) or device.stores.blank(type) for id, type in written]
+        self._is_nested = bool(written) and all(id in into for id, _ in written)
         self._order = range(step.pieces)[:: -1 if step.reverse else 1]
         self._counter = device.cells.register()  # later registers are the turns' own
         self._coming: deque[list[Cell]] = deque()  # the operands of the next turns
@@ -55,7 +70,8 @@ class Turns:
                 turn = self._fold(seen.setdefault(state, visit), visit, regular)
             self._turn(turn)
             turn += 1
-        device.outbox.store()
+        if not self._is_nested:  # or the last downloads overlap the outer loop's next turn
+            device.outbox.store()
         device.flights.release(self._others)
         return self._carries + self._targets
 
@@ -79,12 +95,21 @@ class Turns:
             ):
                 if pieces is not None and id in whole:
                     device.foresee(cell)
-        results = self._frame(_body(step, self._order[turn]), self._carries + coming.popleft())
+        body = _body(step, self._order[turn])
+        written = list(zip(body.outputs[step.carried :], self._targets, step.writes, strict=True))
+        into = {
+            id: self._piece(target, pieces, 0, body.types[id.index])
+            for id, target, pieces in written
+            if id in body.direct
+        }
+        results = self._frame(body, self._carries + coming.popleft(), into)
         self._carries = results[: step.carried]
         device.outbox.store(PIPELINE_DEPTH)
-        written = zip(self._targets, step.writes, results[step.carried :], strict=True)
-        for target, pieces, cell in written:
-            device.outbox.post(cell, self._piece(target, pieces, 0, cell.type))
+        for (id, target, pieces), cell in zip(written, results[step.carried :], strict=True):
+            if id in into:
+                device.flights.release([cell])
+            else:
+                device.outbox.post(cell, self._piece(target, pieces, 0, cell.type))
         device.listing.add(Shift(self._counter, self._counter, self._order.step))
 
     def _operands(self, turn: int, ahead: int) -> list[Cell]:

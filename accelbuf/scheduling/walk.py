@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 from accelbuf.planning.program import (
     Branch,
@@ -35,8 +36,15 @@ class Walk:
         types = [program.types[id.index] for id in program.outputs]
         return forks.owned(self._device, outputs, types, may_share=False)
 
-    def _frame(self, program: Program, inputs: Sequence[Cell], *, depth: int) -> list[Cell]:
-        """Takes one reference to each input, and gives one to each output."""
+    def _frame(
+        self,
+        program: Program,
+        inputs: Sequence[Cell],
+        into: Mapping[TensorId, Cell] = MappingProxyType({}),
+        *,
+        depth: int,
+    ) -> list[Cell]:
+        """See `Frame`."""
         device, release = self._device, self._device.flights.release
         cells = dict(zip(program.inputs, inputs, strict=True))
         for cell, use in sorted(zip(inputs, program.first_use, strict=True), key=lambda p: -p[1]):
@@ -63,7 +71,7 @@ class Walk:
             else:  # it takes over what dies here, and so can free or donate that early
                 share(operands)
                 release(cells.pop(id) for id in program.last_use[step] if id in cells)
-                results = self._other_step(step, operands, types, depth + 1)
+                results = self._other_step(step, operands, types, into, depth + 1)
             cells.update(zip(step.outputs, results, strict=True))
             for id, cell in zip(step.inputs + step.outputs, operands + results, strict=True):
                 cell.next_needed((-depth, program.next_use[step][id]))
@@ -75,11 +83,16 @@ class Walk:
         return outputs
 
     def _other_step(
-        self, step: Step, inputs: list[Cell], types: list[TensorType], depth: int
+        self,
+        step: Step,
+        inputs: list[Cell],
+        types: list[TensorType],
+        into: Mapping[TensorId, Cell],
+        depth: int,
     ) -> list[Cell]:
         device, frame = self._device, functools.partial(self._frame, depth=depth)
         if isinstance(step, Loop):
-            return Turns(device, frame, step, inputs, types).run()
+            return Turns(device, frame, step, inputs, types, into).run()
         if isinstance(step, While):
             return forks.repeat_while(device, frame, step, inputs, types)
         if isinstance(step, Branch):
