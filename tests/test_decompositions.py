@@ -13,7 +13,8 @@ from jax.lax import linalg
 
 from accelbuf.hardware import CPU
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS, decomposed
+from accelbuf.planning.splicing import decomposed
+from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
 from accelbuf.planning.splitting.decompositions.random import counters
 from cutting import graph_for
 from generators import Draw

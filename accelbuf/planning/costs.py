@@ -12,9 +12,9 @@ from typing import ClassVar
 
 from accelbuf.hardware import Hardware
 from accelbuf.planning import primitives
+from accelbuf.planning.collectives import exchanged
 from accelbuf.planning.control import graphs_in, inner
 from accelbuf.planning.graph import Graph, Op, Spared, Value
-from accelbuf.planning.shardings import exchanged
 from accelbuf.sizes import KiB, MiB
 
 _EFFICIENT_RUN = 4 * KiB  # a shorter run of a strided piece costs the host as much as this one

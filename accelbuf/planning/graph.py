@@ -20,6 +20,8 @@ from accelbuf.tensor_type import TensorType, spread
 
 IDENTITY = "identity"
 
+Function = Callable[..., Sequence[Any]]
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
@@ -64,7 +66,7 @@ class Op:
     params: Mapping[str, Any] = field(default_factory=dict)
     context: Any = None
     source: Any = None
-    function: Callable[..., Sequence[Any]] | None = None
+    function: Function | None = None
     effectful: bool = False
     recomputed: bool = False  # it repeats earlier work, so running it early would gain nothing
     free: bool = False  # each step that reads its result makes it anew, so that is never stored

@@ -13,8 +13,7 @@ from accelbuf.planning.graph import Graph, Op, Spared, Value, identity, operands
 from accelbuf.planning.opening import without_calls
 from accelbuf.planning.primitives import CONTROL
 from accelbuf.planning.splicing import spliced
-from accelbuf.planning.splitting.agenda import is_repeatable
-from accelbuf.planning.splitting.rules import ways_of
+from accelbuf.planning.splitting.rules import is_repeatable, ways_of
 
 _MOST_SUNK = 64  # operations behind one constant
 

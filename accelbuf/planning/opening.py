@@ -1,4 +1,4 @@
-"""Opens calls and wrappers, so that the later passes see the operations inside."""
+"""Opens calls, so that the later passes see the operations inside."""
 
 import contextlib
 import functools
@@ -14,7 +14,6 @@ from accelbuf.planning.control import Scan, inner
 from accelbuf.planning.graph import Graph, Op, identity
 from accelbuf.planning.importing import trace
 from accelbuf.planning.references import without_references
-from accelbuf.planning.splitting.ways import RULES
 
 # What `vmap` leaves of a collective over its own axis.
 _BY_POSITION = {"psum": lax.reduce_sum, "pmax": lax.reduce_max, "pmin": lax.reduce_min}
@@ -54,14 +53,14 @@ def _inside_call(op: Op) -> Sequence[Op] | None:
     else:
         return None
     again = op.recomputed or op.params.get("differentiated", False)
-    return _in_place_of(op, inner(op, jaxpr), recomputed=again)
+    return in_place_of(op, inner(op, jaxpr), recomputed=again)
 
 
 def _replaced(op: Op, function: Callable[..., Sequence[Any]]) -> list[Op] | None:
     if any(value.opaque for value in op.inputs + op.outputs):
         return None
     graph = trace(function, [value.type for value in op.inputs], op)
-    return _in_place_of(op, graph, recomputed=op.recomputed)
+    return in_place_of(op, graph, recomputed=op.recomputed)
 
 
 def _unmapped(op: Op) -> list[Op] | None:
@@ -84,34 +83,6 @@ def _no_turns(op: Op) -> list[Op]:
     return [*map(identity, scan.parts(op.inputs)[1], op.outputs), *made.inlined([], empty)]
 
 
-def unwrapped(op: Op) -> list[Op] | None:
-    """The operations that a primitive's own implementation comes to, if that is JAX code."""
-    is_known = op.name in RULES or op.name in primitives.LIMITS or jaxprs.is_sparse(op.primitive)
-    if op.primitive is None or op.effectful or is_known:
-        return None
-    if any(value.opaque for value in op.inputs + op.outputs):
-        return None
-    if op.name == "device_put":  # to other devices
-        return None
-    # Any failure means only that the implementation needs real arrays, so is not JAX code.
-    with contextlib.suppress(Exception):
-        run = functools.partial(jaxprs.implementation, op.primitive, op.params)
-        graph = without_calls(trace(run, [value.type for value in op.inputs], op))
-        is_alike = _forms(graph.outputs) == _forms(op.outputs)
-        if is_alike and not any(_repeats(each, op) or each.effectful for each in graph.ops):
-            return _in_place_of(op, graph, recomputed=op.recomputed)
-    return None
-
-
-def _repeats(found: Op, op: Op) -> bool:
-    """Whether the implementation only binds its primitive again, as a built-in one does."""
-    return found.primitive is op.primitive and found.params == op.params
-
-
-def _forms(values: Sequence[Any]) -> list[Any]:
-    return [(value.shape, value.dtype) for value in values]
-
-
-def _in_place_of(op: Op, graph: Graph, *, recomputed: bool) -> list[Op]:
+def in_place_of(op: Op, graph: Graph, *, recomputed: bool) -> list[Op]:
     ops = graph.inlined(op.inputs, op.outputs)
     return [replace(each, recomputed=True) for each in ops] if recomputed else ops

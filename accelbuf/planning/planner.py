@@ -19,7 +19,6 @@ from accelbuf.planning.estimate import (
 from accelbuf.planning.graph import Graph, Op, Value, identity, operands
 from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.nodes import LoopNode, Node, Unfit
-from accelbuf.planning.opening import unwrapped
 from accelbuf.planning.ordering import ordered
 from accelbuf.planning.primitives import LIGHT, LIMITS, REDUCTIONS
 from accelbuf.planning.program import (
@@ -39,10 +38,11 @@ from accelbuf.planning.program import (
 )
 from accelbuf.planning.recomputing import recomputed
 from accelbuf.planning.simplifying import simplified
-from accelbuf.planning.splitting.decompositions import decomposed
+from accelbuf.planning.splicing import decomposed
 from accelbuf.planning.splitting.decompositions.random import DRAWS
 from accelbuf.planning.splitting.splitter import crowding, split
 from accelbuf.planning.streaming import streamed
+from accelbuf.planning.wrappers import unwrapped
 
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
 """The cost of a graph as one step, given which of its inputs may be donated."""

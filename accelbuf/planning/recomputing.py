@@ -14,7 +14,7 @@ from dataclasses import replace
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import Lifetimes
 from accelbuf.planning.graph import Graph, Op, Value, with_free
-from accelbuf.planning.splitting.agenda import is_repeatable
+from accelbuf.planning.splitting.rules import is_repeatable
 
 
 def recomputed(graph: Graph, costs: Costs) -> Graph:

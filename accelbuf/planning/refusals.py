@@ -8,11 +8,12 @@ from accelbuf.planning.control import graphs_in
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import footprint
 from accelbuf.planning.graph import Graph, Op, operands
-from accelbuf.planning.opening import unwrapped, without_calls
+from accelbuf.planning.opening import without_calls
 from accelbuf.planning.planner import Measure
 from accelbuf.planning.primitives import LIMITS
 from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
 from accelbuf.planning.splitting.rules import RULES, ways_of
+from accelbuf.planning.wrappers import unwrapped
 
 _MOST_SCRATCH = 16  # times its operands and results; no smaller operation is worth compiling
 

@@ -1,17 +1,17 @@
 """Puts plain JAX functions into a graph, in place of its operations."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from accelbuf.planning.graph import Graph, Op, Value, identity
+from accelbuf.planning.costs import Costs
+from accelbuf.planning.graph import Function, Graph, Op, Value, identity
 from accelbuf.planning.importing import trace
 from accelbuf.planning.opening import without_calls
 from accelbuf.planning.shardings import placed
 from accelbuf.planning.simplifying import simplified
+from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
 from accelbuf.tensor_type import TensorType
-
-Function = Callable[..., Sequence[Any]]
 
 
 def subgraph(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Graph:
@@ -48,3 +48,11 @@ def stored(
     else:
         return value
     return result
+
+
+def decomposed(op: Op, costs: Costs) -> list[Op] | None:
+    found = DECOMPOSITIONS.get(op.name)
+    if found is None or not found.params.issuperset(op.params):
+        return None
+    function = found.choose(op, costs)
+    return None if function is None else spliced(function, op.inputs, op.outputs, op)

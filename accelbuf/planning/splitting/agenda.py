@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from accelbuf.planning.graph import Graph, Op, Value, sources
-from accelbuf.planning.primitives import CONTROL
-from accelbuf.planning.splitting.rules import RULES, ways_of
+from accelbuf.planning.splitting.rules import ways_of
 from accelbuf.planning.splitting.ways import Way
 
 
@@ -78,8 +77,3 @@ class Agenda:
                         stack += op.outputs
                     else:
                         yield op
-
-
-def is_repeatable(op: Op) -> bool:
-    """Whether running it again gives the same bits and does nothing else. Callbacks may not."""
-    return op.name in RULES and op.name not in CONTROL and not op.effectful

@@ -9,8 +9,9 @@ from operator import attrgetter
 from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import held_inside, peak
 from accelbuf.planning.graph import Op, Spared, Value, sources
-from accelbuf.planning.splitting.agenda import Agenda, is_repeatable
+from accelbuf.planning.splitting.agenda import Agenda
 from accelbuf.planning.splitting.chains import Chain, chains
+from accelbuf.planning.splitting.rules import is_repeatable
 from accelbuf.planning.splitting.ways import Reach
 
 _MOST_DEFERRED = 64  # operations behind one value

@@ -11,13 +11,12 @@ from accelbuf.planning.costs import Costs
 from accelbuf.planning.estimate import Lifetimes, footprint
 from accelbuf.planning.graph import Graph, Op, Value, sources, with_free
 from accelbuf.planning.nodes import Node, Unfit
-from accelbuf.planning.splicing import stored
+from accelbuf.planning.splicing import decomposed, stored
 from accelbuf.planning.splitting import lookups
 from accelbuf.planning.splitting.agenda import Agenda
 from accelbuf.planning.splitting.branches import followed
 from accelbuf.planning.splitting.chains import chains
 from accelbuf.planning.splitting.choices import Choice, choices, leaves, weighed, work_of
-from accelbuf.planning.splitting.decompositions import decomposed
 from accelbuf.planning.splitting.decompositions.random import DRAWS
 from accelbuf.planning.splitting.loops import loop_of
 from accelbuf.planning.splitting.rules.batches import is_default_key

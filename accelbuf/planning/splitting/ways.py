@@ -18,6 +18,7 @@ from jax import lax
 from accelbuf.compat import backend
 from accelbuf.dtypes import Shape
 from accelbuf.planning.graph import Op
+from accelbuf.planning.primitives import CONTROL
 
 _LONGEST_COUNTED = (
     2**31 - 1
@@ -213,3 +214,8 @@ def _is_usable(op: Op, way: Way) -> bool:
         if way.shifts and is_sharded and backend.has_explicit_axes(value.type.sharding):
             return False
     return way.length >= 2 * max(way.grain, way.least)
+
+
+def is_repeatable(op: Op) -> bool:
+    """Whether running it again gives the same bits and does nothing else. Callbacks may not."""
+    return op.name in RULES and op.name not in CONTROL and not op.effectful

@@ -14,6 +14,6 @@ from accelbuf.planning.splitting.decompositions import (  # noqa: F401
     sparse,
     windows,
 )
-from accelbuf.planning.splitting.decompositions.table import DECOMPOSITIONS, decomposed
+from accelbuf.planning.splitting.decompositions.table import DECOMPOSITIONS
 
-__all__ = ["DECOMPOSITIONS", "decomposed"]
+__all__ = ["DECOMPOSITIONS"]

@@ -6,12 +6,10 @@ import jax
 
 from accelbuf.planning.control import Scan, While, while_loop
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Op
+from accelbuf.planning.graph import Function, Op
 from accelbuf.planning.opening import without_calls
-from accelbuf.planning.splicing import Function
-from accelbuf.planning.splitting.agenda import is_repeatable
 from accelbuf.planning.splitting.decompositions.table import decomposition
-from accelbuf.planning.splitting.rules import RULES
+from accelbuf.planning.splitting.rules import RULES, is_repeatable
 from accelbuf.planning.splitting.rules.batches import is_default_key
 
 

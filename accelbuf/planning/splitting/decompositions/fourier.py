@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Op
-from accelbuf.planning.splicing import Function
+from accelbuf.planning.graph import Function, Op
 from accelbuf.planning.splitting.decompositions.table import decomposition
 
 Kind = lax.FftType

@@ -11,8 +11,7 @@ from jax import lax
 from jax.lax import linalg
 
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Op
-from accelbuf.planning.splicing import Function
+from accelbuf.planning.graph import Function, Op
 from accelbuf.planning.splitting.decompositions.table import decomposition
 
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)

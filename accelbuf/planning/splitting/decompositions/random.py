@@ -12,8 +12,7 @@ from jax.extend.random import threefry2x32_p
 from accelbuf.compat import backend, jaxprs
 from accelbuf.dtypes import Shape
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Op
-from accelbuf.planning.splicing import Function
+from accelbuf.planning.graph import Function, Op
 from accelbuf.planning.splitting.decompositions.table import decomposition
 from accelbuf.planning.splitting.rules.batches import is_default_key
 

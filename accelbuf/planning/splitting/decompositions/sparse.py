@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Op, Value
-from accelbuf.planning.splicing import Function
+from accelbuf.planning.graph import Function, Op, Value
 from accelbuf.planning.splitting.decompositions.table import decomposition
 
 # An entry whose position is out of bounds is padding, so reads fill with zero and writes drop.

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Op
-from accelbuf.planning.splicing import Function, spliced
+from accelbuf.planning.graph import Function, Op
 
 Chooser = Callable[[Op, Costs], Function | None]
 """Gives the function to run in place of an operation, or None if it has none for this one."""
@@ -27,11 +26,3 @@ def decomposition(*names: str, params: str = "") -> Callable[[Chooser], Chooser]
         return choose
 
     return enter
-
-
-def decomposed(op: Op, costs: Costs) -> list[Op] | None:
-    found = DECOMPOSITIONS.get(op.name)
-    if found is None or not found.params.issuperset(op.params):
-        return None
-    function = found.choose(op, costs)
-    return None if function is None else spliced(function, op.inputs, op.outputs, op)

@@ -9,8 +9,7 @@ import numpy as np
 from jax import lax
 
 from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Op
-from accelbuf.planning.splicing import Function
+from accelbuf.planning.graph import Function, Op
 from accelbuf.planning.splitting.decompositions.table import decomposition
 from accelbuf.planning.splitting.rules import RULES
 from accelbuf.planning.splitting.rules.indexing import MODES, Mode, as_int32

@@ -10,6 +10,6 @@ from accelbuf.planning.splitting.rules import (  # noqa: F401
     streaming,
     windows,
 )
-from accelbuf.planning.splitting.ways import RULES, true_ways, ways_of
+from accelbuf.planning.splitting.ways import RULES, is_repeatable, true_ways, ways_of
 
-__all__ = ["RULES", "true_ways", "ways_of"]
+__all__ = ["RULES", "is_repeatable", "true_ways", "ways_of"]

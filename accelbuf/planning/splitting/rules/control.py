@@ -7,9 +7,10 @@ from jax import lax
 
 from accelbuf.planning.control import Scan, While, graphs_in, while_loop
 from accelbuf.planning.graph import Graph, Op, Value
-from accelbuf.planning.opening import unwrapped, without_calls
+from accelbuf.planning.opening import without_calls
 from accelbuf.planning.splitting.folds import Arrays, repeating
 from accelbuf.planning.splitting.ways import Fold, Piece, Way, rule, way, ways_of
+from accelbuf.planning.wrappers import unwrapped
 
 Axis = int | None
 
