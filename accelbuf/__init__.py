@@ -20,7 +20,7 @@ from accelbuf.layout.blocks import BlockQuantFact
 from accelbuf.memory.books.storage import Residency
 from accelbuf.notebook.extension import load_ipython_extension
 from accelbuf.notebook.report import reclaim, report
-from accelbuf.planning.program import FreeOp, TensorId
+from accelbuf.planning.ir.program import FreeOp, TensorId
 from accelbuf.pool import MemoryPool
 from accelbuf.run.freeing import free
 from accelbuf.run.jit import inplace, jit

@@ -13,7 +13,7 @@ import optax
 
 import accelbuf as ab
 from accelbuf.planning import planner
-from accelbuf.planning.splitting import choices, splitter
+from accelbuf.planning.passes.splitting import choices, splitter
 from accelbuf.sizes import format_size
 from benchmarks import programs
 from benchmarks.harness import MiB

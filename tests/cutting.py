@@ -6,10 +6,10 @@ from jax import lax
 
 import accelbuf as ab
 from accelbuf.compat import backend
-from accelbuf.planning.graph import read
-from accelbuf.planning.importing import graph_of
-from accelbuf.planning.nodes import LoopNode
-from accelbuf.planning.opening import without_calls
+from accelbuf.planning.ir.graph import read
+from accelbuf.planning.ir.importing import graph_of
+from accelbuf.planning.ir.nodes import LoopNode
+from accelbuf.planning.ir.opening import without_calls
 from support import assert_close, assert_same_bits, random
 
 

@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.random import threefry2x32_p
 
 from accelbuf.layout.blocks import decode_p, pack
-from accelbuf.planning.primitives import ELEMENTWISE
+from accelbuf.planning.ir.primitives import ELEMENTWISE
 
 GENERATORS = {}
 DTYPES = [np.float32, jnp.bfloat16, np.complex64, np.int32, np.int8, np.uint32, np.uint8, np.bool_]

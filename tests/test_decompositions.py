@@ -12,10 +12,10 @@ from jax.experimental import sparse
 from jax.lax import linalg
 
 from accelbuf.hardware import CPU
-from accelbuf.planning.costs import Costs
-from accelbuf.planning.splicing import decomposed
-from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
-from accelbuf.planning.splitting.decompositions.random import counters
+from accelbuf.planning.passes.splicing import decomposed
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.decompositions import DECOMPOSITIONS
+from accelbuf.planning.rules.decompositions.random import counters
 from cutting import graph_for
 from generators import Draw
 from support import assert_close, assert_same_bits, host, random

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from accelbuf.compat import backend
-from accelbuf.planning.importing import graph_of
-from accelbuf.planning.splitting.rules import RULES
+from accelbuf.planning.ir.importing import graph_of
+from accelbuf.planning.rules.splits import RULES
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a fact about the CPU backend")
 

@@ -7,19 +7,19 @@ import pytest
 from jax import lax
 
 from accelbuf.hardware import CPU, T4
-from accelbuf.planning.costs import Costs
-from accelbuf.planning.cutting import cut
-from accelbuf.planning.estimate import Lifetimes, estimated_cost
-from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segments
-from accelbuf.planning.nodes import LoopNode
-from accelbuf.planning.ordering import ordered
+from accelbuf.planning.ir.nodes import LoopNode
+from accelbuf.planning.ir.program import Cost, Loop
+from accelbuf.planning.passes.cutting import cut
+from accelbuf.planning.passes.nesting import with_constants_sunk, with_scans_in_segments
+from accelbuf.planning.passes.ordering import ordered
+from accelbuf.planning.passes.recomputing import recomputed
+from accelbuf.planning.passes.simplifying import simplified
+from accelbuf.planning.passes.splitting.splitter import split
+from accelbuf.planning.passes.streaming import streamed
 from accelbuf.planning.planner import Planner, prepared
-from accelbuf.planning.program import Cost, Loop
-from accelbuf.planning.recomputing import recomputed
-from accelbuf.planning.simplifying import simplified
-from accelbuf.planning.splitting.rules import ways_of
-from accelbuf.planning.splitting.splitter import split
-from accelbuf.planning.streaming import streamed
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.estimate import Lifetimes, estimated_cost
+from accelbuf.planning.rules.splits import ways_of
 from cutting import graph_for, interpret, layers, mlp
 from support import KiB, MiB, assert_close, compilations, random
 

@@ -14,16 +14,16 @@ import pytest
 from jax.extend.core import Primitive
 
 from accelbuf.hardware import CPU
-from accelbuf.planning import importing, primitives
-from accelbuf.planning.costs import Costs
-from accelbuf.planning.graph import Graph, operands, read
-from accelbuf.planning.simplifying import with_known_starts
-from accelbuf.planning.splitting.agenda import Agenda
-from accelbuf.planning.splitting.choices import choices
-from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
-from accelbuf.planning.splitting.loops import loop_of
-from accelbuf.planning.splitting.rules import RULES, ways_of
-from accelbuf.planning.streaming import streamed
+from accelbuf.planning.ir import importing, primitives
+from accelbuf.planning.ir.graph import Graph, operands, read
+from accelbuf.planning.passes.simplifying import with_known_starts
+from accelbuf.planning.passes.splitting.agenda import Agenda
+from accelbuf.planning.passes.splitting.choices import choices
+from accelbuf.planning.passes.splitting.loops import loop_of
+from accelbuf.planning.passes.streaming import streamed
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.decompositions import DECOMPOSITIONS
+from accelbuf.planning.rules.splits import RULES, ways_of
 from cutting import graph_for, interpret
 from generators import GENERATORS, Draw
 from support import assert_close, host, run_python

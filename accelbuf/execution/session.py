@@ -21,7 +21,7 @@ from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.tiers.segments import Segments
 from accelbuf.memory.transports.base import Transport
-from accelbuf.planning.program import Row
+from accelbuf.planning.ir.program import Row
 from accelbuf.scheduling.commands import Tier
 from accelbuf.scheduling.scheduler import Schedule
 from accelbuf.tensor_type import TensorType

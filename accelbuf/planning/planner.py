@@ -8,20 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from accelbuf.planning import nodes
-from accelbuf.planning.costs import Costs
-from accelbuf.planning.cutting import cut, halves
-from accelbuf.planning.estimate import (
-    footprint,
-    whole_peak,
-    with_stored_casts,
-)
-from accelbuf.planning.graph import Graph, Op, Value, identity, operands
-from accelbuf.planning.nesting import with_constants_sunk, with_scans_in_segments
-from accelbuf.planning.nodes import LoopNode, Node, Unfit
-from accelbuf.planning.ordering import ordered
-from accelbuf.planning.primitives import LIGHT, LIMITS, REDUCTIONS
-from accelbuf.planning.program import (
+from accelbuf.planning.ir import nodes
+from accelbuf.planning.ir.graph import Graph, Op, Value, identity, operands
+from accelbuf.planning.ir.nodes import LoopNode, Node, Unfit
+from accelbuf.planning.ir.primitives import LIGHT, LIMITS, REDUCTIONS
+from accelbuf.planning.ir.program import (
     Branch,
     Compute,
     Cost,
@@ -36,13 +27,22 @@ from accelbuf.planning.program import (
     TensorId,
     While,
 )
-from accelbuf.planning.recomputing import recomputed
-from accelbuf.planning.simplifying import simplified
-from accelbuf.planning.splicing import decomposed
-from accelbuf.planning.splitting.decompositions.random import DRAWS
-from accelbuf.planning.splitting.splitter import crowding, split
-from accelbuf.planning.streaming import streamed
-from accelbuf.planning.wrappers import unwrapped
+from accelbuf.planning.passes.cutting import cut, halves
+from accelbuf.planning.passes.nesting import with_constants_sunk, with_scans_in_segments
+from accelbuf.planning.passes.ordering import ordered
+from accelbuf.planning.passes.recomputing import recomputed
+from accelbuf.planning.passes.simplifying import simplified
+from accelbuf.planning.passes.splicing import decomposed
+from accelbuf.planning.passes.splitting.splitter import crowding, split
+from accelbuf.planning.passes.streaming import streamed
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.decompositions.random import DRAWS
+from accelbuf.planning.rules.estimate import (
+    footprint,
+    whole_peak,
+    with_stored_casts,
+)
+from accelbuf.planning.rules.wrappers import unwrapped
 
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
 """The cost of a graph as one step, given which of its inputs may be donated."""

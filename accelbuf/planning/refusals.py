@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator
 
 from accelbuf.hardware import CPU
-from accelbuf.planning.control import graphs_in
-from accelbuf.planning.costs import Costs
-from accelbuf.planning.estimate import footprint
-from accelbuf.planning.graph import Graph, Op, operands
-from accelbuf.planning.opening import without_calls
+from accelbuf.planning.ir.control import graphs_in
+from accelbuf.planning.ir.graph import Graph, Op, operands
+from accelbuf.planning.ir.opening import without_calls
+from accelbuf.planning.ir.primitives import LIMITS
 from accelbuf.planning.planner import Measure
-from accelbuf.planning.primitives import LIMITS
-from accelbuf.planning.splitting.decompositions import DECOMPOSITIONS
-from accelbuf.planning.splitting.rules import RULES, ways_of
-from accelbuf.planning.wrappers import unwrapped
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.decompositions import DECOMPOSITIONS
+from accelbuf.planning.rules.estimate import footprint
+from accelbuf.planning.rules.splits import RULES, ways_of
+from accelbuf.planning.rules.wrappers import unwrapped
 
 _MOST_SCRATCH = 16  # times its operands and results; no smaller operation is worth compiling
 

@@ -16,13 +16,13 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import NamedTuple
 
-from accelbuf.planning import stacks
-from accelbuf.planning.costs import Costs, compute_seconds
-from accelbuf.planning.estimate import estimated_cost
-from accelbuf.planning.graph import Graph
-from accelbuf.planning.nodes import Unfit
+from accelbuf.planning.ir.graph import Graph
+from accelbuf.planning.ir.nodes import Unfit
+from accelbuf.planning.ir.program import Program, Row
+from accelbuf.planning.passes import stacks
 from accelbuf.planning.planner import Measure, Planner
-from accelbuf.planning.program import Program, Row
+from accelbuf.planning.rules.costs import Costs, compute_seconds
+from accelbuf.planning.rules.estimate import estimated_cost
 
 
 class Score(NamedTuple):

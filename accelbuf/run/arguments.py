@@ -17,7 +17,7 @@ from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import canonical
 from accelbuf.errors import UsageError
 from accelbuf.layout.element import Element
-from accelbuf.planning.windows import Window, windows_of
+from accelbuf.planning.passes.windows import Window, windows_of
 from accelbuf.tensor_type import TensorType, local_devices, placement, spread, tensor_type
 from accelbuf.trees import dotted
 

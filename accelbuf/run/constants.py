@@ -12,7 +12,7 @@ import numpy as np
 from accelbuf.dtypes import HostArray
 from accelbuf.memory.tiers.media import Medium, chunks
 from accelbuf.memory.tiers.spill import SpillFile
-from accelbuf.planning.graph import IDENTITY, Graph, Value
+from accelbuf.planning.ir.graph import IDENTITY, Graph, Value
 from accelbuf.tensor_type import TensorType
 
 _LARGEST_EMBEDDED = 4096  # bytes; a larger closed-over array is an argument, and is counted

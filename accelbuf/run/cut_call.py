@@ -22,7 +22,7 @@ from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.lent import lent
 from accelbuf.memory.tiers.media import Medium
-from accelbuf.planning.program import Row
+from accelbuf.planning.ir.program import Row
 from accelbuf.render.progress import progress
 from accelbuf.run.debugging import check_values
 from accelbuf.run.programs import Programs

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from accelbuf.planning.program import FreeOp
+from accelbuf.planning.ir.program import FreeOp
 
 
 def free(*trees: Any, after: Any = ()) -> None:

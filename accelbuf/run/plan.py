@@ -15,8 +15,8 @@ from accelbuf.execution.lease import standing
 from accelbuf.hardware import Hardware, hardware_for, is_hardware
 from accelbuf.memory import limits
 from accelbuf.memory.books.storage import Storage
-from accelbuf.planning.graph import Spared, sources
-from accelbuf.planning.program import (
+from accelbuf.planning.ir.graph import Spared, sources
+from accelbuf.planning.ir.program import (
     Branch,
     Compute,
     Cost,

@@ -12,21 +12,21 @@ from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.memory.transports.choice import transport_for
 from accelbuf.planning import search
-from accelbuf.planning.costs import Costs, compute_seconds
-from accelbuf.planning.estimate import (
+from accelbuf.planning.ir.graph import Graph
+from accelbuf.planning.ir.keys import graph_key
+from accelbuf.planning.ir.nodes import Unfit
+from accelbuf.planning.ir.program import Cost, Program
+from accelbuf.planning.passes.splicing import subgraph
+from accelbuf.planning.planner import Planner
+from accelbuf.planning.refusals import alone, enough_for
+from accelbuf.planning.rules.costs import Costs, compute_seconds
+from accelbuf.planning.rules.estimate import (
     estimated_cost,
     footprint,
     largest_product,
     whole_peak,
 )
-from accelbuf.planning.graph import Graph
-from accelbuf.planning.keys import graph_key
-from accelbuf.planning.nodes import Unfit
-from accelbuf.planning.planner import Planner
-from accelbuf.planning.program import Cost, Program
-from accelbuf.planning.refusals import alone, enough_for
 from accelbuf.planning.search import Candidate, Score
-from accelbuf.planning.splicing import subgraph
 from accelbuf.render.progress import progress
 from accelbuf.run import collector
 from accelbuf.run.arguments import Role

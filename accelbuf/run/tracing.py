@@ -10,10 +10,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
 from accelbuf.errors import UsageError
-from accelbuf.planning.graph import Graph
-from accelbuf.planning.importing import graph_of
-from accelbuf.planning.simplifying import without_zeros
-from accelbuf.planning.windows import Window, without_window
+from accelbuf.planning.ir.graph import Graph
+from accelbuf.planning.ir.importing import graph_of
+from accelbuf.planning.passes.simplifying import without_zeros
+from accelbuf.planning.passes.windows import Window, without_window
 from accelbuf.run.arguments import (
     Leaf,
     Role,

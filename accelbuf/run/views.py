@@ -8,7 +8,7 @@ from accelbuf.dtypes import HostArray
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.operations import reading
-from accelbuf.planning.windows import Window
+from accelbuf.planning.passes.windows import Window
 from accelbuf.run.programs import Form
 from accelbuf.tensor_type import TensorType
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accelbuf.layout.strided import Layout
-from accelbuf.planning.costs import compute_seconds
-from accelbuf.planning.program import Compute
+from accelbuf.planning.ir.program import Compute
+from accelbuf.planning.rules.costs import compute_seconds
 from accelbuf.scheduling import commands as c
 from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.commands import Command, Part, Register, Tier

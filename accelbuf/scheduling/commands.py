@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from accelbuf.layout.strided import Layout
-from accelbuf.planning.program import Compute
+from accelbuf.planning.ir.program import Compute
 from accelbuf.tensor_type import TensorType
 
 Register = int

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from accelbuf.memory.operations.reading import can_slice
 from accelbuf.memory.transports.base import Transport
-from accelbuf.planning.program import Compute
+from accelbuf.planning.ir.program import Compute
 from accelbuf.scheduling.cells import Cell, Cells
 from accelbuf.scheduling.commands import (
     Copy,

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Sequence
 
 from accelbuf.errors import OutOfBudgetError
-from accelbuf.planning import program
+from accelbuf.planning.ir import program
 from accelbuf.scheduling.cells import Cell, Snapshot, share
 from accelbuf.scheduling.commands import Branch, Command, Refuse, Register, Rename, While
 from accelbuf.scheduling.device import Device

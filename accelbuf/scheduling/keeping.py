@@ -3,8 +3,8 @@
 import heapq
 
 from accelbuf.hardware import Hardware
-from accelbuf.planning.costs import compute_seconds
-from accelbuf.planning.program import Compute, Program, TensorId
+from accelbuf.planning.ir.program import Compute, Program, TensorId
+from accelbuf.planning.rules.costs import compute_seconds
 
 
 def priorities(program: Program, hardware: Hardware) -> dict[TensorId, int]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from accelbuf.planning.program import Compute, Loop, Pieces, Program, TensorId
+from accelbuf.planning.ir.program import Compute, Loop, Pieces, Program, TensorId
 from accelbuf.scheduling.cells import Cell, share
 from accelbuf.scheduling.commands import NOTHING, Locate, Register, Rename, Repeat, Run, Shift
 from accelbuf.scheduling.device import Device

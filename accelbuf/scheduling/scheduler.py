@@ -10,7 +10,7 @@ from accelbuf.hardware import Hardware
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.operations.reading import can_slice
 from accelbuf.memory.transports.base import Transport
-from accelbuf.planning.program import Program, Row
+from accelbuf.planning.ir.program import Program, Row
 from accelbuf.scheduling import keeping
 from accelbuf.scheduling.cells import STAYS, Cell, Cells, Standing
 from accelbuf.scheduling.commands import Command, Register, Tier

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from accelbuf.planning.program import (
+from accelbuf.planning.ir.program import (
     Branch,
     Compute,
     FreeOp,

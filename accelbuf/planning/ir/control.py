@@ -1,0 +1,119 @@
+"""The parts of `scan`, `while` and `cond`, and the graphs that they hold."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from jax import lax
+
+from accelbuf.planning.ir.graph import Graph, Op
+from accelbuf.planning.ir.importing import graph_of
+
+Item = TypeVar("Item")
+
+
+def inner(op: Op, jaxpr: Any) -> Graph:
+    return _inner(jaxpr, op.base)
+
+
+_inner = functools.lru_cache(maxsize=64)(graph_of)
+
+
+def graphs_in(op: Op) -> list[Graph]:
+    names = {"scan": ["jaxpr"], "while": ["cond_jaxpr", "body_jaxpr"]}.get(op.name, [])
+    held = op.params["branches"] if op.name == "cond" else [op.params[name] for name in names]
+    return [inner(op, jaxpr) for jaxpr in held]
+
+
+class Scan(NamedTuple):
+    """Operands are `shared` constants, `carried` values, then what is stacked by turn."""
+
+    body: Graph
+    shared: int
+    carried: int
+    length: int
+    reverse: bool
+
+    @staticmethod
+    def of(op: Op) -> "Scan":
+        # What is stacked has one more axis outside the body than inside. JAX's own record of
+        # which operands those are differs between versions.
+        (body,) = graphs_in(op)
+        carried = sum(a.shape == b.shape for a, b in zip(op.outputs, body.outputs, strict=True))
+        whole = sum(a.shape == b.shape for a, b in zip(op.inputs, body.inputs, strict=True))
+        return Scan(body, whole - carried, carried, op.params["length"], op.params["reverse"])
+
+    def parts(self, operands: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
+        end = self.shared + self.carried
+        return list(operands[: self.shared]), list(operands[self.shared : end]), [*operands[end:]]
+
+    def run(
+        self, constants: Sequence[Any], carry: Sequence[Any], stacked: Sequence[Any], turns: int
+    ) -> tuple[list[Any], list[Any]]:
+        """The carry after some turns, and what they stack."""
+
+        def once(carry: Any, items: Any) -> tuple[list[Any], list[Any]]:
+            results = self.body.evaluate(*constants, *carry, *items)
+            return results[: self.carried], results[self.carried :]
+
+        if turns == 1:  # no loop is left, so the body can be cut
+            carry, made = once(carry, [lax.squeeze(x, [0]) for x in stacked])
+            return carry, [lax.expand_dims(x, [0]) for x in made]
+        return lax.scan(once, list(carry), list(stacked), turns, self.reverse)
+
+
+class While(NamedTuple):
+    """Operands are what only the test reads, what only the body reads, then what is carried."""
+
+    test: Graph
+    body: Graph
+    tested: int
+    shared: int
+
+    @staticmethod
+    def of(op: Op) -> "While":
+        test, body = graphs_in(op)
+        return While(test, body, op.params["cond_nconsts"], op.params["body_nconsts"])
+
+    def parts(self, operands: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
+        end = self.tested + self.shared
+        return list(operands[: self.tested]), list(operands[self.tested : end]), [*operands[end:]]
+
+
+def while_loop(test: Any, body: Any, carry: Sequence[Any]) -> list[Any]:
+    """As the primitive: if `test` gives a flag for each example, each stops by itself."""
+
+    def turn(old: list[Any]) -> list[Any]:
+        flags, new = test(old), list(body(old))
+        if not getattr(flags, "ndim", 0):
+            return new
+        masks = [lax.broadcast_in_dim(flags, x.shape, range(flags.ndim)) for x in old]
+        return list(map(lax.select, masks, new, old))
+
+    def is_going(carry: list[Any]) -> Any:
+        flags = test(carry)
+        return flags.any() if getattr(flags, "ndim", 0) else flags
+
+    return lax.while_loop(is_going, turn, list(carry))
+
+
+def with_graphs(op: Op, graphs: Sequence[Graph]) -> Callable[..., list[Any]]:
+    """A function that does what a loop or a branch does, with these in place of `graphs_in`."""
+
+    def choose(index: Any, *arrays: Any) -> list[Any]:
+        return list(lax.switch(index, [graph.evaluate for graph in graphs], *arrays))
+
+    def scan(*arrays: Any) -> list[Any]:
+        loop = Scan.of(op)._replace(body=graphs[0])
+        carry, made = loop.run(*loop.parts(arrays), loop.length)
+        return carry + made
+
+    def repeat(*arrays: Any) -> list[Any]:
+        tested, shared, carry = While.of(op).parts(arrays)
+        return while_loop(
+            lambda carry: graphs[0].evaluate(*tested, *carry)[0],
+            lambda carry: graphs[1].evaluate(*shared, *carry),
+            carry,
+        )
+
+    return choose if op.name == "cond" else scan if op.name == "scan" else repeat

@@ -1,0 +1,93 @@
+"""Makes graphs: from jaxprs, and from plain JAX functions that stand in for an operation."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+from jax.sharding import Sharding
+
+from accelbuf.compat import jaxprs
+from accelbuf.layout.element import Element
+from accelbuf.planning.ir.graph import Graph, Op, Value, identity
+from accelbuf.tensor_type import TensorType, spread, tensor_type
+
+CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
+
+# An operation's line is the innermost one that is the user's, so never one of accelbuf's own.
+source_info_util.register_exclusion(f"{Path(__file__).parent.parent}{os.sep}")
+
+
+def graph_of(jaxpr: Any, base: Sharding, types: Sequence[TensorType] | None = None) -> Graph:
+    """The graph of a jaxpr, on the devices of `base`. Plain calls are opened.
+
+    If the jaxpr is not closed over its constants, they are the graph's first inputs.
+    """
+    inner, constants = jaxprs.open_jaxpr(jaxpr)
+    variables = [*inner.constvars[len(constants) :], *inner.invars]
+    inputs = [_value(variable.aval, base) for variable in variables]
+    if types is not None:
+        inputs = [replace(v, type=type) for v, type in zip(inputs, types, strict=True)]
+    ops: list[Op] = []
+    return Graph(inputs, ops, _flatten(jaxpr, inputs, ops, base, None))
+
+
+def trace(function: Callable[..., Sequence[Any]], types: Sequence[TensorType], like: Op) -> Graph:
+    """The graph of a function of the planner's own, with the line and settings of `like`."""
+    with like.traced():
+        jaxpr = jax.make_jaxpr(function)(*(type.struct() for type in types))
+    return graph_of(jaxpr, like.base, types)
+
+
+def _flatten(
+    jaxpr: Any, inputs: list[Value], ops: list[Op], base: Sharding, site: Any
+) -> list[Value]:
+    jaxpr, constants = jaxprs.open_jaxpr(jaxpr)
+    known = dict(zip([*jaxpr.constvars[len(constants) :], *jaxpr.invars], inputs, strict=True))
+
+    def constant(data: Any, aval: Any) -> Value:
+        value = replace(_value(aval, base), literal=data)
+        if not value.shape and not isinstance(data, jax.Array):
+            return value
+        ops.append(identity(value))  # an operation's result can be stored and sliced
+        return ops[-1].outputs[0]
+
+    def look_up(atom: Any) -> Value:
+        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else known[atom]
+
+    for variable, data in zip(jaxpr.constvars, constants, strict=False):
+        known[variable] = constant(data, variable.aval)
+    for equation in jaxpr.eqns:
+        operands, params = list(map(look_up, equation.invars)), equation.params
+        name, source = jaxprs.name_of(equation.primitive), site or equation.source_info
+        if name in CALLS and not _constrains(params):
+            inner = params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+            # JAX traces its own functions once, so their lines are those of the first caller.
+            origin = jaxprs.open_jaxpr(inner)[0].debug_info.func_src_info or ""
+            results = _flatten(inner, operands, ops, base, source if "/jax/" in origin else site)
+        elif (inner := jaxprs.expand(equation)) is not None:
+            results = _flatten(inner, operands, ops, base, source)
+        else:
+            results = [_value(variable.aval, base) for variable in equation.outvars]
+            described = equation.primitive, params, equation.ctx, source
+            effectful = bool(equation.effects)
+            ops.append(Op(name, tuple(operands), tuple(results), *described, effectful=effectful))
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(look_up, jaxpr.outvars))
+
+
+def _constrains(params: Mapping[str, Any]) -> bool:
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    return any(isinstance(sharding, Sharding) for sharding in shardings)
+
+
+def _value(aval: Any, base: Sharding) -> Value:
+    if not isinstance(aval, jax.core.ShapedArray) or aval.dtype == jax.dtypes.float0:
+        return Value(tensor_type((), Element(np.dtype(bool)), base), opaque=str(aval))
+    spec = aval.sharding.spec
+    sharding = spread(base, spec) if any(spec) else base  # explicit mesh axes are part of the type
+    return Value(tensor_type(aval.shape, Element.of(aval), sharding))

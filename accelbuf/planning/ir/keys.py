@@ -1,0 +1,84 @@
+"""Keys that are equal for graphs, and for operations, that compute the same."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from accelbuf.compat import backend, jaxprs
+from accelbuf.planning.ir.graph import Graph, Op, Value
+from accelbuf.planning.ir.importing import graph_of
+
+_LARGEST_COMPARED = 2**16  # bytes of a literal; a larger one equals only itself
+
+
+def graph_key(graph: Graph) -> Hashable:
+    """Equal for graphs that compile to the same program."""
+    numbers = {value: n for n, value in enumerate(graph.inputs)}
+
+    def name(value: Value) -> Hashable:
+        return numbers[value] if value.literal is None else literal_key(value)
+
+    parts: list[Hashable] = [tuple((v.type, v.opaque) for v in (*graph.inputs, *graph.outputs))]
+    for op in graph.ops:
+        parts.append((operation_key(op), *map(name, op.inputs)))
+        numbers.update((value, len(numbers)) for value in op.outputs)
+    return _Key((*parts, *map(name, graph.outputs)))
+
+
+def operation_key(op: Op) -> Hashable:
+    """All that the results depend on, but for the operands."""
+    params = tuple((name, _param_key(param)) for name, param in op.params.items())
+    return op.primitive, op.function, params, jaxprs.context_key(op.context)
+
+
+def literal_key(value: Value) -> Hashable:
+    data = value.literal
+    if value.opaque or value.type.element.is_key or value.type.nbytes > _LARGEST_COMPARED:
+        return _Same(data)
+    return value.type, np.asarray(data).tobytes()
+
+
+def _param_key(param: Any) -> Any:
+    if param is None or type(param) in (int, str):
+        return param
+    if jaxprs.is_jaxpr(param):
+        # What a loop or a `shard_map` holds is typed by its inputs, on any one device.
+        return graph_key(graph_of(param, backend.single_device(backend.default_device())))
+    if isinstance(param, tuple | list):
+        return type(param), *map(_param_key, param)
+    if isinstance(param, float | complex | np.inexact):
+        return type(param), repr(param)  # NaN, and the sign of zero
+    try:
+        hash(param)
+    except TypeError:
+        return _Same(param)
+    return type(param), param
+
+
+class _Key:
+    """A long key, hashed once."""
+
+    __slots__ = ("hashed", "parts")
+
+    def __init__(self, parts: tuple[Hashable, ...]) -> None:
+        self.parts, self.hashed = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self.hashed
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self.parts == other.parts
+
+
+class _Same:
+    """Equal only for the very same object, which it keeps alive so that its id is not reused."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.item is other.item

@@ -1,0 +1,49 @@
+"""Takes out a function's own moves to and from the host. Once it is cut, the pool does those."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding, Sharding
+
+from accelbuf.planning.ir.control import graphs_in, inner, with_graphs
+from accelbuf.planning.ir.graph import Graph, Op
+from accelbuf.planning.ir.primitives import CHECKPOINTS, CONTROL
+
+Open = Callable[[Graph], Graph]
+
+
+def replacement(op: Op, opened: Open) -> Callable[..., list[Any]] | None:
+    """A function that does what `op` does, but all in device memory. None if it does so already."""
+    if op.name == "device_put":
+        places = op.params["devices"]
+        if not all(_stays(place, op) for place in places):
+            return None
+        return lambda *arrays: list(map(_constrained, arrays, places))
+    if op.name not in CONTROL or not _offloads(op):
+        return None
+    # A loop's own types say which memory its operands are in, so it is traced again.
+    return with_graphs(op, list(map(opened, graphs_in(op))))
+
+
+def _stays(place: Any, op: Op) -> bool:
+    """Whether it names only a kind of memory, or the devices that the operation is on."""
+    if isinstance(place, jax.Device):
+        return {place} == op.base.device_set
+    return not isinstance(place, Sharding) or place.device_set == op.base.device_set
+
+
+def _constrained(array: Any, place: Any) -> Any:
+    if not isinstance(place, NamedSharding) or place.num_devices == 1:
+        return array
+    return lax.with_sharding_constraint(array, NamedSharding(place.mesh, place.spec))
+
+
+def _offloads(op: Op) -> bool:
+    if op.name == "device_put":
+        return any(place is not None and _stays(place, op) for place in op.params["devices"])
+    if op.name == "jit" or op.name in CHECKPOINTS:
+        return any(map(_offloads, inner(op, op.params["jaxpr"]).ops))
+    inside = (each for graph in graphs_in(op) for each in graph.ops)
+    return op.name == "compute_on" or any(map(_offloads, inside))

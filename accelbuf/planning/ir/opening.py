@@ -1,0 +1,88 @@
+"""Opens calls, so that the later passes see the operations inside."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax import lax
+
+from accelbuf.compat import jaxprs
+from accelbuf.planning.ir import manual, offloading, primitives
+from accelbuf.planning.ir.control import Scan, inner
+from accelbuf.planning.ir.graph import Graph, Op, identity
+from accelbuf.planning.ir.importing import trace
+from accelbuf.planning.ir.references import without_references
+
+# What `vmap` leaves of a collective over its own axis.
+_BY_POSITION = {"psum": lax.reduce_sum, "pmax": lax.reduce_max, "pmin": lax.reduce_min}
+
+
+def without_calls(graph: Graph) -> Graph:
+    """Calls matter to XLA, so they stay in a function that fits. They are opened to cut it."""
+    opened = graph.rewritten(_inside_call).pruned()
+    plain = without_references(opened)
+    return opened if plain is opened else plain.rewritten(_inside_call).pruned()
+
+
+def _inside_call(op: Op) -> Sequence[Op] | None:
+    if op.name in ("jit", "compute_on") or op.name in primitives.CHECKPOINTS:
+        jaxpr = op.params["jaxpr"]
+    elif op.name == "cond" and op.params.get("branches_platforms"):
+        device = next(iter(op.base.device_set))
+        jaxpr = op.params["branches"][jaxprs.branch_for(device, op.params["branches_platforms"])]
+        op = replace(op, inputs=op.inputs[1:])
+    elif op.name == "scan" and not op.params["length"]:
+        return _no_turns(op)
+    elif op.name == "scan" and op.params["length"] == 1:
+        return _replaced(op, functools.partial(_one_turn, Scan.of(op)))
+    elif op.name == "shard_map":
+        return _unmapped(op)
+    elif op.name in _BY_POSITION and all(isinstance(axis, int) for axis in op.params["axes"]):
+        reduce = functools.partial(_BY_POSITION[op.name], axes=op.params["axes"])
+        return _replaced(op, lambda *arrays: list(map(reduce, arrays)))
+    elif op.name == "reshape" and (order := op.params["dimensions"]):
+        return _replaced(op, lambda x: [x.transpose(order).reshape(op.outputs[0].shape)])
+    elif op.name == "optimization_barrier" and len(op.inputs) > 1:
+        # It keeps XLA from folding each value. The order of work is the planner's to choose.
+        pairs = zip(op.inputs, op.outputs, strict=True)
+        return [replace(op, inputs=(value,), outputs=(result,)) for value, result in pairs]
+    elif (function := offloading.replacement(op, without_calls)) is not None:
+        return _replaced(op, function)
+    else:
+        return None
+    again = op.recomputed or op.params.get("differentiated", False)
+    return in_place_of(op, inner(op, jaxpr), recomputed=again)
+
+
+def _replaced(op: Op, function: Callable[..., Sequence[Any]]) -> list[Op] | None:
+    if any(value.opaque for value in op.inputs + op.outputs):
+        return None
+    graph = trace(function, [value.type for value in op.inputs], op)
+    return in_place_of(op, graph, recomputed=op.recomputed)
+
+
+def _unmapped(op: Op) -> list[Op] | None:
+    # Any failure means that `vmap` cannot do something in the body, which then stays whole.
+    with contextlib.suppress(Exception):
+        function = manual.mapped(op, without_calls)
+        return None if function is None or op.effectful else _replaced(op, function)
+    return None
+
+
+def _one_turn(scan: Scan, *arrays: Any) -> list[Any]:
+    carry, made = scan.run(*scan.parts(arrays), 1)
+    return carry + made
+
+
+def _no_turns(op: Op) -> list[Op]:
+    scan = Scan.of(op)
+    empty = op.outputs[scan.carried :]
+    made = trace(lambda: [jaxprs.zeros(value.type.struct()) for value in empty], [], op)
+    return [*map(identity, scan.parts(op.inputs)[1], op.outputs), *made.inlined([], empty)]
+
+
+def in_place_of(op: Op, graph: Graph, *, recomputed: bool) -> list[Op]:
+    ops = graph.inlined(op.inputs, op.outputs)
+    return [replace(each, recomputed=True) for each in ops] if recomputed else ops

@@ -1,0 +1,246 @@
+"""The one form of everything that runs: steps over `TensorId`s."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+
+from accelbuf.errors import UsageError
+from accelbuf.planning.ir.graph import Graph, Spared
+from accelbuf.tensor_type import TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class TensorId:
+    """Names a tensor of a tape or a plan. `int(id)` is its index there."""
+
+    index: int
+    owner: int = 0  # which tape; 0 in a plan
+
+    def __index__(self) -> int:
+        return self.index
+
+    def __repr__(self) -> str:
+        return f"TensorId({self.index})"
+
+
+class FreeOp:
+    """Frees `targets` once the values in `after` have been produced.
+
+    Both are trees of buffers, or `TensorId`s in a tape or a plan.
+    """
+
+    __slots__ = ("after", "targets")
+
+    def __init__(self, *targets: Any, after: Any = ()) -> None:
+        self.targets = targets
+        self.after = tuple(after) if type(after) in (tuple, list) else (after,)
+
+    def run_on_device(self) -> bool:
+        """Waits for `after`, then frees. If a value in `after` failed, nothing is freed."""
+        targets, after = jax.tree.leaves(self.targets), jax.tree.leaves(self.after)
+        if any(isinstance(leaf, TensorId) for leaf in targets + after):
+            raise UsageError("Only its tape can free a TensorId. Call tape.free(*ids, after=...).")
+        for value in after:
+            if hasattr(value, "block_until_ready"):
+                value.block_until_ready()
+        for target in targets:
+            if hasattr(target, "device_buffer") and hasattr(target, "free"):
+                target.free()
+        return True
+
+    def __repr__(self) -> str:
+        after = f", after={self.after!r}" if self.after else ""
+        return f"FreeOp({', '.join(map(repr, self.targets))}{after})"
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    inputs: tuple[TensorId, ...]
+    outputs: tuple[TensorId, ...]
+    label: str  # what it does, and where in the user's code
+    line: str = field(default="", kw_only=True)  # that place alone
+    recomputes: tuple[Spared, ...] = field(default=(), kw_only=True, repr=False)
+
+    @property
+    def programs(self) -> Sequence[Program]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a compiled step takes on each device beside its inputs."""
+
+    growth: int
+    donated: tuple[int, ...]  # positions of the inputs whose blocks become outputs
+    compiled: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Step):
+    """One call of compiled code."""
+
+    graph: Graph = field(repr=False)
+    cost: Cost = field(repr=False)
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(value.nbytes for value in self.graph.inputs) + self.cost.growth
+
+
+class Pieces(NamedTuple):
+    """Where each piece of an array starts. Its length is that of the body's input or output.
+
+    An input's pieces may overlap, or repeat. An output's cover it exactly.
+    """
+
+    axis: int
+    starts: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Step):
+    """Runs a body on each piece of some inputs, and writes its results side by side.
+
+    The first inputs and outputs are carried from one piece to the next.
+    """
+
+    body: Program = field(repr=False)
+    last: Program | None = field(repr=False)  # for a shorter last piece
+    count: int  # pieces of full size
+    carried: int
+    reads: tuple[Pieces | None, ...] = field(repr=False)  # the other inputs'; None if used whole
+    writes: tuple[Pieces, ...] = field(repr=False)
+    reverse: bool
+
+    @property
+    def pieces(self) -> int:
+        return self.count + (self.last is not None)
+
+    @property
+    def programs(self) -> Sequence[Program]:
+        return (self.body,) if self.last is None else (self.body, self.last)
+
+
+@dataclass(frozen=True, eq=False)
+class While(Step):
+    """Inputs: what only the test reads, what only the body reads, then what is carried."""
+
+    test: Program = field(repr=False)
+    body: Program = field(repr=False)
+
+    @property
+    def programs(self) -> Sequence[Program]:
+        return self.test, self.body
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Step):
+    """Runs the program that its first input chooses, on the others."""
+
+    branches: tuple[Program, ...] = field(repr=False)
+
+    @property
+    def programs(self) -> Sequence[Program]:
+        return self.branches
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Step):
+    """A view of the first input: by `index`, or else starting where the other inputs say."""
+
+    index: tuple[slice, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(Step):
+    """Its input in the shape of its output: a view, if strides can express that."""
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Step):
+    """Its inputs side by side along `axis`, in a new array off the device."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Refuse(Step):
+    """All that is left of a branch that cannot be planned. Taking it raises."""
+
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Step):
+    """The rows of the first input that the second names, clamped to those that exist."""
+
+
+class Row(NamedTuple):
+    """One layer of an input in which layers are stacked."""
+
+    input: int  # its position
+    number: int
+
+
+class Program:
+    """Steps in order, with a `FreeOp` after each value's last use."""
+
+    rows: tuple[Row, ...] = ()  # what the outermost program's last inputs are
+
+    def __init__(
+        self,
+        inputs: Sequence[TensorId],
+        work: Sequence[Step],
+        outputs: Sequence[TensorId],
+        types: Sequence[TensorType],
+        consumed: frozenset[TensorId],
+    ) -> None:
+        self.inputs, self.outputs, self.types = tuple(inputs), tuple(outputs), tuple(types)
+        # When each value is next needed, as a position among the working steps. A program is
+        # likely to run again, so after its last use an input is needed at its next run's first.
+        count = len(work)
+        first = {id: at for at, step in reversed(list(enumerate(work))) for id in step.inputs}
+        upcoming = {id: count + first.get(id, count) for id in inputs if id not in consumed}
+        upcoming.update((id, 2 * count) for id in outputs if id not in upcoming)
+        needed = set(outputs)
+        steps: list[Step | FreeOp] = []
+        self.next_use: dict[Step, dict[TensorId, int]] = {}
+        self.last_use: dict[Step, tuple[TensorId, ...]] = {}
+        for at, step in reversed(list(enumerate(work))):
+            touched = dict.fromkeys(step.inputs + step.outputs)
+            self.next_use[step] = {id: upcoming.get(id, 3 * count) for id in touched}
+            self.last_use[step] = dying = tuple(id for id in touched if id not in needed)
+            steps += [FreeOp(*dying, after=step.outputs), step] if dying else [step]
+            upcoming.update((id, at) for id in step.inputs)
+            needed.update(step.inputs)
+        self.first_use = [upcoming.get(id, 3 * count) for id in inputs]
+        self.unused = tuple(id for id in inputs if id not in needed)
+        self.steps = tuple(reversed(steps))
+
+    @property
+    def work(self) -> list[Step]:
+        return [step for step in self.steps if isinstance(step, Step)]
+
+    @functools.cached_property
+    def direct(self) -> set[TensorId]:
+        """The outputs that a loop writes piece by piece, and that nothing else here needs."""
+        read = {id for step in self.work for id in step.inputs}
+        loops = (step for step in self.work if isinstance(step, Loop))
+        written = (id for loop in loops for id in loop.outputs[loop.carried :])
+        return {id for id in written if id not in read and self.outputs.count(id) == 1}
+
+    @property
+    def refuses(self) -> bool:
+        return any(isinstance(step, Refuse) for step in self.steps)
+
+    def computes(self) -> Iterator[Compute]:
+        for step in self.work:
+            if isinstance(step, Compute):
+                yield step
+            for program in step.programs:
+                yield from program.computes()

@@ -1,0 +1,110 @@
+"""Chooses where to cut a run of operations that each fit."""
+
+from collections.abc import Collection, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from accelbuf.planning.ir.graph import Graph, Op, Value, operands, with_free
+from accelbuf.planning.ir.nodes import Node
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.estimate import Lifetimes, Tally, footprint
+
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+
+class StepSize(NamedTuple):
+    """What a step should stay within, unless a single operation is larger."""
+
+    need: int
+    streamed: int
+
+
+def cut(graph: Graph, costs: Costs, kept: Collection[Value]) -> list[Graph]:
+    """The graph as consecutive steps. A node is a step by itself. The inputs `kept` outlive it."""
+    lifetimes = Lifetimes(graph.ops, graph.outputs)
+    size = _step_size(lifetimes, kept, costs)
+    return _steps(graph, list(_groups(lifetimes, size, costs.budget)))
+
+
+def halves(step: Graph) -> list[Graph]:
+    """For a step whose estimate was low. Empty if it is only one operation."""
+    ops = [op for op in step.ops if not op.free]
+    if len(ops) < 2:
+        return []
+    seams = [at for at in range(1, len(ops)) if not _round_together(ops[at - 1], ops[at])]
+    middle = min(seams or [len(ops) // 2], key=lambda at: abs(at - len(ops) // 2))
+    return _steps(step, [ops[:middle], ops[middle:]])
+
+
+def _round_together(first: Op, second: Op) -> bool:
+    """XLA fuses a product with a sum, and merges constant factors. A cut would change the bits.
+
+    Where the second operation only scales or shifts, as in a random draw, it takes no more room.
+    """
+    if first.name not in _ARITHMETIC or second.name not in _ARITHMETIC:
+        return False
+    others = [value for value in second.inputs if value is not first.outputs[0]]
+    return len(others) == 1 and others[0].type.size == 1 and first.outputs[0].type.size > 1
+
+
+def _steps(graph: Graph, groups: list[list[Op]]) -> list[Graph]:
+    producer, needed, steps = graph.producers(), set(graph.outputs), []
+    for group in reversed(groups):
+        ops = with_free(group, producer)
+        outputs = [value for op in group for value in op.outputs if value in needed]
+        steps.append(Graph(operands(ops), ops, outputs))
+        needed.update(steps[-1].inputs)
+    return steps[::-1]
+
+
+def _step_size(lifetimes: Lifetimes, kept: Collection[Value], costs: Costs) -> StepSize:
+    """The usual size; or less, if that lets a dominant input of those `kept` stay resident.
+
+    Otherwise a table that fills most of the budget would be evicted by the steps that do not read
+    it, and uploaded again on every call.
+    """
+    usual = StepSize(costs.dominant, costs.streamed)
+    reads = {op: values for op, values in lifetimes.reads.items() if not isinstance(op, Node)}
+    inputs = (value for values in reads.values() for value in values if value in kept)
+    largest = max(inputs, key=attrgetter("nbytes"), default=None)
+    if largest is None or not costs.dominant < largest.nbytes <= costs.usable:
+        return usual
+    beside = Costs(costs.hardware, costs.budget - largest.nbytes)
+    others = (footprint(op, lifetimes.producer) for op in reads if largest not in reads[op])
+    spare = beside.budget - max(others, default=0)  # for the uploads of this step and the next
+    if spare < 0:
+        return usual
+    return StepSize(beside.usable, min(usual.streamed, max(spare // 2, beside.piece_room(0))))
+
+
+def _groups(lifetimes: Lifetimes, size: StepSize, budget: int) -> Iterator[list[Op]]:
+    ops, crossing, start = lifetimes.ops, lifetimes.alive(), 0
+    while start < len(ops):
+        fullness = _fill(lifetimes, start, size, budget)
+        end = start + len(fullness)
+        if fullness[-1] > 1:
+            # Cut where least is handed over. That is a matter of structure, not of position, so
+            # the steps of a repeated layer soon repeat too.
+            late = range((start + end) // 2, end - 1)
+            full = [at for at in late if fullness[at - start] * 2 >= fullness[-2]] or [end - 2]
+            end = 1 + min(reversed(full), key=crossing.__getitem__)
+        while end < len(ops) and _round_together(ops[end - 1], ops[end]):
+            end += 1
+        yield ops[start:end]
+        start = end
+
+
+def _fill(lifetimes: Lifetimes, start: int, size: StepSize, budget: int) -> list[float]:
+    """How full a step is with each further operation: up to a node, or until it overflows."""
+    ops, tally = lifetimes.ops, Tally(lifetimes)
+    tally.add(ops[start])
+    # A large operation may take small neighbours along.
+    need = max(size.need, min(budget, tally.need + size.need // 4), 1)
+    streamed = max(size.streamed, tally.streamed + size.streamed // 16, 1)
+    fullness = [min(1, max(tally.need / need, tally.streamed / streamed))]
+    for at in range(start + 1, len(ops)):
+        if isinstance(ops[start], Node) or isinstance(ops[at], Node) or fullness[-1] > 1:
+            break
+        tally.add(ops[at])
+        fullness.append(max(tally.need / need, tally.streamed / streamed))
+    return fullness

@@ -1,0 +1,117 @@
+"""Orders a graph's operations so that each large value visits the device as seldom as it can.
+
+Some operations are *roots*, with a rank. They run in that order, and each is preceded by whatever
+it still needs. So light work that is no root waits until its result is wanted.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from accelbuf.planning.ir.graph import Graph, Op, Value, sources, with_free
+from accelbuf.planning.ir.primitives import ELEMENTWISE, LIGHT, REDUCTIONS
+
+Rank = tuple[int, ...]  # one that extends another sorts just after it
+_START: Rank = (-1,)
+_DEEPEST = 8
+_LARGEST_SETTINGS = 2048  # bytes, as of the keys for 256 layers
+
+
+def ordered(graph: Graph) -> Graph:
+    producer = graph.producers()
+    ops = [op for op in graph.ops if not op.free]
+    needs = {
+        op: list({producer[v]: None for v in sources(op, producer) if v in producer}) for op in ops
+    }
+    depth: dict[Op, int] = {}
+    for op in ops:
+        depth[op] = 1 + max((depth[maker] for maker in needs[op]), default=0)
+
+    roots, ready = _working_roots(graph, needs)
+    roots |= _output_roots(graph, needs, roots, ready)
+    done: dict[Op, None] = {}
+    for root in sorted(roots, key=roots.__getitem__):
+        stack = [root]
+        while stack:
+            if waiting := [op for op in needs[stack[-1]] if op not in done]:
+                # The longest history goes first, so that short ones are not held meanwhile.
+                stack += sorted(waiting, key=depth.__getitem__, reverse=True)[::-1]
+            else:
+                done[stack.pop()] = None
+    return Graph(graph.inputs, with_free(done, producer), graph.outputs)
+
+
+def _working_roots(
+    graph: Graph, needs: Mapping[Op, list[Op]]
+) -> tuple[dict[Op, Rank], dict[Op, Rank]]:
+    """Heavy operations keep the user's order, and what shrinks runs as soon as it can.
+
+    Also gives, for every operation, the rank of the last root that it waits for.
+    """
+    uses = Counter(value for op in graph.ops for value in set(op.inputs))
+    uses.update(graph.outputs)
+    roots: dict[Op, Rank] = {}
+    ready: dict[Op, Rank] = {}
+    for at, (op, makers) in enumerate(needs.items()):
+        ready[op] = max((ready[maker] for maker in makers), default=_START)
+        if _tells_layers_apart(op):
+            roots[op] = (*ready[op][:_DEEPEST], at)
+        elif op.effectful or op.recomputed or not (op.name in LIGHT or op.name in REDUCTIONS):
+            roots[op] = ready[op] = (at,)
+        elif ready[op] != _START and (op.name in REDUCTIONS or _merges(op, makers, uses)):
+            roots[op] = ready[op] = (*ready[op][:_DEEPEST], at)
+    return roots, ready
+
+
+def _tells_layers_apart(op: Op) -> bool:
+    """Whether it picks a layer's own key or setting. Without those, equal layers compile once."""
+    is_small = all(value.nbytes <= _LARGEST_SETTINGS for value in op.inputs)
+    return op.name in ("slice", "random_fold_in") and is_small and not op.recomputed
+
+
+def _merges(op: Op, makers: list[Op], uses: Counter[Value]) -> bool:
+    """Whether it turns two arrays that nothing else reads into one, as a sum of gradients does."""
+    ending = [m for m in makers for v in m.outputs if v in op.inputs and uses[v] == 1 and v.shape]
+    return op.name in ELEMENTWISE and len(ending) > 1 and any(m.name not in LIGHT for m in ending)
+
+
+def _output_roots(
+    graph: Graph,
+    needs: Mapping[Op, list[Op]],
+    roots: Mapping[Op, Rank],
+    ready: Mapping[Op, Rank],
+) -> dict[Op, Rank]:
+    """Light work that leads only to outputs, such as an optimiser's, runs a parameter at a time."""
+    ranks: dict[Op, Rank] = {}
+    for number, update in enumerate(_updates(needs, roots)):
+        ranks.update(dict.fromkeys(update, (*max(ready[op] for op in update), len(needs), number)))
+    outputs, found = set(graph.outputs), {}
+    for op in needs:
+        if op not in roots and not outputs.isdisjoint(op.outputs):
+            rank = ranks.get(op, (*ready[op], len(needs), 0))
+            # An output that waits for nothing is made last: making it early only takes room.
+            found[op] = (len(needs), *rank) if rank[:1] == _START else rank
+    return found
+
+
+def _updates(needs: Mapping[Op, list[Op]], roots: Mapping[Op, Rank]) -> list[list[Op]]:
+    """What no root needs, in groups that hand arrays to each other."""
+    needed = set(roots)
+    for op in reversed(list(needs)):
+        if op in needed:
+            needed.update(needs[op])
+    leader = {op: op for op in needs if op not in needed}
+
+    def find(op: Op) -> Op:
+        while leader[op] is not op:
+            leader[op] = leader[leader[op]]
+            op = leader[op]
+        return op
+
+    for op in leader:
+        for maker in needs[op]:
+            if maker in leader and maker.outputs[0].type.size > 1:
+                leader[find(maker)] = find(op)
+    groups: dict[Op, list[Op]] = {}
+    for op in leader:
+        groups.setdefault(find(op), []).append(op)
+    return list(groups.values())

@@ -1,0 +1,178 @@
+"""Computes values again, where that is quicker than keeping them while they wait.
+
+This is what `jax.checkpoint` does by hand. The *turn* is the point at which most is alive: the end
+of a forward pass. What comes before it is divided into segments, and each is run again just before
+its values are wanted.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from accelbuf.planning.ir.graph import Graph, Op, Value, with_free
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.estimate import Lifetimes
+from accelbuf.planning.rules.splits import is_repeatable
+
+
+def recomputed(graph: Graph, costs: Costs) -> Graph:
+    lifetimes, outputs = Lifetimes(graph.ops, graph.outputs), set(graph.outputs)
+    alive = lifetimes.alive(lambda value: value not in outputs)
+    most = max(alive, default=0)
+    excess = most + sum(v.nbytes for v in graph.inputs if lifetimes.uses[v]) - costs.usable
+    if excess <= 0 or most <= costs.large:
+        return graph
+    turn = alive.index(most) + 1
+    early, late = lifetimes.ops[:turn], lifetimes.ops[turn:]
+    wanted = {value for op in late for value in lifetimes.reads[op]}
+    segments = _segments(with_free(early, lifetimes.producer), wanted, costs)
+    kept = outputs | _kept(segments, late, lifetimes, costs)
+    replays, overflow = _replays(segments, lifetimes, wanted, kept, excess, costs)
+    if overflow > costs.host_room:
+        replays, _ = _replays(segments, lifetimes, wanted, kept, excess, costs.by_disk())
+    if not replays:
+        return graph
+    producer = dict(lifetimes.producer)
+    ops = [*early, *_with_replays(late, replays, lifetimes, producer)]
+    return Graph(graph.inputs, with_free(ops, producer), graph.outputs).pruned()
+
+
+def _kept(
+    segments: Sequence[list[Op]], late: Sequence[Op], lifetimes: Lifetimes, costs: Costs
+) -> set[Value]:
+    """What a later segment reads, so that no segment needs an earlier one run again.
+
+    The turn can fall inside the last layer, whose rest then reads a few values from the layer
+    before. Those are kept too, or that whole layer would be run again while the last is alive.
+    """
+    kept: set[Value] = set()
+    for segment in segments:
+        made = {value for op in segment for value in op.outputs}
+        kept.update(v for op in segment for v in lifetimes.reads[op] if v not in made)
+    earlier = {value for segment in segments[:-1] for op in segment for value in op.outputs}
+    room = costs.negligible
+    for value in (value for op in late for value in lifetimes.reads[op]):
+        if value in earlier and value not in kept:
+            if (room := room - value.nbytes) < 0:
+                break
+            kept.add(value)
+    return kept
+
+
+def _replays(
+    segments: Sequence[list[Op]],
+    lifetimes: Lifetimes,
+    wanted: set[Value],
+    kept: set[Value],
+    excess: int,
+    costs: Costs,
+) -> tuple[dict[Value, Sequence[Op]], int]:
+    """What to run again for each value that is dropped, and the bytes that still have to leave."""
+    replays: dict[Value, Sequence[Op]] = {}
+    waiting = 0
+    for segment in segments[:-1]:
+        if excess > 0:
+            ops, dropped = _replayed(segment, lifetimes, wanted, kept, costs)
+            sizes = (sum(v.nbytes for v in op.outputs if v in wanted) for op in ops)
+            marked = zip(ops, map(costs.spared, ops, sizes), strict=True)
+            again = [replace(op, recomputed=True, spares=(spared,)) for op, spared in marked]
+            replays.update(dict.fromkeys(dropped, again))
+            excess -= sum(value.nbytes for value in dropped & wanted)
+            results = (value for op in segment for value in op.outputs)
+            waiting += sum(v.nbytes for v in results if v in wanted and v not in dropped)
+    return replays, min(waiting, excess)
+
+
+def _segments(ops: Sequence[Op], wanted: set[Value], costs: Costs) -> list[list[Op]]:
+    """Runs of operations, which end where least is handed from one to the next."""
+    lifetimes = Lifetimes(ops, ())
+    crossing = lifetimes.alive()
+    weights = [sum(v.nbytes for v in op.outputs if v in wanted) for op in lifetimes.ops]
+
+    def ends(most: float) -> list[int]:
+        """Each segment makes between a half and the whole of `most`."""
+        found, total = [0], 0
+        for at, weight in enumerate(weights):
+            total += weight
+            if total > most and at > found[-1]:
+                late = reversed(range((found[-1] + at) // 2, at))
+                found.append(1 + min(late, key=crossing.__getitem__))
+                total = sum(weights[found[-1] : at + 1])
+        return [*found, len(weights)]
+
+    def held(ends: list[int]) -> int:
+        largest = max(sum(weights[start:end]) for start, end in itertools.pairwise(ends))
+        return largest + sum(crossing[end - 1] for end in ends[1:-1])
+
+    # What is kept between segments, and one segment, are together least at about this size. But
+    # longer ones are better than any that end in the middle of a layer's largest values.
+    best = math.sqrt(sum(weights) * max(statistics.median(crossing), 1))
+    usual, longer = ends(min(costs.segment, 2 * best)), ends(costs.dominant)
+    chosen = longer if 2 * held(longer) < held(usual) else usual
+    return [lifetimes.ops[start:end] for start, end in itertools.pairwise(chosen)]
+
+
+def _replayed(
+    segment: Sequence[Op], lifetimes: Lifetimes, wanted: set[Value], kept: set[Value], costs: Costs
+) -> tuple[list[Op], set[Value]]:
+    """The operations of a segment to run again, and the values that they then stand in for.
+
+    A value's price is the seconds that it takes to have it after the turn, the cheaper way. Once
+    something wanted relies on a value, it is paid for, and costs the others nothing.
+    """
+    prices: dict[Value, float] = {}
+    cheap: set[Value] = set()
+    paid: set[Value] = set()
+
+    def price(value: Value) -> float:
+        if value in paid or value in wanted:
+            return 0
+        return prices.get(value, costs.spilling(value.nbytes))
+
+    for op in segment:
+        again = costs.running(op) + sum(map(price, lifetimes.reads[op]))
+        again /= max(sum(lifetimes.uses[value] > 0 for value in op.outputs), 1)  # they share it
+        for value in op.outputs:
+            is_kept = value in kept or (value in wanted and value.nbytes <= costs.tiny)
+            if is_repeatable(op) and not is_kept and again < costs.spilling(value.nbytes):
+                prices[value] = again
+                cheap.add(value)
+        stack = [value for value in op.outputs if value in wanted]
+        while stack:
+            if (value := stack.pop()) not in paid:
+                paid.add(value)
+                stack += lifetimes.reads[lifetimes.producer[value]] if value in cheap else ()
+    dropped = paid & cheap
+    return [op for op in segment if not dropped.isdisjoint(op.outputs)], dropped
+
+
+def _with_replays(
+    late: Sequence[Op],
+    replays: dict[Value, Sequence[Op]],
+    lifetimes: Lifetimes,
+    producer: dict[Value, Op],
+) -> Iterator[Op]:
+    """The operations after the turn, each after the replays that it needs. Extends `producer`."""
+    names: dict[Value, Value] = {}
+
+    def copied(op: Op) -> Op:
+        copy = replace(op.reading(names), outputs=tuple(value.fresh() for value in op.outputs))
+        pairs = zip(op.outputs, copy.outputs, strict=True)
+        names.update(pair for pair in pairs if op.free or pair[0] in replays)
+        producer.update(dict.fromkeys(copy.outputs, copy))
+        return copy
+
+    def rename_free(op: Op) -> None:
+        for free in with_free([op], lifetimes.producer)[:-1]:
+            if free.outputs[0] not in names and any(value in names for value in free.inputs):
+                copied(free)
+
+    for op in late:
+        for value in lifetimes.reads[op]:
+            for again in replays.get(value, ()) if value not in names else ():
+                rename_free(again)
+                yield copied(again)
+        rename_free(op)
+        yield op.reading(names)

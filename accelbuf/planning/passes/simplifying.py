@@ -1,0 +1,151 @@
+"""Does nothing twice: merges equal operations, folds what XLA would, and marks what is free."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from accelbuf.planning.ir import primitives
+from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value, identity
+from accelbuf.planning.ir.keys import literal_key, operation_key
+from accelbuf.planning.rules.splits import RULES
+
+_MOST_REMADE = 16  # operations behind one free value
+_MOST_FOLDED = 32  # elements of an index that is worked out while planning
+
+_KEEP_ZERO = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
+_INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "broadcast_in_dim": lambda x, shape, **_: np.full(shape, x) if np.size(x) == 1 else None,
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "convert_element_type": lambda x, **_: x,
+    IDENTITY: lambda x: x,
+    "lt": np.less,
+    "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
+}
+
+
+def simplified(graph: Graph) -> Graph:
+    return with_free_marked(_merged(with_known_starts(without_zeros(graph))).pruned())
+
+
+def without_zeros(graph: Graph) -> Graph:
+    """`w + 0` is `w`, as it is to XLA. Optax freezes a weight by adding zeros to it."""
+    zeros: set[Value] = set()
+
+    def is_zero(value: Value) -> bool:
+        return value in zeros or (_is_scalar(value) and bool(np.asarray(value.literal) == 0))
+
+    def is_finite(value: Value) -> bool:
+        return _is_scalar(value) and bool(np.isfinite(np.asarray(value.literal)))
+
+    def same(op: Op) -> tuple[Value, ...] | None:
+        if op.name in ("add", "add_any", "sub", "mul"):
+            a, b = op.inputs
+            if op.name == "mul":
+                known = (is_zero(a) and is_finite(b)) or (is_zero(b) and is_finite(a))
+                zeros.update(op.outputs if known else ())
+                return None
+            return (a,) if is_zero(b) else (b,) if is_zero(a) and op.name != "sub" else None
+        if op.name in _KEEP_ZERO and is_zero(op.inputs[0]):
+            zeros.update(op.outputs)
+        return op.inputs if op.name == "convert_element_type" else None
+
+    return _forwarded(graph, same)
+
+
+def _is_scalar(value: Value) -> bool:
+    is_number = not (value.shape or value.opaque or value.type.element.is_key)
+    return value.literal is not None and is_number
+
+
+def _merged(graph: Graph) -> Graph:
+    """Without copies, and without operations that repeat an earlier one."""
+    seen: dict[Hashable, Op] = {}
+
+    def same(op: Op) -> tuple[Value, ...] | None:
+        if op.name in primitives.COPIES and op.inputs[0].literal is None:
+            return op.inputs
+        # Only what has a rule is known to be pure. What `jax.checkpoint` repeats is meant to.
+        if op.name not in RULES or op.effectful or op.recomputed or op.name in primitives.CONTROL:
+            return None
+        inputs = [value if value.literal is None else literal_key(value) for value in op.inputs]
+        first = seen.setdefault((operation_key(op), *inputs), op)
+        return None if first is op else first.outputs
+
+    return _forwarded(graph, same)
+
+
+def _forwarded(graph: Graph, same: Callable[[Op], tuple[Value, ...] | None]) -> Graph:
+    """Drops each operation for whose results `same` gives earlier values of the same types."""
+    names: dict[Value, Value] = {}
+    ops = []
+    for op in (op.reading(names) for op in graph.ops):
+        earlier = same(op)
+        pairs = list(zip(op.outputs, earlier or (), strict=False))
+        if pairs and all(a.type is b.type and b.literal is None for a, b in pairs):
+            names.update(pairs)
+        else:
+            ops.append(op)
+    return Graph(graph.inputs, ops, [names.get(value, value) for value in graph.outputs])
+
+
+def with_known_starts(graph: Graph) -> Graph:
+    """Gives updates of a window their constant starts as literals, where a rule can see them."""
+    known: dict[Value, Any] = {}
+
+    def number(value: Value) -> Any:
+        return known.get(value) if value.literal is None else np.asarray(value.literal)
+
+    def is_index(value: Value) -> bool:
+        return value.type.size <= _MOST_FOLDED and getattr(value.dtype, "kind", "") in (
+            "b",
+            "i",
+            "u",
+        )
+
+    ops = []
+    for op in graph.ops:
+        if op.name in _INDEX_ARITHMETIC and all(map(is_index, op.inputs + op.outputs)):
+            numbers = list(map(number, op.inputs))
+            if all(each is not None for each in numbers):
+                found = _INDEX_ARITHMETIC[op.name](*numbers, **op.params)
+                if found is not None:
+                    known[op.outputs[0]] = np.asarray(found).astype(op.outputs[0].dtype)
+        starts = op.inputs[2:] if op.name == "dynamic_update_slice" else ()
+        starts = op.inputs[1:2] if op.name.startswith("scatter") else starts
+        ops.append(op.reading({v: replace(v, literal=known[v]) for v in starts if v in known}))
+    return Graph(graph.inputs, ops, graph.outputs)
+
+
+def with_free_marked(graph: Graph) -> Graph:
+    """Constants, broadcasts and transposes cost nothing to make again, so are never stored.
+
+    The graph's outputs are stored, so each becomes the result of an operation that is not free.
+    """
+    copies = {value: identity(value) for value in graph.outputs if value.literal is not None}
+    outputs = [copies[value].outputs[0] if value in copies else value for value in graph.outputs]
+    stored, constant = set(outputs), set[Value]()
+    history: Counter[Value] = Counter()
+    ops = []
+    for op in (*graph.ops, *copies.values()):
+        is_constant = all(v.literal is not None or v in constant for v in op.inputs)
+        length = 1 + sum(history[value] for value in op.inputs)
+        cheap = _only_rearranges(op) or (is_constant and op.name in primitives.LIGHT)
+        free = cheap and length <= _MOST_REMADE and len(op.outputs) == 1
+        free = free and op.outputs[0] not in stored
+        if free:
+            history[op.outputs[0]] = length
+            constant.update(op.outputs if is_constant else ())
+        ops.append(op if op.free == free else replace(op, free=free))
+    return Graph(graph.inputs, ops, outputs)
+
+
+def _only_rearranges(op: Op) -> bool:
+    if op.name == "convert_element_type":
+        return op.outputs[0].nbytes >= op.inputs[0].nbytes
+    if op.name == "slice":  # a small one would keep far more than itself alive
+        return op.outputs[0].nbytes * 2 > op.inputs[0].nbytes
+    return op.name in primitives.REARRANGEMENTS

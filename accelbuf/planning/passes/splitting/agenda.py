@@ -1,0 +1,79 @@
+"""The operations that the splitting pass has yet to place, and how they are connected."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from accelbuf.planning.ir.graph import Graph, Op, Value, sources
+from accelbuf.planning.rules.splits import ways_of
+from accelbuf.planning.rules.ways import Way
+
+
+class Agenda:
+    """A *deferred* operation is made anew by each loop that reads its result, as a free one is.
+
+    If something turns out to need that result stored, the operation is *forced* back.
+    """
+
+    def __init__(self, graph: Graph, crowded: set[Value]) -> None:
+        """The `crowded` values wait while more is alive than fits."""
+        self.keep, self.crowded = set(graph.outputs), crowded
+        self.producer: dict[Value, Op] = {}
+        self.pending: dict[Op, tuple[int, int]] = {}  # each one's place in the order
+        self.deferred: set[Op] = set()
+        self.forced: set[Op] = set()
+        self.users: defaultdict[Value, dict[Op, None]] = defaultdict(dict)
+        self.totals: dict[tuple[Way, Any], Any] = {}  # what a way adds to a chain, at each scale
+        self.work: dict[Op, float] = {}  # see `work_of`
+        self.attempts = 0  # to add an operation to a chain
+        self._ways: dict[Op, list[Way]] = {}
+        self._count = itertools.count()
+        for position, op in enumerate(graph.ops):
+            self.add([op], position)
+
+    def add(self, ops: Iterable[Op], position: int) -> None:
+        for op in ops:
+            self.pending[op] = position, next(self._count)
+            self.producer.update(dict.fromkeys(op.outputs, op))
+            for value in op.inputs:
+                self.users[value][op] = None
+
+    def remove(self, op: Op) -> None:
+        del self.pending[op]
+        self._ways.pop(op, None)
+        for value in op.inputs:
+            self.users[value].pop(op, None)
+
+    def force(self, op: Op) -> None:
+        self.deferred.discard(op)
+        self.forced.add(op)
+
+    def ways(self, op: Op) -> list[Way]:
+        if op not in self._ways:
+            self._ways[op] = ways_of(op)
+        return self._ways[op]
+
+    def maker(self, value: Value) -> Op | None:
+        """What makes the value, unless that has been placed."""
+        op = self.producer.get(value)
+        return op if op in self.pending else None
+
+    def makers(self, op: Op) -> list[Op]:
+        """What has to be placed before `op`."""
+        return list(dict.fromkeys(filter(None, map(self.maker, sources(op, self.producer)))))
+
+    def is_remade(self, op: Op | None) -> bool:
+        return op is not None and (op.free or op in self.deferred)
+
+    def readers(self, value: Value) -> Iterator[Op]:
+        """What still needs the value, itself or through operations that are made anew."""
+        stack, seen = [value], set()
+        while stack:
+            for op in self.users[stack.pop()]:
+                if op not in seen:
+                    seen.add(op)
+                    if self.is_remade(op):
+                        stack += op.outputs
+                    else:
+                        yield op

@@ -1,0 +1,119 @@
+"""Runs the members of a chain on one piece, under a trace that becomes the loop's body."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from accelbuf.planning.ir.graph import Op, Value
+from accelbuf.planning.ir.nodes import Unfit
+from accelbuf.planning.passes.splitting.chains import Part
+from accelbuf.planning.passes.splitting.spans import Span, Stretch, Tiling
+from accelbuf.planning.rules.ways import Piece, Way, changed
+
+
+def inside(stretch: Stretch, length: int) -> Stretch:
+    """What is read for a stretch that may reach outside an array: as much, but within it."""
+    size = min(stretch.size, length)
+    return Stretch(min(max(stretch.start, 0), length - size), size)
+
+
+class Turn:
+    """`index` numbers the piece, unless it is the odd last one, whose place is known."""
+
+    def __init__(self, tiling: Tiling, index: Any, *, is_last: bool, first: Any) -> None:
+        self._tiling, self._index, self._is_last, self._first = tiling, index, is_last, first
+        self._known: defaultdict[Part, list[tuple[Span | None, Any]]] = defaultdict(list)
+        self._starts: dict[tuple[int, int], Any] = {}  # tracing a sum for each member is slow
+
+    def run(self, arrays: Sequence[Any], states: dict[Op, list[Any]]) -> None:
+        """Takes an array for each of the tiling's reads, and brings the states up to date."""
+        for ((value, axis), span), array in zip(self._tiling.reads, arrays, strict=True):
+            aligned = (
+                array if span is None or axis is None else self._aligned(array, value, axis, span)
+            )
+            self._known[value, axis].append((span, aligned))
+        for op, way, span in self._tiling.runs:
+            if way is None or span is None:
+                results = op.apply([self.fetch(value, None, None) for value in op.inputs])
+                self._known[op.outputs[0], None].append((None, results[0]))
+            else:
+                self._run_piece(op, way, span, states)
+
+    def fetch(self, value: Value, axis: int | None, span: Span | None) -> Any:
+        if span is None or axis is None:
+            return self._known[value, None][0][1] if value.literal is None else value.literal
+        held, array = next(
+            item for item in self._known[value, axis] if item[0] and item[0].holds(span)
+        )
+        assert held is not None
+        have, want = self._stretch(held), self._stretch(span)
+        if have == want:
+            return array
+        return lax.slice_in_dim(array, want.start - have.start, want.end - have.start, axis=axis)
+
+    def _run_piece(self, op: Op, way: Way, span: Span, states: dict[Op, list[Any]]) -> None:
+        operands = [
+            None if at in way.seeds else self.fetch(v, r and r.axis, r and span.through(r))
+            for at, (v, r) in enumerate(zip(op.inputs, way.inputs, strict=True))
+        ]
+        piece = Piece(op, way, operands, self.start(span), self._stretch(span).size, self._first)
+        with op.traced():
+            if way.fold is not None:
+                old = states[op]
+                new, made = way.fold.merge(piece, old)
+                _check(op, new, _forms(old))
+                states[op] = list(new)
+            else:
+                assert way.run is not None
+                made = way.run(piece)
+        parts = [
+            (v, axis) for v, axis in zip(op.outputs, way.outputs, strict=True) if axis is not None
+        ]
+        _check(op, made, [(changed(v.shape, axis, piece.size), v.dtype) for v, axis in parts])
+        for part, array in zip(parts, made, strict=True):
+            self._known[part].append((span, array))
+
+    def _stretch(self, span: Span) -> Stretch:
+        return span.last if self._is_last else span.usual
+
+    def start(self, span: Span) -> Any:
+        if self._is_last:
+            return span.last.start
+        if (key := (span.step, span.usual.start)) not in self._starts:
+            self._starts[key] = self._index * span.step + span.usual.start
+        return self._starts[key]
+
+    def _aligned(self, array: Any, value: Value, axis: int, span: Span) -> Any:
+        """Moves what was read by `inside` to its place in the span, among arbitrary values."""
+        length, size, read = value.shape[axis], self._stretch(span).size, array.shape[axis]
+        ends = [0] if self._is_last else [0, (self._tiling.count - 1) * span.step]
+        starts = [self._stretch(span).start + end for end in ends]
+        shifts = [start - inside(Stretch(start, size), length).start for start in starts]
+        before, after = (
+            min(max(-min(shifts), 0), size),
+            min(max(max(shifts) + size - read, 0), size),
+        )
+        if not (before or after):
+            return array
+        config = changed(((0, 0, 0),) * array.ndim, axis, (before, after, 0))
+        padded, start = lax.pad(array, np.zeros((), array.dtype), config), self.start(span)
+        at = jnp.clip(
+            before + start - jnp.clip(start, 0, length - read), 0, before + read + after - size
+        )
+        return lax.dynamic_slice_in_dim(padded, at, size, axis, allow_negative_indices=False)
+
+
+def _forms(arrays: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return [(aval.shape, aval.dtype) for aval in map(jax.typeof, arrays)]
+
+
+def _check(op: Op, arrays: Sequence[Any], forms: Sequence[tuple[Any, Any]]) -> None:
+    """A rule that is wrong about a shape is wrong about the values too."""
+    if _forms(arrays) != list(forms):
+        need = sum(value.nbytes for value in op.inputs + op.outputs)
+        raise Unfit(op, need, "its pieces do not have the shapes that they should")

@@ -1,0 +1,27 @@
+"""A `while` or a `cond` as a node: Python follows it, so that what it holds can be cut."""
+
+from collections.abc import Mapping
+
+from accelbuf.planning.ir.control import While, graphs_in
+from accelbuf.planning.ir.graph import Op, Value
+from accelbuf.planning.ir.nodes import BranchNode, WhileNode
+from accelbuf.planning.passes.splicing import stored, subgraph
+
+
+def followed(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
+    """A `while` must have one flag, not one for each example."""
+    ops: list[Op] = []
+    results = [value.type for value in op.outputs]
+    types = [value.type for value in op.inputs]
+    if op.name == "while":
+        types[len(types) - len(results) :] = results
+    inputs = tuple(stored(v, producer, ops, t) for v, t in zip(op.inputs, types, strict=True))
+    shared = {"source": op.source, "effectful": op.effectful, "origin": op}
+    if op.name == "cond":
+        branches = tuple(subgraph(graph, types[1:], results) for graph in graphs_in(op))
+        return [*ops, BranchNode("branch", inputs, op.outputs, branches=branches, **shared)]
+    loop = While.of(op)
+    tested, constants, _ = loop.parts(types)
+    test = subgraph(loop.test, tested + results, [loop.test.outputs[0].type])
+    body = subgraph(loop.body, constants + results, results)
+    return [*ops, WhileNode("turns", inputs, op.outputs, test=test, body=body, **shared)]

@@ -1,0 +1,321 @@
+"""Grows the run of operations around one that can share its pieces."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from accelbuf.planning.ir.graph import Op, Value
+from accelbuf.planning.passes.splitting.agenda import Agenda
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.estimate import held_inside
+from accelbuf.planning.rules.ways import Ratio, Reach, Way, ratio
+
+_MOST_MEMBERS = 8192
+_MOST_HOISTED = 64  # for one operand
+_MOST_USERS = 64  # of one value, that are tried as members
+_DEEPEST = 128
+_MOST_SPREAD = 2
+
+Part = tuple[Value, int | None]  # a value's pieces along an axis, or the whole of it
+
+
+class Made(NamedTuple):
+    """What is known of a value whose pieces the chain makes."""
+
+    rigid: bool = False  # whether it comes from an exact way, so cannot be made at a shift
+    spread: float = 0  # how much more than its own piece it takes to make one, by shifts
+
+
+class Totals(NamedTuple):
+    whole: int = 0  # bytes that every piece reads or carries
+    largest_state: int = 0
+    widest: float = 0  # the most bytes that one value has for each index of the seed
+    grain: int = 1
+    least: int = 1
+    order: int = 0
+
+    @property
+    def fixed(self) -> int:
+        """What a piece needs whatever its size. One state at a time exists twice."""
+        return self.whole + self.largest_state
+
+    @property
+    def smallest(self) -> int:
+        return -(-self.least // self.grain) * self.grain
+
+
+@dataclass
+class Chain:
+    """Operations that run together on one piece after another.
+
+    Sizes count the seed's indices. A member's *scale* is how many of its own go to one of those.
+    """
+
+    seed: Op
+    extent: int
+    members: dict[tuple[Op, Way | None], Ratio] = field(default_factory=dict)  # in running order
+    owned: dict[Op, Way] = field(default_factory=dict)  # the members that run nowhere else
+    made: dict[Part, Made] = field(default_factory=dict)
+    taken: dict[Part, None] = field(default_factory=dict)
+    hoisted: dict[Op, None] = field(default_factory=dict)  # what must run before the loop
+    totals: Totals = field(default_factory=Totals)
+    seed_fixed: int = 0
+    is_cut_short: bool = False  # whether something was left out only for what it holds whole
+    is_narrowed: bool = False  # or only because its smallest piece would have to be split again
+
+
+def chains(seed: Op, way: Way, agenda: Agenda, costs: Costs, most_fixed: float) -> Iterator[Chain]:
+    """The chain whose pieces stay small; and one that goes on, to be split along a second axis."""
+    chain = _Grower(agenda, costs, most_fixed).grow(seed, way, costs.large)
+    if chain is not None:
+        yield chain
+        if chain.is_narrowed and (wide := _Grower(agenda, costs, most_fixed).grow(seed, way)):
+            yield wide
+
+
+class _Grower:
+    """Grows one chain. With `most_fixed`, operations join only while so much is held whole."""
+
+    def __init__(self, agenda: Agenda, costs: Costs, most_fixed: float) -> None:
+        self._agenda, self._costs, self._most_fixed = agenda, costs, most_fixed
+        # Each reader in a backward pass would otherwise search the whole network again.
+        self._blocked: set[Op] = set()  # known to need the loop's results, or too much else
+        self._refused: set[tuple[Op, int | None, bool]] = set()  # producers that could not join
+        self._pulled: list[tuple[Op, int | None, bool]] = []  # for the reader that is being tried
+        self._queue: list[tuple[tuple[int, int], int, Op, Way, Ratio]] = []
+        self._offered: set[tuple[Op, Way]] = set()
+        self._fresh: list[tuple[Value, int, Ratio]] = []  # pieces that have just come to hand
+
+    def grow(self, seed: Op, way: Way, widest: float = math.inf) -> Chain | None:
+        self._chain = chain = Chain(seed, way.length)
+        if not self._try(seed, way, 1, shifted=False, depth=0):
+            return None
+        chain.seed_fixed = chain.totals.fixed
+        most_fixed = max(self._most_fixed, chain.seed_fixed + self._costs.negligible)
+        widest = max(chain.totals.widest * chain.totals.smallest, widest)
+        while len(chain.members) < _MOST_MEMBERS:
+            while self._fresh:
+                self._offer_readers(*self._fresh.pop())
+            if not self._queue:
+                break
+            *_, op, way, scale = heapq.heappop(self._queue)
+            if op in chain.owned:
+                continue
+            mark, self._pulled = self._mark(), []
+            if self._try(op, way, scale, shifted=False, depth=0):
+                is_crowded = chain.totals.fixed > most_fixed
+                is_wide = chain.totals.widest * chain.totals.smallest > widest
+                if not (is_crowded or is_wide):
+                    continue
+                chain.is_cut_short |= is_crowded
+                chain.is_narrowed |= not is_crowded
+                self._undo(mark)
+            # The next reader would pull the same long history in, and fail in the same way.
+            self._refused.update(self._pulled if len(self._pulled) > _MOST_USERS // 4 else ())
+        return chain
+
+    def _offer_readers(self, value: Value, axis: int, scale: Ratio) -> None:
+        """Queues the operations that could read a piece which the chain has in hand."""
+        agenda = self._agenda
+        for op in itertools.islice(agenda.users[value], _MOST_USERS):
+            for way in agenda.ways(op):
+                pairs = zip(op.inputs, way.inputs, strict=True)
+                reach = next((r for v, r in pairs if v is value and r and r.axis == axis), None)
+                if reach is None or (op, way) in self._offered:
+                    continue
+                self._offered.add((op, way))
+                own = ratio(scale, reach.pace)
+                if not agenda.is_remade(op):
+                    heapq.heappush(
+                        self._queue, (agenda.pending[op], len(self._offered), op, way, own)
+                    )
+                else:
+                    made = zip(op.outputs, way.outputs, strict=True)
+                    self._fresh += [(v, at, own) for v, at in made if at is not None]
+
+    def _try(self, op: Op, way: Way | None, scale: Ratio, *, shifted: bool, depth: int) -> bool:
+        """Adds `op`, and whichever of its producers can come too; or changes nothing."""
+        self._agenda.attempts += 1
+        mark = self._mark()
+        if self._may_join(op, way, scale, shifted) and self._join(op, way, scale, shifted, depth):
+            return True
+        self._undo(mark)
+        return False
+
+    def _may_join(self, op: Op, way: Way | None, scale: Ratio, shifted: bool) -> bool:
+        chain = self._chain
+        if way is not None and ((way.exact and shifted) or way.order * chain.totals.order < 0):
+            return False
+        if self._agenda.is_remade(op):
+            return way is None or way.fold is None
+        if way is None or op in chain.hoisted or op in chain.owned:
+            return False
+        # Its results are stored, so it must be about as long as the seed. The last piece takes up
+        # the difference.
+        excess = abs(float(ratio(way.length, scale) - chain.extent))
+        is_near = excess * chain.totals.widest <= self._costs.negligible
+        return is_near and excess <= chain.extent // 4 and (op is chain.seed or not op.effectful)
+
+    def _join(self, op: Op, way: Way | None, scale: Ratio, shifted: bool, depth: int) -> bool:
+        chain, rigid, spread = self._chain, way is not None and way.exact, 0.0
+        reaches = way.inputs if way else (None,) * len(op.inputs)
+        # What is needed whole goes first: once an operation is a member it cannot be hoisted.
+        for at in sorted(range(len(reaches)), key=lambda at: reaches[at] is not None):
+            value, reach = op.inputs[at], reaches[at]
+            if way is not None and at in way.seeds:
+                made = Made() if self._hoist(value) else None
+            elif way is None or reach is None:
+                made = self._supply(value, None, scale, False, depth)
+            else:
+                own = scale * reach.pace
+                made = self._supply(value, reach.axis, own, shifted or way.shifts, depth)
+                if made and way.shifts:
+                    made = made._replace(spread=made.spread + self._spread(value, reach))
+            if made is None or (made.spread > _MOST_SPREAD and op is not chain.seed):
+                return False
+            rigid, spread = rigid or made.rigid, max(spread, made.spread)
+        if op in chain.hoisted and not self._agenda.is_remade(op):
+            return False
+        chain.members[op, way] = scale
+        if way is None:
+            chain.made.update({(value, None): Made() for value in op.outputs})
+            return True
+        if not self._agenda.is_remade(op):
+            chain.owned[op] = way
+        for value, axis in zip(op.outputs, way.outputs, strict=True):
+            if axis is not None:
+                chain.made[value, axis] = Made(rigid, spread)
+                self._fresh.append((value, axis, scale))
+        return self._count(op, way, scale)
+
+    def _spread(self, value: Value, reach: Reach) -> float:
+        """A shift by a few elements widens the piece. One by many needs a second piece."""
+        maker = self._agenda.maker(value)
+        if maker is None:
+            return 0
+        halo = value.nbytes / value.shape[reach.axis] * float(abs(reach.offset) + reach.window - 1)
+        return min(halo / max(self._costs.large, 1), 1)
+
+    def _count(self, op: Op, way: Way, scale: Ratio) -> bool:
+        """Brings the totals up to date. Returns whether there can still be two pieces."""
+        chain, totals, known = self._chain, self._chain.totals, self._agenda.totals
+        if (own := known.get((way, scale))) is None:
+            own = known[way, scale] = self._totals_of(op, way, scale)
+        chain.totals = Totals(
+            totals.whole + own.whole,
+            max(totals.largest_state, own.largest_state),
+            max(totals.widest, own.widest),
+            math.lcm(totals.grain, own.grain),
+            max(totals.least, own.least),
+            totals.order or own.order,
+        )
+        return 2 * chain.totals.smallest <= chain.extent
+
+    def _totals_of(self, op: Op, way: Way, scale: Ratio) -> Totals:
+        inputs = [(v, r) for v, r in zip(op.inputs, way.inputs, strict=True) if r]
+        outputs = list(zip(op.outputs, way.outputs, strict=True))
+        split = [(v, r.axis, scale * r.pace) for v, r in inputs]
+        split += [(v, axis, scale) for v, axis in outputs if axis is not None]
+        grain, widest = ratio(scale, way.grain).denominator, 0.0
+        for value, axis, each in split:
+            shards = value.type.shards(value.type.spec[axis])
+            grain = math.lcm(grain, ratio(each, shards).denominator)
+            if not self._is_unstored(value):
+                widest = max(widest, value.nbytes / value.shape[axis] * float(each))
+        states = [value.nbytes for value, axis in outputs if axis is None]
+        halos = sum(v.nbytes * max(int(r.window - r.pace), 0) // v.shape[r.axis] for v, r in inputs)
+        inside = held_inside(op) if way.run is None else 0  # a turn's own needs, if split by turns
+        largest, least = max(states, default=0) + inside, math.ceil(ratio(way.least, scale))
+        return Totals(sum(states) + int(halos), largest, widest, grain, least, way.order)
+
+    def _is_unstored(self, value: Value) -> bool:
+        maker = self._agenda.maker(value)
+        return maker is not None and maker.free
+
+    def _supply(
+        self, value: Value, axis: int | None, scale: Ratio, shifted: bool, depth: int
+    ) -> Made | None:
+        """Makes an operand available to each piece: from a member, or from before the loop."""
+        chain = self._chain
+        if (value, axis) in chain.taken or (value.literal is not None and axis is None):
+            return Made()
+        made, maker = chain.made.get((value, axis)), self._agenda.maker(value)
+        if made is not None and not (made.rigid and shifted):
+            return made
+        is_small = value.nbytes <= self._costs.negligible and not self._agenda.is_remade(maker)
+        if not (is_small and self._hoist(value, self._costs.dominant)):
+            if made is None and maker and self._pull(maker, value, axis, scale, shifted, depth):
+                return chain.made[value, axis]
+            if not self._hoist(value):
+                return None
+        chain.taken[value, axis] = None
+        if axis is None:
+            chain.totals = chain.totals._replace(whole=chain.totals.whole + value.nbytes)
+        elif value.nbytes > self._costs.negligible:
+            self._fresh.append((value, axis, scale))
+        return Made()
+
+    def _pull(
+        self, op: Op, value: Value, axis: int | None, scale: Ratio, shifted: bool, depth: int
+    ) -> bool:
+        ways: list[Way | None] = [None] if op.free else []
+        if axis is not None:
+            at = op.outputs.index(value)
+            ways = [way for way in self._agenda.ways(op) if way.outputs[at] == axis]
+        if depth >= _DEEPEST or (op, axis, shifted) in self._refused:
+            return False
+        if any(self._try(op, way, scale, shifted=shifted, depth=depth + 1) for way in ways):
+            self._pulled += [] if self._agenda.is_remade(op) else [(op, axis, shifted)]
+            return True
+        if not self._agenda.is_remade(op):  # it may still join as the reader of a piece
+            self._refused.add((op, axis, shifted))
+        return False
+
+    def _hoist(self, value: Value, largest: float = math.inf) -> bool:
+        """Moves what makes `value` ahead of the loop, unless any of that needs the loop.
+
+        Nor does it move what makes a value larger than `largest`, which is better made in pieces.
+        """
+        chain, agenda = self._chain, self._agenda
+        first = agenda.maker(value)
+        stack, found = [first] if first and first not in chain.hoisted else [], dict[Op, None]()
+        while stack:
+            op = stack[-1]
+            if op in chain.owned or op in self._blocked or op is chain.seed or op.effectful:
+                self._blocked.update(each for each in stack if each not in chain.owned)
+                return False
+            if len(found) + len(stack) > _MOST_HOISTED and not agenda.is_remade(op):
+                self._blocked.add(stack[0])
+                return False
+            if not op.free and any(result.nbytes > largest for result in op.outputs):
+                return False
+            makers = filter(None, map(agenda.maker, op.inputs))
+            if waiting := next(
+                (m for m in makers if m not in chain.hoisted and m not in found), None
+            ):
+                stack.append(waiting)
+            else:
+                found[stack.pop()] = None
+        chain.hoisted.update(found)
+        return True
+
+    # A failed attempt is undone by dropping what each table gained since it began.
+
+    def _tables(self) -> list[dict]:  # type: ignore[type-arg]
+        chain = self._chain
+        return [chain.members, chain.owned, chain.made, chain.taken, chain.hoisted]
+
+    def _mark(self) -> tuple[list[int], int, Totals]:
+        return list(map(len, self._tables())), len(self._fresh), self._chain.totals
+
+    def _undo(self, mark: tuple[list[int], int, Totals]) -> None:
+        lengths, fresh, self._chain.totals = mark
+        for table, length in zip(self._tables(), lengths, strict=True):
+            while len(table) > length:
+                table.popitem()
+        del self._fresh[fresh:]

@@ -1,0 +1,234 @@
+"""Weighs the chains that could hold an operation: what each would store, and what it would cost."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from accelbuf.planning.ir.graph import Op, Spared, Value, sources
+from accelbuf.planning.passes.splitting.agenda import Agenda
+from accelbuf.planning.passes.splitting.chains import Chain, chains
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.estimate import held_inside, peak
+from accelbuf.planning.rules.splits import is_repeatable
+from accelbuf.planning.rules.ways import Reach
+
+_MOST_DEFERRED = 64  # operations behind one value
+_MOST_REREADS = 3  # later readers are likely to share a loop, so no more than these are counted
+
+
+@dataclass(frozen=True)
+class Choice:
+    chain: Chain
+    stored: list[tuple[Value, int]]  # written piece by piece
+    assembled: frozenset[Value]  # those of them that are put together on the device
+    folded: list[Op]  # whose folds are needed
+    deferred: list[Op]  # cheaper to compute again, where they are read, than to store
+    spares: tuple[Spared, ...]  # what it makes that an earlier loop deferred
+    fixed: int
+    pieces: float
+    seconds: float  # beyond the arithmetic itself
+    work: float  # the seconds that its operations would take to move if each ran by itself
+    is_futile: bool  # whether all that is too large is what each piece of the seed holds whole
+
+    @property
+    def rate(self) -> float:
+        return self.seconds / self.work
+
+
+def choices(seed: Op, agenda: Agenda, costs: Costs, measured: int = 0) -> list[Choice]:
+    """`measured` is the compiler's figure for the seed, if the estimate proved low."""
+    found = []
+    for way in agenda.ways(seed):
+        # Either what is held whole stays resident, or it is uploaded again for every piece.
+        for most_fixed in (costs.roomy, 2 * costs.budget):
+            grown = list(chains(seed, way, agenda, costs, most_fixed))
+            found += [weighed(chain, agenda, costs, measured) for chain in grown]
+            if not any(chain.is_cut_short for chain in grown):
+                break
+    return [choice for choice in found if not choice.is_futile]
+
+
+def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Choice:
+    needed = {value for op in chain.owned for value in op.outputs if leaves(value, chain, agenda)}
+    deferred, later = _deferred(chain, needed, agenda, costs)
+    results = [
+        (op, value, axis)
+        for op, way in chain.owned.items()
+        for value, axis in zip(op.outputs, way.outputs, strict=True)
+        if value in needed and op not in deferred
+    ]
+    stored = [(value, axis) for _, value, axis in results if axis is not None]
+    wanted = {op for op, _, axis in results if axis is None}
+    folded = [op for op in chain.owned if op in wanted or op.effectful]
+    swept = _swept(chain)
+    fixed, working = _needs(chain, needed, swept, measured)
+    by_turns = any(op.name == "scan" and way.run is None for op, way in chain.owned.items())
+    assembled = _assembled([value for value, _ in stored], 0 if by_turns else costs.assembly(fixed))
+    fixed += sum(value.nbytes for value in assembled)
+    moved = [(value, axis) for value, axis in chain.taken if axis is not None]
+    moved += [(value, axis) for value, axis in stored if value not in assembled]
+    nbytes = sum(swept[value] for value, _ in moved)
+    is_dominant = any(v.nbytes > costs.dominant for v, axis in chain.taken if axis is None)
+    if is_dominant and not any(op.name == "gather" for op in chain.owned):
+        working = min(working, 4 * nbytes)  # that operand is split inside each piece
+    pieces = costs.pieces(fixed, working, nbytes)
+    if by_turns and (costs.is_tight(fixed) or not moved):
+        pieces = chain.extent  # only with one turn to a piece can the body be cut
+    is_coarse = pieces * chain.totals.smallest > 3 * chain.extent
+    # A piece that is split again is itself read by each of its parts, as far as it can stay.
+    nested = min(nbytes * chain.totals.smallest // chain.extent, costs.large) if is_coarse else 0
+    seconds = later + costs.turning(pieces, fixed, nested)
+    if is_coarse and any(op.name == "while" for op in chain.owned):
+        seconds += 2 * costs.spilling(nbytes)  # a piece of one runs turn by turn, if it is split
+    seconds += sum(
+        costs.moving_pieces(v, axis, pieces) * swept[v] / max(v.nbytes, 1) for v, axis in moved
+    )
+    read = {value for op in chain.owned for value in sources(op, agenda.producer)}
+    again = (op for op, _ in chain.members if op in agenda.deferred)
+    spares = [costs.spared(op, sum(v.nbytes for v in op.outputs if v in read)) for op in again]
+    seconds += sum(each.seconds for each in spares)
+    spares += [each for op in chain.owned for each in op.spares]
+    unstored = (value for value, _ in chain.taken if agenda.is_remade(agenda.maker(value)))
+    seconds += sum(costs.spilling(value.nbytes) for value in unstored)
+    work = sum(work_of(op, agenda, costs) for op in chain.owned)
+    is_futile = chain.seed_fixed > costs.budget and working <= costs.roomy and not by_turns
+    return Choice(
+        chain, stored, assembled, folded, deferred, tuple(spares), fixed, pieces, seconds, work,
+        is_futile,
+    )  # fmt: skip
+
+
+def _assembled(results: list[Value], room: int) -> frozenset[Value]:
+    """The smallest results, as many as have room."""
+    plain = sorted((v for v in results if not v.type.is_sharded), key=attrgetter("nbytes"))
+    totals = itertools.accumulate(value.nbytes for value in plain)
+    return frozenset(v for v, total in zip(plain, totals, strict=True) if 0 < total <= room)
+
+
+def leaves(value: Value, chain: Chain, agenda: Agenda) -> bool:
+    """Whether a value that the chain makes is needed after it."""
+    return value in agenda.keep or any(op not in chain.owned for op in agenda.readers(value))
+
+
+def work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
+    """The seconds that an operation's arrays would take to move, if it ran by itself."""
+    if op not in agenda.work:
+        agenda.work[op] = _work_of(op, agenda, costs)
+    return agenda.work[op]
+
+
+def _work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
+    nbytes = sum(value.nbytes for value in (*sources(op, agenda.producer), *op.outputs))
+    pieces, gathering = costs.pieces(0, nbytes, nbytes), []
+    for way in agenda.ways(op):
+        axes = [*(reach and reach.axis for reach in way.inputs), *way.outputs]
+        split = [
+            pair for pair in zip(op.inputs + op.outputs, axes, strict=True) if pair[1] is not None
+        ]
+        seconds = sum(
+            costs.moving_pieces(v, axis or 0, pieces) - costs.moving(v.nbytes) for v, axis in split
+        )
+        gathering.append(seconds)
+    return costs.moving(max(nbytes, 1)) + min(gathering, default=0)
+
+
+def _swept(chain: Chain) -> Counter[Value]:
+    """The bytes of each split value that the pieces cover: under a slice, not all of it."""
+    swept: Counter[Value] = Counter()
+    for (op, way), scale in chain.members.items():
+        if way is not None:
+            reaches = [
+                *way.inputs,
+                *(None if axis is None else Reach(axis) for axis in way.outputs),
+            ]
+            for value, reach in zip(op.inputs + op.outputs, reaches, strict=True):
+                if reach is not None:
+                    share = min(
+                        float(chain.extent * scale * reach.pace / value.shape[reach.axis]), 1
+                    )
+                    swept[value] = max(swept[value], int(value.nbytes * share))
+    return swept
+
+
+def _needs(
+    chain: Chain, needed: set[Value], swept: Counter[Value], measured: int
+) -> tuple[int, int]:
+    """What each piece needs whatever its size, and what one piece of everything would add."""
+    ops = list({op: None for op, _ in chain.members})
+    fixed, working = chain.totals.fixed, peak(ops, needed, swept.__getitem__)
+    working += max((held_inside(op) for op, way in chain.owned.items() if way.run), default=0)
+    # A cast or a decoding that feeds a product is built, although it is never stored.
+    cast = (op for op in ops if op.free and op.name in ("convert_element_type", "decode_blocks"))
+    working += max((swept[op.outputs[0]] for op in cast), default=0)
+    if chain.seed.name == "scan" and chain.owned[chain.seed].run is None:
+        fixed = max(fixed, measured - working)
+    return fixed, max(working, measured - fixed)
+
+
+def _deferred(
+    chain: Chain, needed: set[Value], agenda: Agenda, costs: Costs
+) -> tuple[list[Op], float]:
+    """The members to compute again rather than store, and the seconds that this will take."""
+    again: dict[Op, None] = {}
+    loaded: set[Value] = set()
+    stored: set[Op] = set()
+
+    def seconds(ops: Iterable[Op], values: Iterable[Value]) -> float:
+        return sum(map(costs.running, ops)) + costs.moving(sum(v.nbytes for v in values))
+
+    for op in chain.owned:
+        if results := [value for value in op.outputs if value in needed]:
+            outside = (r for v in results for r in agenda.readers(v) if r not in chain.owned)
+            readers = list(itertools.islice(outside, _MOST_REREADS))
+            nbytes = sum(value.nbytes for value in results)
+            least = costs.segment if agenda.crowded.isdisjoint(results) else costs.assembly(0)
+            can_defer = nbytes > least and agenda.keep.isdisjoint(results)
+            can_defer = can_defer and all(_can_remake(reader, agenda) for reader in readers)
+            found = _remaking(op, chain, needed, stored, agenda, costs) if can_defer else None
+            if found and seconds(*found) * len(readers) < costs.moving(nbytes) * (1 + len(readers)):
+                again.update(found[0])
+                loaded.update(found[1])
+            else:
+                stored.add(op)
+    return [op for op in again if op in chain.owned], seconds(again, loaded)
+
+
+def _can_remake(reader: Op, agenda: Agenda) -> bool:
+    """Whether a reader is likely to make its operands in a loop of its own."""
+    can_split = reader.name == "sort" or bool(agenda.ways(reader))  # a long sort starts with runs
+    return is_repeatable(reader) and reader.name != "gather" and can_split
+
+
+def _remaking(
+    op: Op, chain: Chain, needed: set[Value], stored: set[Op], agenda: Agenda, costs: Costs
+) -> tuple[dict[Op, None], set[Value]] | None:
+    """The operations that it takes to make the results of `op` again, and what those read."""
+    cone, loaded, stack = {op: None}, set(), [op]
+    while stack:
+        top = stack.pop()
+        has_state = top in chain.owned and chain.owned[top].fold is not None
+        if (
+            has_state
+            or top in agenda.forced
+            or not is_repeatable(top)
+            or len(cone) > _MOST_DEFERRED
+        ):
+            return None
+        for value in sources(top, agenda.producer):
+            maker = agenda.maker(value)
+            if maker in stored and value not in needed:
+                return None
+            if (
+                maker is None
+                or maker in stored
+                or not (maker in chain.owned or maker in agenda.deferred)
+            ):
+                loaded.add(value)
+            elif maker not in cone:
+                cone[maker] = None
+                stack.append(maker)
+    if sum(value.nbytes for value in loaded if (value, None) in chain.taken) > costs.dominant:
+        return None
+    return cone, loaded

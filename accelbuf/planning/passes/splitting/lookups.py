@@ -1,0 +1,88 @@
+"""Slices, reshapes, joins and row look-ups of large arrays, as nodes that move little."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from accelbuf.planning.ir.graph import Op, Value
+from accelbuf.planning.ir.nodes import JoinNode, ReshapeNode, SelectNode, TakeNode
+from accelbuf.planning.passes.splicing import spliced, stored
+from accelbuf.planning.rules.splits import RULES
+from accelbuf.planning.rules.splits.indexing import MODES, as_int32
+
+VIEWS = frozenset({"dynamic_slice", "reshape", "rev", "slice", "squeeze"})
+SELECTIONS = frozenset({"dynamic_slice", "gather", "slice"})
+
+
+def can_look_up(op: Op) -> bool:
+    table = op.inputs[0].type
+    is_understood = RULES[op.name].params.issuperset(op.params)
+    return is_understood and table.sharding.is_fully_addressable and table.size > 0
+
+
+def view(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
+    """The operation as a view, if it is one."""
+    if op.name not in VIEWS or not can_look_up(op):
+        return None
+    ops: list[Op] = []
+    inputs = tuple(stored(value, producer, ops) for value in op.inputs)
+    if op.name in ("reshape", "squeeze"):
+        return [*ops, ReshapeNode("view", inputs, op.outputs, source=op.source, origin=op)]
+    axes, index = range(len(op.outputs[0].shape)), None
+    if op.name == "slice":
+        strides = op.params["strides"] or [1 for _ in axes]
+        index = tuple(map(slice, op.params["start_indices"], op.params["limit_indices"], strides))
+    elif op.name == "rev":
+        index = tuple(slice(None, None, -1 if a in op.params["dimensions"] else 1) for a in axes)
+    return [*ops, SelectNode("view", inputs, op.outputs, source=op.source, origin=op, index=index)]
+
+
+def join(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
+    """A concatenation as copies into place, which need no room on the device."""
+    if any(value.type.is_sharded for value in op.outputs) or not can_look_up(op):
+        return None
+    ops: list[Op] = []
+    inputs = tuple(stored(value, producer, ops) for value in op.inputs if value.type.size)
+    axis = int(op.params["dimension"])
+    return [*ops, JoinNode("join", inputs, op.outputs, source=op.source, origin=op, axis=axis)]
+
+
+def takes_rows(op: Op) -> bool:
+    if op.name != "gather" or not can_look_up(op) or op.params["mode"] not in MODES:
+        return False
+    (table, indices), numbers = op.inputs, op.params["dimension_numbers"]
+    return bool(
+        (numbers.start_index_map, numbers.collapsed_slice_dims) == ((0,), (0,))
+        and not numbers.operand_batching_dims
+        and op.params["slice_sizes"][1:] == table.shape[1:]
+        and numbers.offset_dims == tuple(range(len(indices.shape) - 1, len(op.outputs[0].shape)))
+    )
+
+
+def row_lookup(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
+    """For a gather that `takes_rows`."""
+    (table, indices), (output,) = op.inputs, op.outputs
+    # A cast or a decoding of the table is done to the rows instead.
+    maker = producer.get(table)
+    is_cast = maker and maker.free and maker.name in ("decode_blocks", "convert_element_type")
+    cast = maker if is_cast and table.shape[1:] else None
+    source = cast.inputs[0] if cast else table
+
+    def finish(found: Any, at: Any) -> list[Any]:
+        found = cast.apply([found])[0] if cast else found
+        if op.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+            return [found]
+        row = at[..., 0] if at.dtype.itemsize >= 4 else as_int32(at[..., 0])
+        exists = (row >= 0) & (row < table.shape[0])
+        exists = lax.broadcast_in_dim(exists, found.shape, range(row.ndim))
+        return [lax.select(exists, found, jnp.full_like(found, op.params["fill_value"]))]
+
+    ops: list[Op] = []
+    inputs = stored(source, producer, ops), stored(indices, producer, ops)
+    rows = Value(source.type.shaped(indices.shape[:-1] + source.shape[1:], output.type.spec))
+    after = spliced(finish, [rows, inputs[1]], [output], op)
+    if after[0].inputs == (rows,) and after[0].function and rows.type is output.type:
+        rows, after = output, []
+    return [*ops, TakeNode("take", inputs, (rows,), source=op.source, origin=op), *after]

@@ -1,0 +1,186 @@
+"""Makes a loop node of a chain, with the operations that start and finish its folds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from accelbuf.compat import jaxprs
+from accelbuf.layout.element import Element
+from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value
+from accelbuf.planning.ir.importing import trace
+from accelbuf.planning.ir.nodes import LoopNode, Unfit
+from accelbuf.planning.ir.program import Pieces
+from accelbuf.planning.passes.splicing import spliced, stored, subgraph
+from accelbuf.planning.passes.splitting.bodies import Turn, inside
+from accelbuf.planning.passes.splitting.choices import Choice
+from accelbuf.planning.passes.splitting.spans import Span, Stretch, Tiling, tiling
+from accelbuf.planning.rules.ways import Way
+from accelbuf.tensor_type import TensorType, tensor_type
+
+
+def loop_of(choice: Choice, producer: Mapping[Value, Op]) -> list[Op]:
+    """What runs in place of the chain. Empty if everything that it makes is deferred."""
+    if not (choice.stored or choice.folded):
+        return []
+    builder = _Builder(choice, producer)
+    node = builder.node(_piece_size(choice, choice.chain.extent / choice.pieces))
+    return [*builder.before, node, *builder.after]
+
+
+def _piece_size(choice: Choice, most: float) -> int:
+    """One that divides the extent if that is near, as the body then compiles only once."""
+    extent, totals = choice.chain.extent, choice.chain.totals
+    grains = max(int(min(most, -(-extent // 2))), totals.smallest) // totals.grain
+    near = range(grains, max(grains * 2 // 3, totals.smallest // totals.grain - 1), -1)
+    fewest = -(-extent // (grains * totals.grain))
+    counts = range(fewest, min(2 * fewest, fewest + 1000))
+    even = (extent // n // totals.grain for n in counts if extent % (n * totals.grain) == 0)
+    tiles = grains - grains % (128 if grains > 1024 else 8 if grains > 64 else 1)
+    return next((n for n in even if n in near), max(tiles, near[-1])) * totals.grain
+
+
+class _Builder:
+    """The loop carries the piece's number if that is needed, folds' states, and small results."""
+
+    def __init__(self, choice: Choice, producer: Mapping[Value, Op]) -> None:
+        self._choice, self._producer, self._seed = choice, producer, choice.chain.seed
+        self._reverse = choice.chain.totals.order < 0
+        self._writer = {value: producer[value] for value, _ in choice.stored}
+        self.before: list[Op] = []
+        self.after: list[Op] = []
+        ways = (way for _, way in choice.chain.members if way)
+        self._counts = bool(choice.assembled) or any(w.counts or w.shifts or w.fold for w in ways)
+        self._carries, self._results = list[Value](), list[Value]()
+        if self._counts:
+            counter = Value(tensor_type((), Element(np.dtype(np.int32)), self._seed.base))
+            self.before += spliced(lambda: [np.int32(0)], [], [counter], self._seed)
+            self._carries, self._results = [counter], [counter.fresh()]
+        self._slots: dict[Op, slice] = {}
+        sample = tiling(choice, choice.chain.totals.smallest)
+        for op, way, _ in sample.runs:
+            if way is not None and way.fold is not None:
+                self._add_fold(op, way)
+        self._assembled = [part for part in choice.stored if part[0] in choice.assembled]
+        for value, _ in self._assembled:
+            self._add_result(value)
+        read = dict.fromkeys(value for (value, _), _ in sample.reads)
+        self._stored = {value: stored(value, producer, self.before) for value in read}
+
+    def _add_fold(self, op: Op, way: Way) -> None:
+        assert way.fold is not None
+        whole = [v for v, axis in zip(op.outputs, way.outputs, strict=True) if axis is None]
+        if way.seeds:
+            pairs = zip(way.seeds, whole, strict=True)
+            state = [stored(op.inputs[at], self._producer, self.before, v.type) for at, v in pairs]
+            types = [value.type for value in whole]
+        else:
+            zeros = trace(way.fold.start, [], op).outputs
+            like = [*whole, *whole[-1:] * len(zeros)] or zeros  # a state is placed like a result
+            types = [
+                tensor_type(z.shape, Element(z.dtype), each.type.sharding)
+                for z, each in zip(zeros, like, strict=False)
+            ]
+            state = list(map(Value, types))
+            self.before += spliced(way.fold.start, [], state, op)
+        results, finish = list(map(Value, types)), way.fold.finish
+        ops = spliced(lambda *state: finish(list(state)), results, whole, op)
+        if all(each.name == IDENTITY for each in ops):  # the loop can give those results itself
+            names = {each.inputs[0]: each.outputs[0] for each in ops}
+            results, ops = [names.get(value, value) for value in results], []
+        self._slots[op] = slice(len(self._carries), len(self._carries) + len(state))
+        self._carries += state
+        self._results += results
+        self.after += ops
+
+    def _add_result(self, value: Value) -> None:
+        self._carries.append(value.fresh())
+        self._results.append(value)
+        like = value.type.struct()
+        self.before += spliced(lambda: [jaxprs.zeros(like)], [], self._carries[-1:], self._seed)
+
+    def node(self, size: int) -> LoopNode:
+        choice, tiles = self._choice, tiling(self._choice, size)
+        outside = [part for part in choice.stored if part[0] not in choice.assembled]
+        written = [(v, axis, tiles.roots[self._writer[v]]) for v, axis in outside]
+
+        def rebuild(share: float) -> LoopNode | None:
+            smaller = _piece_size(choice, size * share)
+            return self.node(smaller) if smaller < size else None
+
+        inputs = (*self._carries, *(self._stored[value] for (value, _), _ in tiles.reads))
+        return LoopNode(
+            "loop",
+            inputs,
+            (*self._results, *(value for value, _ in outside)),
+            source=self._seed.source,
+            effectful=self._seed.effectful,
+            origin=self._seed,
+            body=self._body(tiles, written, is_last=False),
+            last=self._body(tiles, written, is_last=True) if tiles.has_last else None,
+            count=tiles.count,
+            carried=len(self._carries),
+            reads=tuple(_pieces(tiles, *part, span) for part, span in tiles.reads),
+            writes=tuple(filter(None, (_pieces(tiles, *each) for each in written))),
+            reverse=self._reverse,
+            fixed_bytes=choice.fixed,
+            rebuild=rebuild,
+            made_for=inputs,
+            spares=choice.spares,
+        )
+
+    def _body(
+        self, tiles: Tiling, written: Sequence[tuple[Value, int, Span]], *, is_last: bool
+    ) -> Graph:
+        def piece(value: Value, axis: int | None, span: Span | None) -> TensorType:
+            if axis is None or span is None:
+                return value.type
+            size = (span.last if is_last else span.usual).size
+            return value.type.resized(axis, min(size, value.shape[axis]))
+
+        def run(*arrays: Any) -> list[Any]:
+            # The counter leaves out the odd last piece, which runs first in a reversed loop.
+            carries, turns = list(arrays), arrays[0] if self._counts else 0
+            index = tiles.count - 1 - turns if self._reverse else turns
+            first = (
+                self._reverse if is_last else not (self._reverse and tiles.has_last) and turns == 0
+            )
+            states = {op: carries[slot] for op, slot in self._slots.items()}
+            turn = Turn(tiles, index, is_last=is_last, first=first)
+            turn.run(carries[len(carried) :], states)
+            state = [array for op in self._slots for array in states[op]]
+            targets = carries[self._counts + len(state) : len(carried)]
+            for (value, axis), target in zip(self._assembled, targets, strict=True):
+                span = tiles.roots[self._writer[value]]
+                part, start = turn.fetch(value, axis, span), turn.start(span)
+                state.append(_pasted(target, part, start, axis))
+            counter = [turns if is_last else turns + 1] * self._counts
+            return [*counter, *state, *(turn.fetch(*x) for x in written)]
+
+        carried = [value.type for value in self._results]
+        inputs = carried + [piece(*part, span) for part, span in tiles.reads]
+        try:
+            graph = trace(run, inputs, self._seed)
+        except Unfit:
+            raise
+        except Exception as error:  # such as a slice of an axis that is explicitly sharded
+            need = sum(value.nbytes for value in self._seed.inputs + self._seed.outputs)
+            reason = f"JAX refuses its pieces ({str(error).splitlines()[0]})"
+            raise Unfit(self._seed, need, reason) from error
+        return subgraph(graph, inputs, carried + [piece(*each) for each in written])
+
+
+def _pasted(target: Any, part: Any, start: Any, axis: int) -> Any:
+    return lax.dynamic_update_slice_in_dim(target, part, start, axis, allow_negative_indices=False)
+
+
+def _pieces(tiles: Tiling, value: Value, axis: int | None, span: Span | None) -> Pieces | None:
+    if axis is None or span is None:
+        return None
+    (start, size), length = span.usual, value.shape[axis]
+    usual = (Stretch(start + at * span.step, size) for at in range(tiles.count))
+    stretches = (*usual, span.last) if tiles.has_last else usual
+    starts = [inside(stretch, length).start for stretch in stretches]
+    regular = range(starts[0], starts[0] + span.step * len(starts), span.step)
+    return Pieces(axis, regular if starts == list(regular) else starts)

@@ -1,0 +1,103 @@
+"""Works out, from a chain's results backwards, which elements of each value a piece needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from accelbuf.planning.ir.graph import Op
+from accelbuf.planning.passes.splitting.chains import Part
+from accelbuf.planning.passes.splitting.choices import Choice
+from accelbuf.planning.rules.ways import Reach, Way
+
+
+class Stretch(NamedTuple):
+    start: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    def joined(self, other: Stretch) -> Stretch:
+        start = min(self.start, other.start)
+        return Stretch(start, max(self.end, other.end) - start)
+
+
+class Span(NamedTuple):
+    """Piece `i` covers `usual`, moved on by `i * step`. An odd last piece covers `last`."""
+
+    step: int
+    usual: Stretch
+    last: Stretch
+
+    def through(self, reach: Reach) -> Span:
+        usual, last = (Stretch(*reach.of(*each)) for each in (self.usual, self.last))
+        return Span(int(self.step * reach.stride), usual, last)
+
+    def joined(self, other: Span) -> Span:
+        return Span(self.step, self.usual.joined(other.usual), self.last.joined(other.last))
+
+    def holds(self, other: Span) -> bool:
+        return self.joined(other) == self and self.step == other.step
+
+
+def hull(spans: Iterable[Span]) -> list[Span]:
+    """Spans that overlap become one, so that a stencil reads its neighbours once."""
+    merged: list[Span] = []
+    for span in sorted(set(spans)):
+        if merged and merged[-1].step == span.step and span.usual.start < merged[-1].usual.end:
+            merged[-1] = merged[-1].joined(span)
+        else:
+            merged.append(span)
+    return merged
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A chain at one size of piece. A span of None is the whole."""
+
+    count: int  # pieces of the usual size
+    has_last: bool
+    roots: dict[Op, Span]  # of the members whose results leave the loop
+    runs: list[tuple[Op, Way | None, Span | None]]  # in running order
+    reads: list[tuple[Part, Span | None]]
+
+
+def tiling(choice: Choice, size: int) -> Tiling:
+    chain = choice.chain
+    stored = {value for value, _ in choice.stored}
+    leaving = {*choice.folded, *(op for op in chain.owned if not stored.isdisjoint(op.outputs))}
+    extents = {
+        op: (way.length, int(chain.members[op, way] * size))
+        for op, way in chain.owned.items()
+        if op in leaving
+    }
+    divided = {divmod(length, step) for length, step in extents.values()}
+    has_last = len(divided) > 1 or any(rest for _, rest in divided)
+    count = min((length - has_last) // step for length, step in extents.values())
+    roots = {}
+    for op, (length, step) in extents.items():
+        last = Stretch(count * step, length - count * step) if has_last else Stretch(0, step)
+        roots[op] = Span(step, Stretch(0, step), last)
+
+    wanted: defaultdict[Part, list[Span | None]] = defaultdict(list)
+    runs = []
+    for op, way in reversed(chain.members):
+        parts = zip(op.outputs, way.outputs if way else [None], strict=True)
+        spans = [span for part in parts if part not in chain.taken for span in wanted[part]]
+        for span in _merged([*spans, roots[op]] if op in roots else spans):
+            runs.append((op, way, span))
+            for at, value in enumerate(op.inputs):
+                if way and span and (reach := way.inputs[at]):
+                    wanted[value, reach.axis].append(span.through(reach))
+                elif not (way and at in way.seeds):
+                    wanted[value, None].append(None)
+    reads = [(part, span) for part in chain.taken for span in _merged(wanted[part])]
+    return Tiling(count, has_last, roots, runs[::-1], reads)
+
+
+def _merged(spans: Sequence[Span | None]) -> Sequence[Span | None]:
+    return [None] if None in spans else hull(filter(None, spans))

@@ -1,0 +1,256 @@
+"""The splitting pass: replaces whatever does not fit by loops, views and smaller operations."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from operator import attrgetter
+
+from accelbuf.compat import jaxprs
+from accelbuf.planning.ir import primitives
+from accelbuf.planning.ir.graph import Graph, Op, Value, sources, with_free
+from accelbuf.planning.ir.nodes import Node, Unfit
+from accelbuf.planning.passes.splicing import decomposed, stored
+from accelbuf.planning.passes.splitting import lookups
+from accelbuf.planning.passes.splitting.agenda import Agenda
+from accelbuf.planning.passes.splitting.branches import followed
+from accelbuf.planning.passes.splitting.chains import chains
+from accelbuf.planning.passes.splitting.choices import Choice, choices, leaves, weighed, work_of
+from accelbuf.planning.passes.splitting.loops import loop_of
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.decompositions.random import DRAWS
+from accelbuf.planning.rules.estimate import Lifetimes, footprint
+from accelbuf.planning.rules.splits.batches import is_default_key
+
+_MOST_PARTS = 16  # of a concatenation in a loop, where each piece looks at them all
+_ATTEMPTS = 4  # to add to a chain that is optional, for each operation so far
+_NEAR = 16  # operations
+
+
+def split(
+    graph: Graph,
+    costs: Costs,
+    *,
+    in_piece: bool = False,
+    measured: Mapping[Op, int] | None = None,
+    eager: bool = False,
+) -> Graph:
+    """An equal graph whose operations each fit, by the estimate or by the `measured` figure.
+
+    Where values pile up it makes a loop, if what every piece reads can stay resident. An `eager`
+    split also makes one that spares most of the pile, whatever that costs.
+    """
+    return _Splitter(graph, costs, in_piece, measured or {}, eager).run()
+
+
+class _Splitter:
+    def __init__(
+        self, graph: Graph, costs: Costs, in_piece: bool, measured: Mapping[Op, int], eager: bool
+    ) -> None:
+        self._graph, self._costs, self._in_piece, self._measured = graph, costs, in_piece, measured
+        self._excess, crowded = crowding(graph, costs)
+        self._agenda, self._eager = Agenda(graph, crowded), eager
+        self._tried: set[Op] = set()  # for a loop that only relieves crowding
+        self._allowance = _ATTEMPTS * len(graph.ops)
+
+    def run(self) -> Graph:
+        agenda, placed = self._agenda, []
+        stack = list(reversed(self._graph.ops))
+        while stack:
+            op = stack[-1]
+            if op not in agenda.pending or agenda.is_remade(op):
+                stack.pop()
+            elif waiting := [maker for maker in agenda.makers(op) if maker not in agenda.deferred]:
+                stack += reversed(waiting)
+            elif (new := self._replacement(op)) is not None:
+                position, _ = agenda.pending[op]
+                if op not in agenda.deferred:
+                    agenda.remove(op)
+                agenda.add(new, position)
+                stack += reversed(new)
+            elif deferred := agenda.makers(op):
+                for maker in deferred:
+                    agenda.force(maker)
+            else:
+                agenda.remove(op)
+                placed.append(op)
+        ops = with_free(placed, agenda.producer)
+        return Graph(self._graph.inputs, ops, self._graph.outputs).pruned()
+
+    def _replacement(self, op: Op) -> list[Op] | None:
+        """What runs in place of `op`, or None if it can run as it is."""
+        agenda, costs = self._agenda, self._costs
+        if isinstance(op, Node):
+            return None
+        estimate = footprint(op, agenda.producer)
+        need = max(estimate, self._measured.get(op, 0))
+        if (lookup := self._plain_lookup(op, need)) is not None:
+            return lookup
+        if need <= costs.budget:
+            if agenda.makers(op):
+                return self._by_choice(op)
+            return self._optional_loop(op)
+        least = costs.least_to_split(estimate)
+        if costs.budget < least and op.name not in primitives.CONTROL and not self._in_piece:
+            raise Unfit(op, least, "it would take too many pieces")
+        best = min(choices(op, agenda, costs, self._measured.get(op, 0)), key=_rate, default=None)
+        has_table = lookups.takes_rows(op) and op.inputs[0].nbytes > costs.large
+        if has_table and (best is None or self._lookup_rate(op) < best.rate):
+            return lookups.row_lookup(op, agenda.producer)
+        held = math.inf if best is None else best.chain.seed_fixed  # by every piece
+        is_heavy = costs.is_tight(held) if op.name in primitives.CONTROL else held > costs.segment
+        if is_heavy and (smaller := decomposed(op, costs)) is not None:
+            return smaller
+        if op.name in ("cond", "while") and is_heavy:
+            return followed(op, agenda.producer)
+        if best is not None:
+            return self._loop(best)
+        return lookups.view(op, agenda.producer) or self._without_free(op, need)
+
+    def _plain_lookup(self, op: Op, need: int) -> list[Op] | None:
+        """A view or a look-up, where it is clear that nothing would move less."""
+        agenda, costs = self._agenda, self._costs
+        if not op.inputs or not op.outputs:
+            return None
+        if op.name == "concatenate" and need > costs.budget:
+            is_unread = not any(True for _ in agenda.readers(op.outputs[0]))
+            is_plain = is_unread and all(map(self._is_at_hand, op.inputs))
+            return (
+                lookups.join(op, agenda.producer)
+                if is_plain or len(op.inputs) > _MOST_PARTS
+                else None
+            )
+        table, result = op.inputs[0], op.outputs[0]
+        maker, is_at_hand = agenda.maker(table), self._is_at_hand(table)
+        if op.name not in lookups.SELECTIONS or result.nbytes * 2 > table.nbytes:
+            return lookups.view(op, agenda.producer) if need > costs.budget and is_at_hand else None
+        held = sources(maker, agenda.producer) if maker and maker.free else [table]
+        if sum(value.nbytes for value in held) <= costs.segment:
+            return None
+        if op.name == "slice" and not is_at_hand and (loop := self._by_choice(op)) is not None:
+            return loop  # which makes only that part of the table
+        if lookups.takes_rows(op):
+            return lookups.row_lookup(op, agenda.producer)
+        return lookups.view(op, agenda.producer)
+
+    def _is_at_hand(self, value: Value) -> bool:
+        """Whether it is stored, or is a view of what is."""
+        maker = self._agenda.maker(value)
+        return not maker or (
+            maker.free and maker.name in lookups.VIEWS and self._is_at_hand(maker.inputs[0])
+        )
+
+    def _lookup_rate(self, op: Op) -> float:
+        rows = op.inputs[1].type.size
+        return self._costs.moving_rows(op.outputs[0].nbytes, rows) / work_of(
+            op, self._agenda, self._costs
+        )
+
+    def _without_free(self, op: Op, need: int) -> list[Op]:
+        """The last resort: to store the operands that were to be made on the spot."""
+        ops: list[Op] = []
+        producer = self._agenda.producer
+        names = {v: stored(v, producer, ops) for v in op.inputs if v in producer}
+        if ops and footprint(op, {}) <= self._costs.budget:
+            return [*ops, op.reading(names)]
+        raise Unfit(op, need, *_limit(op))
+
+    def _by_choice(self, op: Op) -> list[Op] | None:
+        """For an operation that fits, but reads what was deferred."""
+        best = min(choices(op, self._agenda, self._costs), key=_rate, default=None)
+        return None if best is None else self._loop(best)
+
+    def _optional_loop(self, op: Op) -> list[Op] | None:
+        """Layers repeat, and so would a search that fails. So these have an allowance of effort."""
+        self._allowance += _ATTEMPTS
+        if self._allowance < 0:
+            return None
+        before = self._agenda.attempts
+        found = self._for_readers(op)
+        found = self._for_crowding(op) if found is None else found
+        self._allowance -= self._agenda.attempts - before if found is None else 0
+        return found
+
+    def _for_readers(self, op: Op) -> list[Op] | None:
+        """A loop that starts at an operation that fits, since one that does not reads its result.
+
+        Made whole, a large result would have to leave the device to make room for those pieces.
+        """
+        costs = self._costs
+        found = choices(op, self._agenda, costs) if self._leads_to_pieces(op) else []
+
+        def pays(choice: Choice) -> bool:
+            if any(value.nbytes > costs.segment for value, _ in choice.stored):
+                return False
+            spared = {value for member in (op, *choice.deferred) for value in member.outputs}
+            return choice.seconds < costs.spilling(sum(value.nbytes for value in spared))
+
+        best = min(filter(pays, found), key=_rate, default=None)
+        return None if best is None else self._loop(best)
+
+    def _leads_to_pieces(self, op: Op) -> bool:
+        """Whether large values lead from it, in a few steps, to an operation that does not fit."""
+        agenda, costs = self._agenda, self._costs
+        near = [op]
+        for each in itertools.islice(near, _NEAR):  # which grows meanwhile
+            large = (value for value in each.outputs if value.nbytes > costs.segment)
+            for reader in (r for value in large for r in agenda.readers(value) if r not in near):
+                if footprint(reader, agenda.producer) > costs.budget:
+                    return True
+                near.append(reader)
+        return False
+
+    def _for_crowding(self, op: Op) -> list[Op] | None:
+        """A loop around operations that each fit, if it keeps their results from piling up."""
+        if op in self._tried or self._agenda.crowded.isdisjoint(op.outputs):
+            return None
+        agenda, costs, best, most = self._agenda, self._costs, None, 0.0
+        most_fixed = math.inf if self._eager else costs.roomy
+        grown = [c for way in agenda.ways(op) for c in chains(op, way, agenda, costs, most_fixed)]
+        for chain in grown:
+            self._tried.update(chain.owned)
+            made = (v for member in chain.owned for v in member.outputs if v in agenda.crowded)
+            spared = sum(value.nbytes for value in made if not leaves(value, chain, agenda))
+            if spared <= costs.negligible:
+                continue
+            choice, gain = weighed(chain, agenda, costs), costs.spilling(min(spared, self._excess))
+            if not (self._eager and 2 * spared > self._excess):
+                gain = 0 if costs.is_tight(choice.fixed) else gain - choice.seconds
+            if gain > most:
+                best, most = choice, gain
+        return None if best is None else self._loop(best)
+
+    def _loop(self, choice: Choice) -> list[Op]:
+        agenda = self._agenda
+        ops = loop_of(choice, agenda.producer)
+        agenda.deferred.update(choice.deferred)
+        for op in choice.chain.owned:
+            if op not in agenda.deferred and op is not choice.chain.seed:
+                agenda.remove(op)
+        return ops
+
+
+_rate = attrgetter("rate")
+
+
+def _limit(op: Op) -> tuple[str, str]:
+    """Why it cannot be split, and what the user can do."""
+    is_draw = op.name in DRAWS and is_default_key(op.inputs[0].dtype)
+    if is_draw and not jaxprs.is_partitionable(op.context):
+        return primitives.NOT_PARTITIONABLE
+    return primitives.LIMITS.get(op.name, primitives.UNKNOWN_LIMIT)
+
+
+def crowding(graph: Graph, costs: Costs) -> tuple[int, set[Value]]:
+    """By how much the intermediate values overflow at worst, and those that wait through that."""
+    lifetimes, outputs = Lifetimes(graph.ops, graph.outputs), set(graph.outputs)
+    alive = lifetimes.alive(lambda value: value not in outputs)
+    room = costs.roomy
+    overflows = [0, *itertools.accumulate(nbytes > room for nbytes in alive)]
+    made = {value: at for at, op in enumerate(lifetimes.ops) for value in op.outputs}
+    crowded = {
+        value
+        for at, op in enumerate(lifetimes.ops)
+        for value in lifetimes.reads[op]
+        if value in made and overflows[at] > overflows[made[value] + 1]
+    }
+    return max(alive, default=0) - room, crowded

@@ -1,0 +1,1 @@
+"""What is true of each primitive: its ways to run in pieces, its decomposition and its costs."""

@@ -1,0 +1,241 @@
+"""The one cost model. Choices are made in seconds, from a `Hardware` record.
+
+Seconds cannot say how a budget is shared between work that runs at once, so those few shares are
+here too.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from accelbuf.hardware import Hardware
+from accelbuf.planning.ir import primitives
+from accelbuf.planning.ir.control import graphs_in, inner
+from accelbuf.planning.ir.graph import Graph, Op, Spared, Value
+from accelbuf.planning.rules.collectives import exchanged
+from accelbuf.sizes import KiB, MiB
+
+_EFFICIENT_RUN = 4 * KiB  # a shorter run of a strided piece costs the host as much as this one
+_WORST_GATHER = 16  # times the link's own time, as for one float32 from each cache line
+_LEAST_TRANSFER = 256 * KiB  # a link is far below its rate for less
+_CALLS_A_STEP = 1000  # a step whose upload lasts as long as so many calls gains nothing by growing
+_DISK_BANDWIDTH = 250e6
+_MOST_PIECES = 256  # for one operation, unless the budget is at least _AMPLE
+_AMPLE = MiB
+_LEAST_SPLIT = 4 * KiB
+
+# These bound the search.
+_NEAR_LEAST = 1.1  # times the least possible, within which no other plan is tried
+_CALLS_A_PLAN = 30  # the calls whose savings must repay the time spent on searching
+_PLANNING_SECONDS = 4e-4  # for each operation that is planned or given out
+_PATIENCE = 8.0  # seconds of searching, for each time the least possible that the best plan takes
+_UNNOTICED = 0.2  # seconds of searching that any first call can spare
+_MOST_COMPILED = 3  # candidates
+_HALVINGS = 5  # of the budget
+_MOST_UNROLLED = 128  # layers
+
+# Light work is bound by memory. These take as long as so many passes over their results.
+_PASSES = {
+    **dict.fromkeys(primitives.LIGHT, 0.5),  # about half never leave the kernel they are fused into
+    **dict.fromkeys(primitives.TRANSCENDENTAL, 2),
+    **dict.fromkeys(primitives.HASHES, 4),
+}
+_FACTORISATIONS = ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve")
+
+
+def compute_seconds(graph: Graph, hardware: Hardware) -> float:
+    """The time that the device spends on a graph. A `while` counts as one turn."""
+    return sum(operation_seconds(op, hardware) for op in graph.ops)
+
+
+def operation_seconds(op: Op, hardware: Hardware) -> float:
+    return _working(op, hardware) + exchanged(op) / hardware.peer_bandwidth
+
+
+def _working(op: Op, hardware: Hardware) -> float:
+    if op.name in primitives.CONTROL:
+        each = [compute_seconds(graph, hardware) for graph in graphs_in(op)]
+        return max(each) if op.name == "cond" else sum(each) * int(op.params.get("length", 1))
+    if op.name in primitives.CHECKPOINTS or op.name == "jit":
+        return compute_seconds(inner(op, op.params["jaxpr"]), hardware)
+    if op.name in primitives.REARRANGEMENTS or not op.outputs:
+        return 0.0  # XLA folds these into their readers
+    touched = sum(value.type.device_bytes for value in op.outputs)
+    if op.name in _PASSES:
+        return touched * _PASSES[op.name] / hardware.memory_bandwidth
+    if op.name not in ("gather", "dynamic_slice"):
+        touched += sum(value.type.device_bytes for value in op.inputs)
+    is_product = "dimension_numbers" in op.params
+    rate = hardware.rate(op.inputs[0].dtype if is_product else "float32")
+    devices = len(op.base.device_set)
+    return max(_flops(op) / devices / rate, touched / hardware.memory_bandwidth)
+
+
+def _flops(op: Op) -> float:
+    size = op.outputs[-1].type.size
+    if op.name in ("dot_general", "shifted_dot"):
+        (contracted, _), _ = op.params["dimension_numbers"]
+        return 2 * size * math.prod(op.inputs[0].shape[axis] for axis in contracted)
+    if op.name == "conv_general_dilated":
+        kernel = op.inputs[1]
+        features = kernel.shape[op.params["dimension_numbers"].rhs_spec[0]]
+        return 2 * size * kernel.type.size / max(features, 1)
+    if op.name in _FACTORISATIONS:
+        return op.inputs[-1].type.size * min(op.inputs[0].shape[-2:])
+    if op.name in ("sort", "fft"):
+        return 5 * size * math.log2(size + 1)
+    return size
+
+
+@dataclass(frozen=True)
+class Costs:
+    hardware: Hardware
+    budget: int
+    grouped: bool = False  # examples run in groups, even if the weights then move for each
+
+    AS_QUICK: ClassVar = 1.03  # modelled times within this ratio count as equal
+    NEAR_LEAST: ClassVar = _NEAR_LEAST
+    most_unrolled: ClassVar = _MOST_UNROLLED
+
+    # Seconds.
+
+    def running(self, op: Op) -> float:
+        return operation_seconds(op, self.hardware)
+
+    def spared(self, op: Op, nbytes: int) -> Spared:
+        return Spared(op.name, op.place, nbytes, self.running(op))
+
+    def moving(self, nbytes: float) -> float:
+        return nbytes / self.hardware.link_bandwidth
+
+    def spilling(self, nbytes: float) -> float:
+        """To leave the device, and to come back."""
+        return 2 * self.moving(nbytes)
+
+    def by_disk(self) -> "Costs":
+        """The costs of what the host has no room for."""
+        slowest = min(self.hardware.link_bandwidth, _DISK_BANDWIDTH)
+        return replace(self, hardware=replace(self.hardware, link_bandwidth=slowest))
+
+    def moving_pieces(self, value: Value, axis: int, pieces: float) -> float:
+        """Along an inner axis a piece is many short runs, which the host has to gather."""
+        runs = math.prod(value.shape[:axis])
+        run = value.type.nbytes / max(runs, 1) / pieces
+        gathering = min(pieces, _EFFICIENT_RUN / max(run, 1), _WORST_GATHER) if runs > 1 else 0
+        copying = value.nbytes / self.hardware.copy_bandwidth if runs > 1 else 0
+        return max(self.moving(value.nbytes * (1 + gathering)), copying)
+
+    def moving_rows(self, nbytes: int, rows: int) -> float:
+        """To gather scattered rows on the host, and upload them."""
+        return self.moving(max(nbytes, rows * _EFFICIENT_RUN / 16) + nbytes)
+
+    def turning(self, pieces: float, fixed: int, nested: int = 0) -> float:
+        """What a loop pays for each piece: a call, and what every piece reads."""
+        evicted = max(fixed - self.budget // 4, 0) if self.is_tight(fixed) else 0
+        each = self.hardware.call_seconds + (fixed + nested) / self.hardware.memory_bandwidth
+        steps = evicted / max(self.streamed, 1)  # a body that does not fit is cut, or split again
+        each += self.moving(evicted) + steps * self.hardware.call_seconds
+        return self.moving(fixed - evicted) + pieces * each
+
+    def is_worth_searching(self, best: float, least: float, planned: int) -> bool:
+        """Whether to try another plan, after `planned` operations. None can beat `least`."""
+        patience = min(_CALLS_A_PLAN * (best - least), _PATIENCE * best / max(least, 1e-9))
+        return best > _NEAR_LEAST * least and planned * _PLANNING_SECONDS < patience + _UNNOTICED
+
+    @staticmethod
+    def is_settled(compiled: Sequence[float], estimate: float) -> bool:
+        """Whether the times of the plans that were compiled leave no call for one more."""
+        is_behind = min(compiled, default=math.inf) > _NEAR_LEAST * estimate
+        return len(compiled) >= _MOST_COMPILED or not is_behind
+
+    def must_shrink(self, moved: int, inputs: int) -> bool:
+        """Whether to try smaller steps for their traffic, even if the link's time is hidden.
+
+        They might let all the inputs stay, or spare a second reading of what lies on a disk.
+        """
+        return moved > 0 if inputs <= self.usable else moved > inputs > self.host_room
+
+    @property
+    def smaller_budgets(self) -> list[int]:
+        """The powers of two below the budget, the largest first."""
+        top = (int(self.budget / _NEAR_LEAST)).bit_length() - 1
+        return [1 << top - at for at in range(min(_HALVINGS, top))]
+
+    # Sizes.
+
+    @property
+    def tiny(self) -> int:
+        """A value that is never worth evicting."""
+        return self.budget // 1024
+
+    @functools.cached_property
+    def negligible(self) -> int:
+        """A value, or a halo, that is not worth any effort to avoid."""
+        return self.budget // 64
+
+    @functools.cached_property
+    def large(self) -> int:
+        """A value of which only a few fit at once."""
+        return self.budget // 8
+
+    @property
+    def segment(self) -> int:
+        """What is recomputed at once. The rest of the budget is for the work that needs it."""
+        return self.budget // 4
+
+    @property
+    def dominant(self) -> int:
+        """A value that cannot stay resident beside a step of the usual size."""
+        return self.budget // 2
+
+    @property
+    def roomy(self) -> int:
+        """What can stay resident beside the pieces of a loop."""
+        return self.budget - self.segment
+
+    @property
+    def usable(self) -> int:
+        """What can stay resident beside the uploads for the next step."""
+        return self.budget - self.large
+
+    @property
+    def host_room(self) -> int:
+        """For waiting values. A hosted notebook has about as much host memory as device memory."""
+        return self.hardware.memory_bytes // 4
+
+    @property
+    def streamed(self) -> int:
+        """What one step uploads. The next step's share is uploaded while it runs, and most of the
+        budget is left to data that stays resident from call to call."""
+        ample = _CALLS_A_STEP * self.hardware.call_seconds * self.hardware.link_bandwidth
+        return int(min(self.large // 2, ample))
+
+    def is_tight(self, fixed: float) -> bool:
+        """Whether what every piece reads is too much to stay resident beside the pieces."""
+        return fixed > self.roomy
+
+    def assembly(self, fixed: int) -> int:
+        """For results that a loop puts together on the device, rather than on the host."""
+        return min(self.large // 2, self.dominant - fixed)
+
+    def piece_room(self, fixed: int) -> int:
+        """For one piece, while the next is uploaded and the one before is downloaded."""
+        return self.dominant if self.is_tight(fixed) else (self.budget - fixed) // 3
+
+    def pieces(self, fixed: int, working: int, moved: int) -> float:
+        """How many pieces for a loop over `working` bytes, of which `moved` cross the link.
+
+        Each piece costs a call, and the first upload and the last download overlap nothing. The
+        sum of the two is least at the square root below.
+        """
+        fitting = working / max(self.piece_room(fixed), 1)
+        each = self.hardware.call_seconds + fixed / self.hardware.memory_bandwidth
+        quickest = 0 if self.is_tight(fixed) else math.sqrt(self.moving(moved) / max(each, 1e-6))
+        return max(2, fitting, min(quickest, moved / _LEAST_TRANSFER))
+
+    @staticmethod
+    def least_to_split(need: int) -> int:
+        """The smallest budget in which an operation is split. Below it, dispatch takes for ever."""
+        return min(need, max(_LEAST_SPLIT, min(need // _MOST_PIECES, _AMPLE)))

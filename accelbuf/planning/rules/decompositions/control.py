@@ -1,0 +1,48 @@
+"""Loops in another order."""
+
+from typing import Any
+
+import jax
+
+from accelbuf.planning.ir.control import Scan, While, while_loop
+from accelbuf.planning.ir.graph import Function, Op
+from accelbuf.planning.ir.opening import without_calls
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.decompositions.table import decomposition
+from accelbuf.planning.rules.splits import RULES, is_repeatable
+from accelbuf.planning.rules.splits.batches import is_default_key
+
+
+@decomposition("while", params=" ".join(RULES["while"].params))
+def _batched_while(op: Op, costs: Costs) -> Function | None:
+    """A loop with a flag for each example, as one that runs until all have stopped."""
+    loop = While.of(op)
+
+    def run(*operands: Any) -> list[Any]:
+        tested, shared, carry = loop.parts(operands)
+        return while_loop(
+            lambda carry: loop.test.evaluate(*tested, *carry)[0],
+            lambda carry: loop.body.evaluate(*shared, *carry),
+            carry,
+        )
+
+    return run if loop.test.outputs[0].shape else None
+
+
+@decomposition("scan", params=" ".join(RULES["scan"].params))
+def _map(op: Op, costs: Costs) -> Function | None:
+    """A `map` whose constants do not fit, with each of its operations done for all turns at once.
+
+    A weight that has been uploaded then serves many turns, rather than one.
+    """
+    scan = Scan.of(op)
+    constants, carry, stacked = scan.parts(op.inputs)
+    body = without_calls(scan.body)
+    keys = (v for each in body.ops for v in each.inputs if v.type.element.is_key)
+    # Under `vmap`, other generators draw other bits, and a branch runs whether it is taken or not.
+    is_plain = all(map(is_repeatable, body.ops)) and all(is_default_key(v.dtype) for v in keys)
+    if carry or not stacked or scan.length < 2 or not is_plain or op.inputs[0].type.is_sharded:
+        return None
+    if not costs.is_tight(sum(value.nbytes for value in constants)):
+        return None
+    return jax.vmap(body.evaluate, (None,) * len(constants) + (0,) * len(stacked))

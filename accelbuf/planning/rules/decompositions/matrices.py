@@ -1,0 +1,169 @@
+"""Factorisations and solves of one large matrix."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.lax import linalg
+
+from accelbuf.planning.ir.graph import Function, Op
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.decompositions.table import decomposition
+
+_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+def cholesky(a: Any) -> list[Any]:
+    """By halves. Like the primitive it reads the lower triangle, and gives NaN if it fails."""
+    half = len(a) // 2
+    top = linalg.cholesky(a[:half, :half], symmetrize_input=False)
+    below = linalg.triangular_solve(
+        top, a[half:, :half], lower=True, transpose_a=True, conjugate_a=True
+    )
+    rest = linalg.cholesky(
+        a[half:, half:] - _product(below, below.T.conj()), symmetrize_input=False
+    )
+    upper = jnp.pad(top, ((0, 0), (0, len(a) - half)))
+    factor = jnp.concatenate([upper, jnp.concatenate([below, rest], 1)])
+    return [jnp.where(jnp.isnan(rest[-1:, -1:]), np.array(np.nan, a.dtype), factor)]
+
+
+def triangular_solve(a: Any, b: Any, **params: Any) -> list[Any]:
+    """Solves for one half, takes its part out of the other, and solves for that."""
+    half, is_left = len(a) // 2, params["left_side"]
+    corner = a[half:, :half] if params["lower"] else a[:half, half:]
+    corner = corner.T if params["transpose_a"] else corner
+    corner = corner.conj() if params["conjugate_a"] else corner
+    parts = [slice(half), slice(half, None)]
+    order = 1 if (params["lower"] != params["transpose_a"]) == is_left else -1
+    first, second = parts[::order]
+    early, late = (b[part] if is_left else b[:, part] for part in (first, second))
+    known = linalg.triangular_solve(a[first, first], early, **params)
+    late = late - (_product(corner, known) if is_left else _product(known, corner))
+    rest = linalg.triangular_solve(a[second, second], late, **params)
+    return [jnp.concatenate([known, rest][::order], 0 if is_left else 1)]
+
+
+def lu(a: Any) -> list[Any]:
+    """By halves of the columns, so each pivot is still chosen from its whole column."""
+    rows, columns = a.shape
+    half = rows if columns > rows else columns // 2
+    left, pivots, order = linalg.lu(a[:, :half])
+    right = _rows(a[:, half:], order)
+    solve = functools.partial(
+        linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True
+    )
+    top = jnp.concatenate([left[:half], upper := solve(left[:half], right[:half])], 1)
+    if half == rows:
+        return [top, pivots, order]
+    rest, later, again = linalg.lu(right[half:] - _product(left[half:], upper))
+    bottom = jnp.concatenate([_rows(left[half:], again), rest], 1)
+    pivots = jnp.concatenate([pivots, later + half])
+    return [
+        jnp.concatenate([top, bottom]),
+        pivots,
+        jnp.concatenate([order[:half], _rows(order[half:], again)]),
+    ]
+
+
+def _rows(a: Any, order: Any) -> Any:
+    return a.at[order].get(mode="promise_in_bounds")
+
+
+def tall_qr(a: Any, height: int) -> list[Any]:
+    """Factors blocks of `height` rows, and then their stacked triangles."""
+    rows, columns = a.shape
+    count = -(-rows // height)
+    blocks = jnp.pad(a, ((0, count * height - rows), (0, 0))).reshape(count, height, columns)
+    inner, triangles = linalg.qr(blocks, full_matrices=False)
+    outer, r = linalg.qr(triangles.reshape(-1, columns), full_matrices=False)
+    outer = outer.reshape(count, columns, columns)
+    signs = _householder_signs(_product(inner[0, :columns], outer[0]))
+    q = _product(inner, outer * signs[None, None])
+    return [q.reshape(-1, columns)[:rows], r * signs[:, None]]
+
+
+def _householder_signs(top: Any) -> Any:
+    """The signs that turn any Q, by its top square, into the one that reflections would give.
+
+    Each reflection maps its column to the side away from the diagonal element that elimination has
+    left there (Ballard and others, 2015).
+    """
+    after = jnp.arange(len(top))
+
+    def eliminate(rest: Any, at: Any) -> tuple[Any, Any]:
+        sign = jnp.where(rest[at, at].real < 0, 1, -1).astype(top.dtype)
+        factors = jnp.where(after > at, rest[:, at] / (rest[at, at] - sign), 0)
+        return rest - factors[:, None] * rest[at][None], sign
+
+    return lax.scan(eliminate, top, after)[1]
+
+
+def tall_svd(a: Any, *, compute_uv: bool, algorithm: Any) -> list[Any]:
+    """That of the triangle from QR. The results are in the primitive's order."""
+    if a.shape[0] < a.shape[1]:
+        values, *vectors = tall_svd(a.T.conj(), compute_uv=compute_uv, algorithm=algorithm)
+        return [values, *(each.T.conj() for each in reversed(vectors))]
+    q, r = linalg.qr(a, full_matrices=False)
+    if not compute_uv:
+        return [linalg.svd(r, compute_uv=False, algorithm=algorithm)]
+    u, values, vh = linalg.svd(r, full_matrices=False, algorithm=algorithm)
+    return [values, _product(q, u), vh]
+
+
+def _for_one(op: Op, function: Callable[..., Sequence[Any]], least: int = 2) -> Function | None:
+    """Batches are split first, so any batch axes that are left have one element."""
+    shape = op.inputs[0].shape
+    if math.prod(shape[:-2]) != 1 or min(shape[-2:]) < least:
+        return None
+
+    def run(*matrices: Any) -> list[Any]:
+        results = function(*(x.reshape(x.shape[-2:]) for x in matrices))
+        return [x.reshape(value.shape) for x, value in zip(results, op.outputs, strict=True)]
+
+    return run
+
+
+@decomposition("cholesky")
+def _cholesky(op: Op, costs: Costs) -> Function | None:
+    return _for_one(op, cholesky)
+
+
+@decomposition("triangular_solve", params="left_side lower transpose_a conjugate_a unit_diagonal")
+def _triangular_solve(op: Op, costs: Costs) -> Function | None:
+    return _for_one(op, functools.partial(triangular_solve, **op.params))
+
+
+@decomposition("lu")
+def _lu(op: Op, costs: Costs) -> Function | None:
+    return _for_one(op, lu)
+
+
+def _block_height(op: Op, costs: Costs) -> int | None:
+    """None unless the matrix is so much longer than wide that blocks of it fit."""
+    width, length = sorted(op.inputs[0].shape[-2:])
+    row = max(width, 1) * op.inputs[0].dtype.itemsize
+    height = max(min(costs.large // 2 // row, length // 2), 2 * width)
+    return height if 2 * height <= length and height * row <= costs.segment else None
+
+
+@decomposition("qr", params="pivoting full_matrices use_magma")
+def _qr(op: Op, costs: Costs) -> Function | None:
+    (rows, columns), height = op.inputs[0].shape[-2:], _block_height(op, costs)
+    if height is None or rows < columns or op.params["full_matrices"] or op.params["pivoting"]:
+        return None
+    return _for_one(op, functools.partial(tall_qr, height=height), 1)
+
+
+@decomposition("svd", params="full_matrices compute_uv subset_by_index algorithm")
+def _svd(op: Op, costs: Costs) -> Function | None:
+    vectors, subset = op.params["compute_uv"], op.params.get("subset_by_index")
+    is_all = subset in (None, (0, min(op.inputs[0].shape[-2:])))
+    if _block_height(op, costs) is None or (vectors and op.params["full_matrices"]) or not is_all:
+        return None
+    run = functools.partial(tall_svd, compute_uv=vectors, algorithm=op.params.get("algorithm"))
+    return _for_one(op, run, 1)

@@ -1,0 +1,88 @@
+"""The usual ways for pieces to combine."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from accelbuf.compat import jaxprs
+from accelbuf.dtypes import is_float
+from accelbuf.planning.ir.graph import Op, Value
+from accelbuf.planning.rules.ways import Fold, Piece
+
+Arrays = Sequence[Any]
+
+
+def accumulator(dtype: Any) -> Any:
+    """Sums of narrow floats accumulate in float32, as they do inside XLA."""
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def reducing(
+    state: Sequence[tuple[Value, Any]],
+    partial: Callable[[Piece], Arrays],
+    combine: Callable[[Arrays, Arrays], Arrays],
+    finish: Callable[[list[Any]], Arrays] = list,
+) -> Fold:
+    """Each piece gives a `partial` state: arrays shaped like the values, of the dtypes beside them.
+
+    The first piece's replaces the start, so no neutral element is needed.
+    """
+
+    def merge(piece: Piece, old: list[Any]) -> tuple[Arrays, Arrays]:
+        new = partial(piece)
+        return unless_first(piece, combine(old, new), new), []
+
+    return Fold(lambda: [jaxprs.zeros(v.type.struct(), dtype) for v, dtype in state], merge, finish)
+
+
+def summing(op: Op, dtype: Any, partial: Callable[[Piece], Arrays], *, exactly: bool) -> Fold:
+    """The one result is the sum of the pieces', which is kept as `dtype` and rounded once.
+
+    If it is added up `exactly`, the state is twice the size, and its error does not grow with the
+    number of pieces.
+    """
+    (result,) = op.outputs
+    count = 1 + (exactly and jnp.issubdtype(dtype, np.inexact))
+
+    def merge(piece: Piece, old: list[Any]) -> tuple[Arrays, Arrays]:
+        (new,) = partial(piece)
+        return added(old, new) if count > 1 else [jnp.add(old[0], new)], []
+
+    return Fold(
+        lambda: [jaxprs.zeros(result.type.struct(), dtype) for _ in range(count)],
+        merge,
+        lambda state: [sum(state[1:], state[0]).astype(result.dtype)],
+    )
+
+
+def added(total: Arrays, term: Any) -> list[Any]:
+    """Adds to a total that is kept as a rounded sum and what rounding lost: Knuth's TwoSum."""
+    high, low = total
+    rounded = high + term
+    taken = rounded - high
+    lost = (high - (rounded - taken)) + (term - taken)
+    return [rounded, low + jnp.where(jnp.isfinite(lost), lost, 0)]
+
+
+def repeating(op: Op, axes: Sequence[int | None], run: Callable[[Piece], Arrays]) -> Fold:
+    """The results that have no axis are the same for every piece, as a loop's counter is."""
+    whole = [value for value, axis in zip(op.outputs, axes, strict=True) if axis is None]
+
+    def merge(piece: Piece, _: list[Any]) -> tuple[Arrays, Arrays]:
+        pairs = list(zip(run(piece), axes, strict=True))
+        return [x for x, axis in pairs if axis is None], [x for x, a in pairs if a is not None]
+
+    return Fold(lambda: [jaxprs.zeros(value.type.struct()) for value in whole], merge)
+
+
+def zeros_for(op: Op) -> Callable[[], Arrays]:
+    """The start of a state that has the types of the operation's results."""
+    return lambda: [jaxprs.zeros(value.type.struct()) for value in op.outputs]
+
+
+def unless_first(piece: Piece, usual: Arrays, first: Arrays) -> Arrays:
+    if isinstance(piece.first, bool):
+        return first if piece.first else usual
+    return [jnp.where(piece.first, a, b) for a, b in zip(first, usual, strict=True)]

@@ -1,0 +1,241 @@
+"""Loops and branches: a `scan` by its turns, and any by an axis that its body keeps apart."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax import lax
+
+from accelbuf.planning.ir.control import Scan, While, graphs_in, while_loop
+from accelbuf.planning.ir.graph import Graph, Op, Value
+from accelbuf.planning.ir.opening import without_calls
+from accelbuf.planning.rules.folds import Arrays, repeating
+from accelbuf.planning.rules.ways import Fold, Piece, Way, rule, way, ways_of
+from accelbuf.planning.rules.wrappers import unwrapped
+
+Axis = int | None
+
+
+class _Body:
+    """A graph that an operation holds, and which of the operation's operands its inputs are."""
+
+    def __init__(self, graph: Graph, operands: Sequence[int]) -> None:
+        self.graph = without_calls(graph).rewritten(unwrapped)
+        self.operand = dict(zip(graph.inputs, operands, strict=True))
+        self.producer = self.graph.producers()
+        self._ways: dict[Op, list[Way]] = {}
+
+    def way_to(self, value: Value, axis: int) -> Way | None:
+        """A way to make pieces of `value` from just the same pieces of what it is made of."""
+        op = self.producer[value]
+        if op not in self._ways:
+            self._ways[op] = [way for way in ways_of(op) if _keeps_apart(way)]
+        at = op.outputs.index(value)
+        return next((way for way in self._ways[op] if way.outputs[at] == axis), None)
+
+    def evaluate(
+        self, batch: "_Batch", piece: Piece, arrays: Sequence[Any], axes: Sequence[Axis]
+    ) -> list[Any]:
+        """The graph's outputs, along `axes`, for one piece of the batch."""
+        pairs = zip(self.graph.inputs, arrays, strict=True)
+        known = {(v, batch.operands.get(self.operand[v])): array for v, array in pairs}
+
+        def read(value: Value, axis: Axis) -> Any:
+            return known[value, axis] if value.literal is None else value.literal
+
+        for op in self.graph.ops:
+            for chosen in batch.ways.get(op, ()):
+                operands = list(map(read, op.inputs, _input_axes(op, chosen)))
+                if chosen is None or chosen.run is None:
+                    results, made = op.apply(operands), (None,) * len(op.outputs)
+                else:
+                    inner = Piece(op, chosen, operands, piece.start, piece.size)
+                    results, made = list(chosen.run(inner)), chosen.outputs  # type: ignore[assignment]
+                known.update(zip(zip(op.outputs, made, strict=True), results, strict=True))
+        return list(map(read, self.graph.outputs, axes))
+
+
+def _keeps_apart(way: Way) -> bool:
+    is_plain = not way.shifts and all(reach.stride == 1 for reach in way.inputs if reach)
+    return is_plain and way.run is not None and way.grain == 1
+
+
+def _input_axes(op: Op, chosen: Way | None) -> list[Axis]:
+    return [reach and reach.axis for reach in chosen.inputs] if chosen else [None] * len(op.inputs)
+
+
+class _Batch(NamedTuple):
+    """One axis, followed through an operation's bodies. Axes are those inside the bodies."""
+
+    operands: dict[int, Axis]
+    results: dict[int, Axis]
+    ways: dict[Op, tuple[Way | None, ...]]  # None to run it whole
+
+
+Wanted = tuple[_Body, Value, Axis]
+
+
+class _Follower:
+    """`carries` gives the operand that each carried result becomes on the next turn."""
+
+    def __init__(self, bodies: Sequence[_Body], carries: Mapping[int, int]) -> None:
+        self._bodies, self._carries = bodies, carries
+        self._carried = {operand: result for result, operand in carries.items()}
+
+    def batches(self, test: _Body | None = None) -> Iterator[_Batch]:
+        """One for each axis of the largest result that can be followed. `test` ends a `while`."""
+        outputs = self._bodies[0].graph.outputs
+        by_size = sorted(range(len(outputs)), key=lambda at: -outputs[at].type.size)
+        for axis in range(len(outputs[by_size[0]].shape) if outputs else 0):
+            if batch := self._batch(by_size, axis, test):
+                yield batch
+
+    def _batch(self, results: Sequence[int], axis: int, test: _Body | None) -> _Batch | None:
+        shapes = [value.shape for value in self._bodies[0].graph.outputs]
+        # Where each example stops by itself, the axes of the flags lead every carried value.
+        leading = len(test.graph.outputs[0].shape) if test else 0
+        batch: _Batch | None = _Batch({}, {}, {})
+        for at in results:
+            options: list[Axis] = [axis]
+            if at != results[0] and axis >= leading:
+                length = shapes[results[0]][axis]
+                options = [a for a, n in enumerate(shapes[at]) if n == length and a >= leading]
+                options.append(None)
+            tries = (self._extended(batch, [], at, option) for option in options if batch)
+            batch = next(filter(None, tries), None)
+        if batch and test:
+            flags = test, test.graph.outputs[0], axis if axis < leading else None
+            return self._extended(batch, [flags])
+        return batch
+
+    def _extended(
+        self, batch: _Batch, stack: list[Wanted], result: int | None = None, axis: Axis = None
+    ) -> _Batch | None:
+        """With `result` along `axis`, and the values in `stack`; or None if that is a conflict."""
+        batch = _Batch(dict(batch.operands), dict(batch.results), dict(batch.ways))
+        if result is not None and not self._decide(batch, stack, result, axis):
+            return None
+        while stack:
+            body, value, axis = stack.pop()
+            if value.literal is not None:
+                holds = axis is None
+            elif (at := body.operand.get(value)) is not None:
+                holds = batch.operands.setdefault(at, axis) == axis
+                if holds and at in self._carried:
+                    holds = self._decide(batch, stack, self._carried[at], axis)
+            else:
+                op, chosen = (
+                    body.producer[value],
+                    None if axis is None else body.way_to(value, axis),
+                )
+                holds = axis is None or chosen is not None
+                if chosen not in batch.ways.get(op, ()):
+                    batch.ways[op] = (*batch.ways.get(op, ()), chosen)
+                    pairs = zip(op.inputs, _input_axes(op, chosen), strict=True)
+                    stack += [(body, *pair) for pair in pairs]
+            if not holds:
+                return None
+        return batch
+
+    def _decide(self, batch: _Batch, stack: list[Wanted], result: int, axis: Axis) -> bool:
+        if result in batch.results:
+            return batch.results[result] == axis
+        batch.results[result] = axis
+        stack += [(body, body.graph.outputs[result], axis) for body in self._bodies]
+        at = self._carries.get(result)
+        return at is None or batch.operands.setdefault(at, axis) == axis
+
+
+def _batch_way(
+    op: Op, batch: _Batch, run: Callable[[Piece], Arrays], stacked: tuple[int, int] | None = None
+) -> Way:
+    """`stacked` gives the first operand and result that have one more axis outside the body."""
+
+    def outside(axes: Mapping[int, Axis], count: int, first: int) -> list[Axis]:
+        return [None if (a := axes.get(at)) is None else a + (at >= first) for at in range(count)]
+
+    firsts = stacked or (len(op.inputs), len(op.outputs))
+    inputs = outside(batch.operands, len(op.inputs), firsts[0])
+    outputs = outside(batch.results, len(op.outputs), firsts[1])
+    fold = repeating(op, outputs, run) if None in outputs else None
+    counts = any(each and each.counts for chosen in batch.ways.values() for each in chosen)
+    return way(op, inputs, outputs, run, fold=fold, exact=True, counts=counts)
+
+
+def _result_axes(batch: _Batch) -> list[Axis]:
+    return [batch.results[at] for at in range(len(batch.results))]
+
+
+@rule(
+    "scan",
+    params="jaxpr length reverse unroll num_consts num_carry linear _split_transpose ft_in ft_out",
+)
+def _scan(op: Op) -> Iterator[Way]:
+    scan = Scan.of(op)
+    whole = scan.shared + scan.carried
+
+    def turns(piece: Piece, carry: list[Any]) -> tuple[Arrays, Arrays]:
+        constants, _, stacked = scan.parts(piece.operands)
+        return scan.run(constants, carry, stacked, piece.size)
+
+    yield way(
+        op,
+        [None] * whole + [0] * (len(op.inputs) - whole),
+        [None] * scan.carried + [0] * (len(op.outputs) - scan.carried),
+        length=scan.length,
+        fold=Fold(lambda *carry: carry, turns),
+        seeds=tuple(range(scan.shared, whole)),
+        order=-1 if scan.reverse else 1,
+    )
+    if op.effectful:
+        return
+    body = _Body(scan.body, range(len(op.inputs)))
+    for batch in _Follower([body], {at: scan.shared + at for at in range(scan.carried)}).batches():
+
+        def run(piece: Piece, batch: _Batch = batch) -> Arrays:
+            constants, carry, stacked = scan.parts(piece.operands)
+
+            def once(carry: Any, items: Any) -> tuple[Any, Any]:
+                made = body.evaluate(
+                    batch, piece, [*constants, *carry, *items], _result_axes(batch)
+                )
+                return made[: scan.carried], made[scan.carried :]
+
+            carry, made = lax.scan(once, carry, stacked, scan.length, scan.reverse)
+            return [*carry, *made]
+
+        yield _batch_way(op, batch, run, (whole, scan.carried))
+
+
+@rule("while", params="cond_nconsts cond_jaxpr body_nconsts body_jaxpr")
+def _while(op: Op) -> Iterator[Way]:
+    loop = While.of(op)
+    tested, shared, carried = loop.parts(range(len(op.inputs)))
+    test, body = _Body(loop.test, tested + carried), _Body(loop.body, shared + carried)
+    for batch in _Follower([body], dict(enumerate(carried))).batches(test):
+
+        def run(piece: Piece, batch: _Batch = batch) -> Arrays:
+            own, constants, carry = loop.parts(piece.operands)
+            axes, rank = _result_axes(batch), len(loop.test.outputs[0].shape)
+            flags = axes[0] if axes[0] is not None and axes[0] < rank else None
+            return while_loop(
+                lambda carry: test.evaluate(batch, piece, own + carry, [flags])[0],
+                lambda carry: body.evaluate(batch, piece, constants + carry, axes),
+                carry,
+            )
+
+        yield _batch_way(op, batch, run)
+
+
+@rule("cond", params="branches")
+def _cond(op: Op) -> Iterator[Way]:
+    bodies = [_Body(graph, range(1, len(op.inputs))) for graph in graphs_in(op)]
+    for batch in _Follower(bodies, {}).batches():
+
+        def run(piece: Piece, batch: _Batch = batch) -> Arrays:
+            def branch(body: _Body) -> Callable[..., Arrays]:
+                return lambda *arrays: body.evaluate(batch, piece, arrays, _result_axes(batch))
+
+            index, *operands = piece.operands
+            return list(lax.switch(index, list(map(branch, bodies)), *operands))
+
+        yield _batch_way(op, batch, run)

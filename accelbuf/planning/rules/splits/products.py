@@ -1,0 +1,102 @@
+"""Matrix products and convolutions."""
+
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from accelbuf.dtypes import canonical, is_float, is_integer
+from accelbuf.planning.ir.graph import Op
+from accelbuf.planning.rules.folds import accumulator, summing
+from accelbuf.planning.rules.ways import Fold, Piece, Reach, Way, changed, rule, scaled, way
+
+_PRECISION = "precision preferred_element_type out_sharding"
+_SMALL_RESULT = 1024  # elements, which cost nothing to hold twice
+
+
+def _contracting(op: Op, run: Callable[..., list[Any]] = Piece.bind) -> Fold | None:
+    """Adds up the pieces' products. None if that might not be what the product itself does."""
+    (left, right), dtype = (value.dtype for value in op.inputs), op.outputs[0].dtype
+    if is_float(left) and is_float(right) and is_integer(dtype):
+        dtype = max(left, right, key=lambda each: each.itemsize)  # only the total is truncated
+    elif jnp.issubdtype(dtype, np.inexact) < any(
+        jnp.issubdtype(t, np.inexact) for t in (left, right)
+    ):
+        return None
+    dtype = accumulator(dtype)
+    if (own := getattr(op.params["precision"], "accumulation_type", None)) and is_float(dtype):
+        dtype = max(dtype, canonical(own), key=lambda each: each.itemsize)  # an algorithm's
+    is_small = op.outputs[0].type.size <= _SMALL_RESULT
+    return summing(op, dtype, partial(run, preferred_element_type=dtype), exactly=is_small)
+
+
+def free_axes(op: Op) -> list[tuple[int | None, int | None]]:
+    """For each axis of a product, the axes of the two operands that it comes from."""
+    contracted, batch = op.params["dimension_numbers"]
+    pairs: list[tuple[int | None, int | None]] = list(zip(*batch, strict=True))
+    for side, operand in enumerate(op.inputs):
+        free = [a for a in range(len(operand.shape)) if a not in (*contracted[side], *batch[side])]
+        pairs += [(None, axis) if side else (axis, None) for axis in free]
+    return pairs
+
+
+@rule("dot_general", params=f"dimension_numbers {_PRECISION}")
+def _dot(op: Op) -> Iterator[Way]:
+    yield from (way(op, pair, axis) for axis, pair in enumerate(free_axes(op)))
+    if fold := _contracting(op):
+        contracted, _ = op.params["dimension_numbers"]
+        yield from (way(op, pair, None, fold=fold) for pair in zip(*contracted, strict=True))
+
+
+@rule(
+    "conv_general_dilated",
+    params=f"""window_strides padding lhs_dilation rhs_dilation dimension_numbers
+    feature_group_count batch_group_count {_PRECISION}""",
+)
+def _convolution(op: Op) -> Iterator[Way]:
+    image, kernel, result = op.params["dimension_numbers"]
+    features, batches = op.params["feature_group_count"], op.params["batch_group_count"]
+    if not all(value.type.size for value in op.inputs + op.outputs):
+        return
+    if batches == 1:
+        yield way(op, [image[0], None], result[0])
+    if features == batches == 1:
+        yield way(op, [None, kernel[0]], result[1])
+    else:
+        yield _by_groups(op, *((image[1], "feature") if features > 1 else (image[0], "batch")))
+    if features == 1 and (fold := _contracting(op)):
+        yield way(op, [image[1], kernel[1]], None, fold=fold)
+    for at, dilation in enumerate(op.params["lhs_dilation"]):
+        if dilation == 1:
+            yield from _along_space(op, at)
+
+
+def _by_groups(op: Op, axis: int, kind: str) -> Way:
+    _, kernel, result = op.params["dimension_numbers"]
+    name, outputs = f"{kind}_group_count", op.outputs[0].shape[result[1]]
+    each = outputs // int(op.params[name])
+    reach = scaled(axis, Fraction(op.inputs[0].shape[axis], outputs))
+
+    def run(piece: Piece) -> list[Any]:
+        return piece.bind(**{name: piece.size // each})
+
+    return way(op, [reach, kernel[0]], result[1], run, grain=each)
+
+
+def _along_space(op: Op, at: int) -> Iterator[Way]:
+    """By positions of the result; and, as a kernel's gradient needs, by those of the kernel."""
+    image, kernel, result = (spec[2 + at] for spec in op.params["dimension_numbers"])
+    stride, dilation = int(op.params["window_strides"][at]), int(op.params["rhs_dilation"][at])
+    before, taps = int(op.params["padding"][at][0]), op.inputs[1].shape[kernel]
+
+    def run(piece: Piece, **changes: Any) -> list[Any]:
+        padding = changed(op.params["padding"], at, (0, 0))
+        return piece.bind(piece.masked(0, 0), piece.operands[1], padding=padding, **changes)
+
+    yield way(op, [Reach(image, stride, -before, (taps - 1) * dilation + 1), None], result, run)
+    if fold := _contracting(op, run):
+        reach = Reach(image, dilation, -before, (op.outputs[0].shape[result] - 1) * stride + 1)
+        yield way(op, [reach, kernel], None, length=taps, fold=fold)

@@ -1,0 +1,133 @@
+"""Reductions that would need an earlier one over the same axis, in forms that need only one pass.
+
+`passes/streaming.py` finds where they apply. Each gives the statistic that it is taken about, so
+that pieces can be merged, and so that the result can be moved to any other.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from accelbuf.compat import jaxprs
+from accelbuf.planning.ir.graph import Op
+from accelbuf.planning.rules.folds import Arrays, added, reducing, unless_first
+from accelbuf.planning.rules.splits.products import free_axes
+from accelbuf.planning.rules.splits.shapes import remaining
+from accelbuf.planning.rules.ways import Fold, Piece, Way, rule, way
+
+
+def finite(peak: Any) -> Any:
+    """What is subtracted before `exp`: the maximum, unless that would give `inf - inf`."""
+    return jnp.where(jnp.isfinite(peak), peak, 0)
+
+
+def rescaling(peak: Any, wanted: Any) -> Any:
+    """Turns sums of `exp(x - finite(peak))` into sums of `exp(x - wanted)`."""
+    return jnp.where(jnp.isneginf(peak) & ~jnp.isneginf(wanted), 0, jnp.exp(finite(peak) - wanted))
+
+
+def _exponentials(x: Any, axes: Sequence[int]) -> tuple[Any, Any]:
+    peak = jnp.max(x, axes)
+    return peak, jnp.exp(x - lax.expand_dims(finite(peak), axes))
+
+
+def shifted_sum(x: Any, *, axes: Sequence[int]) -> list[Any]:
+    peak, weights = _exponentials(x, axes)
+    return [peak, weights.sum(axes)]
+
+
+def shifted_dot(x: Any, values: Any, **params: Any) -> list[Any]:
+    """The product is of weights that sum to one, so it is no larger than the largest value."""
+    (axes, _), _ = params["dimension_numbers"]
+    peak, weights = _exponentials(x, axes)
+    total = weights.sum(axes)
+    shares = weights / lax.expand_dims(_divisor(total), axes)
+    return [peak, total, lax.dot_general(shares, values, **params)]
+
+
+def _divisor(total: Any) -> Any:
+    return jnp.where(total == 0, 1, total)  # where every weight is masked
+
+
+def centred_squares(x: Any, *, axes: Sequence[int]) -> list[Any]:
+    """The mean in two parts, since its rounding may be large beside the spread, and the squares."""
+    # It is rounded explicitly, or XLA would subtract the unrounded mean with a fused multiply-add.
+    form = jnp.finfo(x.dtype)
+    pivot = lax.reduce_precision(x.mean(axes), form.nexp, form.nmant - 1)
+    deviations = x - lax.expand_dims(pivot, axes)
+    rest = deviations.mean(axes)
+    return [pivot, rest, jnp.square(deviations - lax.expand_dims(rest, axes)).sum(axes)]
+
+
+def beside_product(peak: Any, numbers: Any, rank: int) -> Any:
+    """A statistic of the left operand's uncontracted axes, as it broadcasts with the product."""
+    (contracted, _), (batch, _) = numbers
+    kept = [axis for axis in range(peak.ndim + len(contracted)) if axis not in contracted]
+    order = [kept.index(axis) for axis in (*batch, *(a for a in kept if a not in batch))]
+    return lax.expand_dims(lax.transpose(peak, order), range(peak.ndim, rank))
+
+
+def _common_peak(old: Arrays, new: Arrays) -> tuple[Any, Any, Any]:
+    """The greater of two pieces' peaks, and what turns each one's sums into sums about it."""
+    peak = jnp.maximum(old[0], new[0])
+    return peak, rescaling(old[0], finite(peak)), rescaling(new[0], finite(peak))
+
+
+def _with_remainder(op: Op) -> Callable[[], Arrays]:
+    """A state of the results, and then of what rounding has lost of the last one."""
+    return lambda: [jaxprs.zeros(value.type.struct()) for value in (*op.outputs, op.outputs[-1])]
+
+
+@rule("shifted_sum", params="axes")
+def _sum(op: Op) -> Iterator[Way]:
+    def merge(piece: Piece, old: list[Any]) -> tuple[Arrays, Arrays]:
+        new = piece.bind()
+        peak, before, after = _common_peak(old, new)
+        total = added([old[1] * before, old[2] * before], new[1] * after)
+        return unless_first(piece, [peak, *total], [*new, old[2]]), []
+
+    fold = Fold(_with_remainder(op), merge, lambda state: [state[0], state[1] + state[2]])
+    yield from remaining(op, op.params["axes"])
+    yield from (way(op, [axis], None, fold=fold) for axis in op.params["axes"])
+
+
+@rule("shifted_dot", params="dimension_numbers precision")
+def _dot(op: Op) -> Iterator[Way]:
+    numbers, rank = op.params["dimension_numbers"], len(op.outputs[2].shape)
+
+    def combine(old: Arrays, new: Arrays) -> Arrays:
+        peak, before, after = _common_peak(old, new)
+        totals = old[1] * before, new[1] * after
+        shares = [beside_product(x / _divisor(sum(totals)), numbers, rank) for x in totals]
+        return [peak, sum(totals), old[2] * shares[0] + new[2] * shares[1]]
+
+    kept = [axis for axis in range(len(op.inputs[0].shape)) if axis not in numbers[0][0]]
+    for axis, (left, right) in enumerate(free_axes(op)):
+        if left is not None:
+            yield way(op, [left, right], [kept.index(left), kept.index(left), axis])
+    fold = reducing([(value, value.dtype) for value in op.outputs], Piece.bind, combine)
+    yield from (way(op, pair, None, fold=fold) for pair in zip(*numbers[0], strict=True))
+
+
+@rule("centred_squares", params="axes")
+def _squares(op: Op) -> Iterator[Way]:
+    """Merged as by Chan, Golub and LeVeque, which never subtracts two large sums.
+
+    The mean stays in two parts, or a slow drift would be rounded away a piece at a time.
+    """
+    shape, axes = op.inputs[0].shape, op.params["axes"]
+
+    def merge(piece: Piece, old: list[Any]) -> tuple[Arrays, Arrays]:
+        new = piece.bind()
+        each = math.prod(shape[axis] for axis in axes) / piece.way.length
+        before = jnp.asarray(piece.start, new[0].dtype)
+        share, gap = piece.size / (before + piece.size), (new[0] - old[0]) + (new[1] - old[1])
+        squares = added(old[2:], new[2] + gap * (gap * (before * share * each)))
+        return unless_first(piece, [*added(old[:2], gap * share), *squares], [*new, old[3]]), []
+
+    fold = Fold(_with_remainder(op), merge, lambda state: [*state[:2], state[2] + state[3]])
+    yield from remaining(op, axes)
+    yield from (way(op, [axis], None, fold=fold, order=1, counts=True) for axis in axes)

@@ -1,0 +1,221 @@
+"""What a splitting rule can say of an operation, and the table that the rules are entered in.
+
+A rule gives *ways*. A way divides a range of indices into pieces, and says what a piece of that
+range reads of each operand, and gives of each result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from accelbuf.compat import backend
+from accelbuf.dtypes import Shape
+from accelbuf.planning.ir.graph import Op
+from accelbuf.planning.ir.primitives import CONTROL
+
+_LONGEST_COUNTED = (
+    2**31 - 1
+)  # positions are int32; one that wraps round is outside, as it should be
+
+
+Ratio = int | Fraction
+
+
+def ratio(top: Ratio, bottom: Ratio) -> Ratio:
+    """An int where it can be, since nearly all are 1 and fractions are slow."""
+    found = top if bottom == 1 else Fraction(top) / bottom
+    return found.numerator if found.denominator == 1 else found
+
+
+class Reach(NamedTuple):
+    """Index `i` reads `window` elements along `axis`, from `offset + stride * i`.
+
+    Those may lie outside the operand. They then hold arbitrary values, which the rule must mask.
+    """
+
+    axis: int
+    stride: Ratio = 1
+    offset: int = 0
+    window: Ratio = 1
+
+    @property
+    def pace(self) -> Ratio:
+        return self.stride if self.stride >= 0 else -self.stride
+
+    def of(self, start: Any, size: int) -> tuple[Any, int]:
+        """Where the elements that `size` indices from `start` read begin, and how many they are."""
+        lowest = start if self.stride > 0 else start + size - 1
+        begin = self.offset + lowest * self.stride.numerator // self.stride.denominator
+        return begin, int((size - 1) * self.pace + self.window)
+
+
+def scaled(axis: int, each: Ratio) -> Reach:
+    """Each index stands for that many elements, as across a reshape."""
+    return Reach(axis, ratio(each, 1), 0, ratio(each, 1))
+
+
+class Fold(NamedTuple):
+    """How pieces combine: through a state, which is a list of arrays, from each to the next."""
+
+    start: Callable[..., Sequence[Any]]  # the first state, from the operands in `Way.seeds`
+    merge: Callable[[Piece, list[Any]], tuple[Sequence[Any], Sequence[Any]]]  # state, pieces
+    finish: Callable[[list[Any]], Sequence[Any]] = list  # the results that have no axis
+
+
+@dataclass(frozen=True, eq=False)
+class Way:
+    """Made by `way`."""
+
+    length: int
+    inputs: tuple[Reach | None, ...]  # None for an operand that is used whole
+    outputs: tuple[int | None, ...]  # an axis of that length, or None for a result of the fold
+    shifts: bool  # whether some operand is not simply divided as the indices are
+    run: Callable[[Piece], Sequence[Any]] | None  # all results of a piece, if it needs no state
+    fold: Fold | None = None
+    seeds: tuple[int, ...] = ()  # operands that only start the fold
+    order: int = 0  # 1 or -1 if the fold needs the pieces first to last, or last to first
+    exact: bool = False  # whether pieces must not overlap, nor reach outside the range
+    counts: bool = False  # whether a piece needs to know where it starts
+    grain: int = 1  # pieces are multiples of this
+    least: int = 1  # the first piece has at least this many indices
+
+
+def way(
+    op: Op,
+    inputs: Iterable[Reach | int | None],
+    outputs: int | Iterable[int | None] | None,
+    run: Callable[[Piece], Sequence[Any]] | None = None,
+    *,
+    length: int | None = None,
+    **options: Any,
+) -> Way:
+    """An operand given as a number is divided along that axis; so are all results."""
+    reaches = tuple(Reach(int(x)) if isinstance(x, int | np.integer) else x for x in inputs)
+    given = outputs if isinstance(outputs, Iterable) else [outputs] * len(op.outputs)
+    axes = tuple(None if axis is None else int(axis) for axis in given)
+    read = [(v.shape[r.axis], r) for v, r in zip(op.inputs, reaches, strict=True) if r]
+    if length is None:
+        made = [v.shape[a] for v, a in zip(op.outputs, axes, strict=True) if a is not None]
+        length = made[0] if made else read[0][0]
+    shifts = any(r.offset or r.window != r.stride or n != length * r.stride for n, r in read)
+    is_fraction = any(reach.stride.denominator > 1 for _, reach in read)
+    fold, grain = options.get("fold"), options.get("grain", 1)
+    options["exact"] = bool(options.get("exact") or is_fraction or fold or grain > 1)
+    return Way(int(length), reaches, axes, shifts, run or (None if fold else Piece.bind), **options)
+
+
+class Piece(NamedTuple):
+    """What a rule is given to run one piece."""
+
+    op: Op
+    way: Way
+    operands: Sequence[Any]
+    start: Any  # its first index: a number, or a traced int32
+    size: int
+    first: Any = False  # whether no piece has run before it: a bool, or a traced one
+
+    def shape(self, result: int = 0) -> Shape:
+        full, axis = self.op.outputs[result].shape, self.way.outputs[result]
+        return full if axis is None else changed(full, axis, self.size)
+
+    def bind(self, *operands: Any, **changes: Any) -> list[Any]:
+        """Runs the operation itself, on the piece's operands or on those given."""
+        return self.op.apply(operands or self.operands, {**self.op.params, **changes})
+
+    def inside(self, operand: int) -> Any:
+        """A mask of the elements of that operand's piece which exist."""
+        reach, shape = self.way.inputs[operand], self.op.inputs[operand].shape
+        assert reach is not None
+        begin, size = reach.of(self.start, self.size)
+        at = positions(begin, size, reach.axis, len(shape))
+        return (at >= 0) & (at < shape[reach.axis])
+
+    def masked(self, operand: int, fill: Any) -> Any:
+        """That operand's piece, with `fill` where it reaches outside the operand."""
+        values = self.operands[operand]
+        if not self.way.shifts:
+            return values
+        return jnp.where(self.inside(operand), values, jnp.asarray(fill, values.dtype))
+
+
+def positions(begin: Any, size: int, axis: int, rank: int) -> Any:
+    """`size` numbers from `begin`, along one axis of an array whose other axes broadcast."""
+    return lax.broadcasted_iota(np.int32, changed((1,) * rank, axis, size), axis) + begin
+
+
+def changed(items: Sequence[Any], at: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:at], item, *items[at + 1 :])
+
+
+def untouched(op: Op, touched: Iterable[int] = (), **options: Any) -> Iterator[Way]:
+    """Along each other axis, operands and results line up, but for operands that broadcast."""
+    skipped = set(touched)
+    for axis, size in enumerate(op.outputs[0].shape):
+        if axis not in skipped:
+            inputs = [axis if v.shape[axis : axis + 1] == (size,) else None for v in op.inputs]
+            yield way(op, inputs, axis, **options)
+
+
+Ways = Callable[[Op], Iterable[Way]]
+
+
+class Rule(NamedTuple):
+    ways: Ways
+    params: frozenset[str]  # those that it understands
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str, params: str = "") -> Callable[[Ways], Ways]:
+    def enter(ways: Ways) -> Ways:
+        RULES.update(dict.fromkeys(names, Rule(ways, frozenset(params.split()))))
+        return ways
+
+    return enter
+
+
+def true_ways(op: Op) -> list[Way]:
+    """None at all for an operation that has no rule, or a parameter that its rule does not know."""
+    found = RULES.get(op.name)
+    if found is None or not found.params.issuperset(op.params):
+        return []
+    return [] if any(value.opaque for value in op.inputs + op.outputs) else list(found.ways(op))
+
+
+def ways_of(op: Op) -> list[Way]:
+    """Those that a loop can follow."""
+    if op.effectful and op.name != "scan":  # whose turns keep their order
+        return []
+    return [way for way in true_ways(op) if _is_usable(op, way)]
+
+
+def _is_usable(op: Op, way: Way) -> bool:
+    split = [(v, reach.axis) for v, reach in zip(op.inputs, way.inputs, strict=True) if reach]
+    split += [
+        (v, axis) for v, axis in zip(op.outputs, way.outputs, strict=True) if axis is not None
+    ]
+    for value, axis in split:
+        is_sharded = value.type.shards(value.type.spec[axis]) > 1
+        # A process has only its own shards, so it cannot regroup them into pieces.
+        if not value.shape[axis] or (is_sharded and not value.type.is_complete):
+            return False
+        if (way.shifts or way.counts) and value.shape[axis] > _LONGEST_COUNTED:
+            return False
+        if way.shifts and value.type.element.is_key:
+            return False
+        if way.shifts and is_sharded and backend.has_explicit_axes(value.type.sharding):
+            return False
+    return way.length >= 2 * max(way.grain, way.least)
+
+
+def is_repeatable(op: Op) -> bool:
+    """Whether running it again gives the same bits and does nothing else. Callbacks may not."""
+    return op.name in RULES and op.name not in CONTROL and not op.effectful

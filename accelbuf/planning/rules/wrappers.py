@@ -1,0 +1,41 @@
+"""Opens the primitives that have no rule, but whose own implementation is JAX code."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from accelbuf.compat import jaxprs
+from accelbuf.planning.ir import primitives
+from accelbuf.planning.ir.graph import Op
+from accelbuf.planning.ir.importing import trace
+from accelbuf.planning.ir.opening import in_place_of, without_calls
+from accelbuf.planning.rules.ways import RULES
+
+
+def unwrapped(op: Op) -> list[Op] | None:
+    """The operations that a primitive's own implementation comes to, if that is JAX code."""
+    is_known = op.name in RULES or op.name in primitives.LIMITS or jaxprs.is_sparse(op.primitive)
+    if op.primitive is None or op.effectful or is_known:
+        return None
+    if any(value.opaque for value in op.inputs + op.outputs):
+        return None
+    if op.name == "device_put":  # to other devices
+        return None
+    # Any failure means only that the implementation needs real arrays, so is not JAX code.
+    with contextlib.suppress(Exception):
+        run = functools.partial(jaxprs.implementation, op.primitive, op.params)
+        graph = without_calls(trace(run, [value.type for value in op.inputs], op))
+        is_alike = _forms(graph.outputs) == _forms(op.outputs)
+        if is_alike and not any(_repeats(each, op) or each.effectful for each in graph.ops):
+            return in_place_of(op, graph, recomputed=op.recomputed)
+    return None
+
+
+def _repeats(found: Op, op: Op) -> bool:
+    """Whether the implementation only binds its primitive again, as a built-in one does."""
+    return found.primitive is op.primitive and found.params == op.params
+
+
+def _forms(values: Sequence[Any]) -> list[Any]:
+    return [(value.shape, value.dtype) for value in values]
