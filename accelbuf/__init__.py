@@ -1,5 +1,6 @@
 """Control of accelerator memory for JAX: run a function over more data than the device holds."""
 
+from accelbuf.bounding.bounded import bounded
 from accelbuf.buffers.buffer import OwnedDeviceTensor, TPUTensorBuffer, is_array
 from accelbuf.buffers.cached import CachedTensor
 from accelbuf.buffers.quantizing import quantize
@@ -46,6 +47,7 @@ __all__ = [
     "TPUTensorBuffer",
     "Tape",
     "TensorId",
+    "bounded",
     "free",
     "inplace",
     "is_array",

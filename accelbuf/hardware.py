@@ -137,6 +137,11 @@ def is_hardware(value: object) -> bool:
     return isinstance(value, Hardware) or (isinstance(value, str) and value.lower() in _NAMED)
 
 
+def typical(platform: str) -> Hardware:
+    """For a function that is lowered with no device at hand."""
+    return {"cpu": CPU, "tpu": V5E}.get(platform, TYPICAL)
+
+
 def hardware_for(given: Hardware | str | None, device: Device) -> Hardware:
     """The record that a caller gave or named, or else the one for the device's kind."""
     if isinstance(given, Hardware):

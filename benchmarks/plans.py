@@ -13,6 +13,7 @@ import optax
 
 import accelbuf as ab
 from accelbuf.planning import planner
+from accelbuf.planning.passes import preparing
 from accelbuf.planning.passes.splitting import choices, splitter
 from accelbuf.sizes import format_size
 from benchmarks import programs
@@ -82,9 +83,10 @@ def _sinkhorn(x, y):
 @contextlib.contextmanager
 def _as_written():
     """The planner only cuts and splits: it recomputes, regroups and streams nothing."""
-    passes = ("recomputed", "streamed", "with_constants_sunk", "with_scans_in_segments")
+    passes = ("streamed", "with_constants_sunk", "with_scans_in_segments")
     with (
-        mock.patch.multiple(planner, **dict.fromkeys(passes, lambda graph, costs: graph)),
+        mock.patch.object(planner, "recomputed", lambda graph, costs: graph),
+        mock.patch.multiple(preparing, **dict.fromkeys(passes, lambda graph, costs: graph)),
         mock.patch.object(planner, "crowding", lambda *_: (0, set())),
         mock.patch.object(splitter, "crowding", lambda *_: (0, set())),
         mock.patch.object(choices, "_deferred", lambda *_: ([], 0.0)),

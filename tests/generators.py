@@ -433,7 +433,15 @@ def scan(name, d):
 
     rows = d.int(1, 7)
     args = d.floats(3, 3), d.floats(rows, 3), d.floats(d.int(1, 7), rows, 3)
-    return d.pick([(run, *args), in_any_form(d, lambda *xs: run(*xs)[0][1], *args)])
+
+    def layered(stack, shared, x):  # whose gradient has sums over the rows, carried and stacked
+        def layer(x, w):
+            return jnp.tanh(x @ w * 2 + w[0]) @ shared.T, None
+
+        return (lax.scan(layer, x, stack, reverse=reverse)[0] ** 2).sum() + shared.sum()
+
+    gradient = jax.grad(layered, (0, 1, 2)), d.floats(2, 3, 3) / 3, args[0] / 3, args[1]
+    return d.pick([(run, *args), in_any_form(d, lambda *xs: run(*xs)[0][1], *args), gradient])
 
 
 @generates("while", "cond")

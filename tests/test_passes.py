@@ -12,11 +12,12 @@ from accelbuf.planning.ir.program import Cost, Loop
 from accelbuf.planning.passes.cutting import cut
 from accelbuf.planning.passes.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.passes.ordering import ordered
+from accelbuf.planning.passes.preparing import prepared
 from accelbuf.planning.passes.recomputing import recomputed
 from accelbuf.planning.passes.simplifying import simplified
 from accelbuf.planning.passes.splitting.splitter import split
 from accelbuf.planning.passes.streaming import streamed
-from accelbuf.planning.planner import Planner, prepared
+from accelbuf.planning.planner import Planner
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.estimate import Lifetimes, estimated_cost
 from accelbuf.planning.rules.splits import ways_of

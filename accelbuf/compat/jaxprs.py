@@ -94,6 +94,30 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def with_constants_first(
+    function: Callable[..., Sequence[Any]], arrays: Sequence[Any]
+) -> tuple[Any, list[Any]]:
+    """A jaxpr that takes what the function closes over, and then its arguments; and the former."""
+    closed = jax.make_jaxpr(function)(*arrays)
+    jaxpr, constants = open_jaxpr(closed)
+    if not constants:
+        return closed, []
+
+    def opened(*operands: Any) -> Any:
+        return jax.core.eval_jaxpr(jaxpr, operands[: len(constants)], *operands[len(constants) :])
+
+    return jax.make_jaxpr(opened)(*constants, *arrays), list(constants)
+
+
+def has_tangent(array: Any) -> bool:
+    return bool(jax.typeof(array).to_tangent_aval().dtype != jax.dtypes.float0)
+
+
+def is_batched(array: Any) -> bool:
+    """Whether it differs from example to example, under the innermost `jax.vmap`."""
+    return getattr(array, "batch_dim", None) is not None
+
+
 def manual_axes(params: Mapping[str, Any]) -> frozenset[str]:
     """The mesh axes that a `shard_map` maps over."""
     return frozenset(params.get("manual_axes") or params["newly_manual_axes"])
@@ -103,6 +127,29 @@ def is_manual(jaxpr: Any) -> bool:
     """Whether it takes arrays that are each device's own, as under `shard_map`."""
     avals = (variable.aval for variable in open_jaxpr(jaxpr)[0].invars)
     return any(getattr(aval, "shape", ()) and aval.sharding.mesh.manual_axes for aval in avals)
+
+
+def equally_varying(arrays: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, each typed as differing between devices wherever any of them does."""
+
+    def varying(array: Any) -> frozenset[str]:
+        aval = jax.typeof(array)
+        return frozenset(aval.mat.varying if hasattr(aval, "mat") else aval.vma)
+
+    def cast(array: Any, axes: tuple[str, ...]) -> Any:
+        lax: Any = jax.lax
+        return (
+            lax.pcast(array, axes, to="varying")
+            if hasattr(lax, "pcast")
+            else lax.pvary(array, axes)
+        )
+
+    axes = frozenset[str]().union(*map(varying, arrays))
+    return [cast(x, tuple(more)) if (more := axes - varying(x)) else x for x in arrays]
+
+
+def has_collectives(jaxpr: Any) -> bool:
+    return any(type(effect).__name__ == "NamedAxisEffect" for effect in jaxpr.effects)
 
 
 def expand(equation: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from accelbuf.planning.fitting import as_one_step
 from accelbuf.planning.ir import nodes
 from accelbuf.planning.ir.graph import Graph, Op, Value, identity, operands
 from accelbuf.planning.ir.nodes import LoopNode, Node, Unfit
@@ -22,21 +23,17 @@ from accelbuf.planning.ir.program import (
     Refuse,
     Reshape,
     Select,
+    Staged,
     Step,
     Take,
     TensorId,
     While,
 )
 from accelbuf.planning.passes.cutting import cut, halves
-from accelbuf.planning.passes.nesting import with_constants_sunk, with_scans_in_segments
-from accelbuf.planning.passes.ordering import ordered
+from accelbuf.planning.passes.preparing import prepared
 from accelbuf.planning.passes.recomputing import recomputed
-from accelbuf.planning.passes.simplifying import simplified
-from accelbuf.planning.passes.splicing import decomposed
 from accelbuf.planning.passes.splitting.splitter import crowding, split
-from accelbuf.planning.passes.streaming import streamed
-from accelbuf.planning.rules.costs import Costs
-from accelbuf.planning.rules.decompositions.random import DRAWS
+from accelbuf.planning.rules.costs import DEEPEST, Costs, Groups
 from accelbuf.planning.rules.estimate import (
     footprint,
     whole_peak,
@@ -48,33 +45,6 @@ Measure = Callable[[Graph, tuple[int, ...]], Cost]
 """The cost of a graph as one step, given which of its inputs may be donated."""
 
 T = TypeVar("T")
-
-_DEEPEST = 12  # loops over pieces, one inside another
-
-
-def opened(graph: Graph, costs: Costs) -> Graph:
-    """Wrappers, draws and windows of a table hide what could be split, unless they are small."""
-
-    stored = set(graph.inputs)
-
-    def inside(op: Op) -> list[Op] | None:
-        if op.name == "optimization_barrier" and op.inputs[0] in stored:
-            return [identity(op.inputs[0], op.outputs[0])]  # there is nothing before it to fold
-        if sum(value.nbytes for value in op.inputs + op.outputs) <= costs.negligible:
-            return None
-        is_look_up = op.name == "gather" and op.inputs[0].nbytes > costs.dominant
-        return decomposed(op, costs) if op.name in DRAWS or is_look_up else unwrapped(op)
-
-    return graph.rewritten(inside)
-
-
-def prepared(graph: Graph, costs: Costs) -> Graph:
-    """The passes up to splitting, for a graph whose calls are open."""
-    graph = simplified(opened(graph, costs))
-    for rewrite in (streamed, with_constants_sunk, with_scans_in_segments):
-        if (rewritten := rewrite(graph, costs)) is not graph:
-            graph = simplified(rewritten)
-    return ordered(graph)
 
 
 @dataclass(frozen=True)
@@ -120,10 +90,11 @@ class Planner:
     def is_crowded(self, graph: Graph) -> bool:
         """Whether values pile up beyond the budget, in a graph that it has planned."""
         done = self.done.get(("split", self.prepared(graph)))
-        return done is not None and crowding(done, self.costs)[0] > 0
+        has_segments = any(op.name == "scan" and op.spares for op in self.prepared(graph).ops)
+        return has_segments or (done is not None and crowding(done, self.costs)[0] > 0)
 
     def _split(self, graph: Graph) -> Graph:
-        eager = self.costs.grouped and not self.is_inner
+        eager = self.costs.groups is Groups.ALWAYS and not self.is_inner
         in_piece = self.depth > 0
         return self.once(
             "split", graph, lambda: split(graph, self.costs, in_piece=in_piece, eager=eager)
@@ -183,7 +154,7 @@ class _Lowering:
         for part, later in needed.items():
             op = part.ops[-1]
             if isinstance(op, Node):
-                steps.append(self._node(op))
+                steps.append(self._staged(part, set(later)) or self._node(op))
             elif (step := self._compute(part, set(later))).peak_bytes <= self._costs.budget:
                 steps.append(step)
             elif smaller := halves(part):
@@ -216,6 +187,30 @@ class _Lowering:
 
     def _name(self, values: Sequence[Value]) -> tuple[TensorId, ...]:
         return tuple(self._ids.setdefault(value, TensorId(len(self._ids))) for value in values)
+
+    def _staged(self, part: Graph, later: Collection[Value]) -> Staged | None:
+        """A loop as one step, which spares the host a dispatch for each piece."""
+        planner, node = self._planner, part.ops[-1]
+        held = sum(value.nbytes for value in (*part.inputs, *part.outputs))
+        if not isinstance(node, LoopNode) or held > self._costs.dominant:
+            return None
+        graph = planner.once("stage", part, lambda: as_one_step(part, self._costs))
+        if graph is None:
+            return None
+        cost = planner.measure(graph, self._dying(graph, later))
+        main, names = (
+            _main([node], self._costs),
+            (self._name(graph.inputs), self._name(graph.outputs)),
+        )
+        step = Staged(
+            *names,
+            _label(main, 1),
+            graph,
+            cost,
+            node.count + bool(node.last),
+            **_about(main, [node]),
+        )
+        return step if step.peak_bytes <= self._costs.budget else None
 
     def _node(self, node: Node) -> Step:
         if isinstance(node, LoopNode):
@@ -252,7 +247,7 @@ class _Lowering:
         planner = self._planner
         if node.origin.name != "scan":
             planner = replace(planner, depth=planner.depth + 1)
-        if planner.depth > _DEEPEST:
+        if planner.depth > DEEPEST:
             raise Unfit(
                 node.origin, footprint(node.origin, {}), "its pieces never become small enough"
             )

@@ -21,7 +21,7 @@ from accelbuf.planning.ir.nodes import Unfit
 from accelbuf.planning.ir.program import Program, Row
 from accelbuf.planning.passes import stacks
 from accelbuf.planning.planner import Measure, Planner
-from accelbuf.planning.rules.costs import Costs, compute_seconds
+from accelbuf.planning.rules.costs import Costs, Groups, compute_seconds
 from accelbuf.planning.rules.estimate import estimated_cost
 
 
@@ -53,8 +53,7 @@ class Candidate:
         old = self.planner
         if costs.budget != old.costs.budget:
             return replace(self, planner=Planner(costs, estimated_cost, ceiling=old.limit))
-        prepared = {key: graph for key, graph in old.done.items() if key == ("prepare", self.graph)}
-        return replace(self, planner=replace(old, costs=costs, done=prepared))
+        return replace(self, planner=replace(old, costs=costs, done={}))
 
 
 class _Trial(NamedTuple):
@@ -134,10 +133,10 @@ class _Search:
             forms.insert(0, replace(forms[0].within(costs), graph=found.graph, rows=found.rows))
             yield forms[0]
         yield from self._regrouped(self.in_order()[0])
-        grouped, count = self.in_order()[0].candidate.planner.costs.grouped, len(self.trials)
+        groups, count = self.in_order()[0].candidate.planner.costs.groups, len(self.trials)
         for budget, form in itertools.product(costs.smaller_budgets, forms):
             if not self._is_past_best(form.graph, count):
-                yield form.within(replace(costs, budget=budget, grouped=grouped))
+                yield form.within(replace(costs, budget=budget, groups=groups))
         for trial in sorted(self.trials[count:], key=lambda trial: trial.score)[:2]:
             yield from self._regrouped(trial)
 
@@ -151,8 +150,10 @@ class _Search:
 
     def _regrouped(self, trial: _Trial) -> Iterator[Candidate]:
         costs = trial.candidate.planner.costs
-        if trial.is_crowded or costs.grouped:
-            yield trial.candidate.within(replace(costs, grouped=not costs.grouped))
+        if costs.groups is Groups.ALWAYS:
+            yield trial.candidate.within(replace(costs, groups=Groups.WHERE_CHEAP))
+        elif trial.is_crowded:
+            yield trial.candidate.within(replace(costs, groups=Groups.ALWAYS))
 
     @functools.cached_property
     def _least_seconds(self) -> float:

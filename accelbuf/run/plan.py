@@ -24,6 +24,7 @@ from accelbuf.planning.ir.program import (
     Join,
     Loop,
     Row,
+    Staged,
     Step,
     Take,
     TensorId,
@@ -203,7 +204,7 @@ def _duration(seconds: float) -> str:
 
 
 def _manner(step: Step) -> str:
-    if isinstance(step, Loop):
+    if isinstance(step, Loop | Staged):
         return f"in {step.pieces:,} pieces"
     names = {
         Compute: "whole",

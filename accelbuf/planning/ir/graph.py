@@ -28,10 +28,11 @@ class Value:
     type: TensorType
     literal: Any = None
     opaque: str = ""  # what it is if not an array (a token, a reference), so cannot be stored
+    outside: bool = False  # its memory is the caller's, and not part of the budget
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.literal is not None else self.type.device_bytes
+        return 0 if self.literal is not None or self.outside else self.type.device_bytes
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from accelbuf.tensor_type import TensorType, spread, tensor_type
 CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 
 # An operation's line is the innermost one that is the user's, so never one of accelbuf's own.
-source_info_util.register_exclusion(f"{Path(__file__).parent.parent}{os.sep}")
+source_info_util.register_exclusion(f"{Path(__file__).parents[2]}{os.sep}")
 
 
 def graph_of(jaxpr: Any, base: Sharding, types: Sequence[TensorType] | None = None) -> Graph:

@@ -35,7 +35,7 @@ _UNCHECKED: dict[str, Callable[..., Sequence[Any]]] = {
 
 def mapped(op: Op, opened: Open) -> Callable[..., list[Any]] | None:
     """A function that does what the `shard_map` does. None if its body holds foreign code."""
-    body = _plain(opened(inner(op, op.params["jaxpr"])), op, opened)
+    body = plain(opened(inner(op, op.params["jaxpr"])), op.context, opened)
     if body is None:
         return None
     mesh, is_checked = op.params["mesh"], op.params["check_vma"]
@@ -108,20 +108,20 @@ def _joined(names: list[str], mesh: Any, array: Any, spec: Spec) -> Any:
     return lax.reshape(ordered, shape, out_sharding=_explicit(mesh, [e or None for e in spec]))
 
 
-def _plain(graph: Graph, outer: Op, opened: Open) -> Graph | None:
+def plain(graph: Graph, context: Any, opened: Open) -> Graph | None:
     """Without the manual mesh, which the body's settings, shardings and inner types all name."""
     ops = []
     for op in graph.ops:
         function, params = _UNCHECKED.get(op.name, op.function), dict(op.params)
         if op.name in CONTROL:
-            graphs = [_plain(opened(each), outer, opened) for each in graphs_in(op)]
+            graphs = [plain(opened(each), context, opened) for each in graphs_in(op)]
             if None in graphs:
                 return None
             function, params = with_graphs(op, list(filter(None, graphs))), {}
         elif any(jaxprs.is_jaxpr(v) and jaxprs.is_manual(v) for v in params.values()):
             return None
         params.update({key: None for key in ("sharding", "out_sharding") if key in params})
-        changes: dict[str, Any] = {"function": function, "params": params, "context": outer.context}
+        changes: dict[str, Any] = {"function": function, "params": params, "context": context}
         ops.append(replace(op, inputs=tuple(map(_untyped, op.inputs)), **changes))
     return Graph(graph.inputs, ops, list(map(_untyped, graph.outputs)))
 

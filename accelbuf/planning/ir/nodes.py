@@ -27,6 +27,7 @@ class LoopNode(Node):
     reads: tuple[Pieces | None, ...]
     writes: tuple[Pieces, ...]
     reverse: bool
+    stretches: int  # a piece could as well be made of so many, evenly spaced along each axis
     fixed_bytes: int  # what a piece needs whatever its size
     rebuild: Callable[[float], LoopNode | None]  # as it was first made, with a share of the piece
     made_for: tuple[Value, ...]  # its operands then

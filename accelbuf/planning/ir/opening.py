@@ -27,7 +27,7 @@ def without_calls(graph: Graph) -> Graph:
 
 
 def _inside_call(op: Op) -> Sequence[Op] | None:
-    if op.name in ("jit", "compute_on") or op.name in primitives.CHECKPOINTS:
+    if op.name in primitives.CALLS or op.name == "compute_on":
         jaxpr = op.params["jaxpr"]
     elif op.name == "cond" and op.params.get("branches_platforms"):
         device = next(iter(op.base.device_set))

@@ -29,6 +29,8 @@ REARRANGEMENTS = _names("broadcast_in_dim decode_blocks empty iota reshape rev s
 LIGHT = ELEMENTWISE | REARRANGEMENTS | _names("bitcast_convert_type random_unwrap slice")
 CONTROL = _names("cond scan while")
 CHECKPOINTS = _names("checkpoint remat2")
+BOUNDED = "accelbuf_bounded"
+CALLS = CHECKPOINTS | {"jit", BOUNDED}  # they only run the jaxpr that they hold
 
 # Their implementation is itself JAX code, or a jaxpr that they hold.
 WRAPPERS = _names("""

@@ -92,6 +92,13 @@ class Compute(Step):
         return sum(value.nbytes for value in self.graph.inputs) + self.cost.growth
 
 
+@dataclass(frozen=True, eq=False)
+class Staged(Compute):
+    """A loop over pieces that XLA runs, since its operands and results all fit."""
+
+    pieces: int
+
+
 class Pieces(NamedTuple):
     """Where each piece of an array starts. Its length is that of the body's input or output.
 

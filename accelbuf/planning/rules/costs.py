@@ -4,6 +4,7 @@ Seconds cannot say how a budget is shared between work that runs at once, so tho
 here too.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -21,7 +22,9 @@ _EFFICIENT_RUN = 4 * KiB  # a shorter run of a strided piece costs the host as m
 _WORST_GATHER = 16  # times the link's own time, as for one float32 from each cache line
 _LEAST_TRANSFER = 256 * KiB  # a link is far below its rate for less
 _CALLS_A_STEP = 1000  # a step whose upload lasts as long as so many calls gains nothing by growing
+_PROHIBITIVE = 1e5  # times a pass over memory; more than any product takes to make a value again
 _DISK_BANDWIDTH = 250e6
+DEEPEST = 12  # loops over pieces, one inside another
 _MOST_PIECES = 256  # for one operation, unless the budget is at least _AMPLE
 _AMPLE = MiB
 _LEAST_SPLIT = 4 * KiB
@@ -58,7 +61,7 @@ def _working(op: Op, hardware: Hardware) -> float:
     if op.name in primitives.CONTROL:
         each = [compute_seconds(graph, hardware) for graph in graphs_in(op)]
         return max(each) if op.name == "cond" else sum(each) * int(op.params.get("length", 1))
-    if op.name in primitives.CHECKPOINTS or op.name == "jit":
+    if op.name in primitives.CALLS:
         return compute_seconds(inner(op, op.params["jaxpr"]), hardware)
     if op.name in primitives.REARRANGEMENTS or not op.outputs:
         return 0.0  # XLA folds these into their readers
@@ -89,11 +92,20 @@ def _flops(op: Op) -> float:
     return size
 
 
+class Groups(enum.Enum):
+    """Whether examples run in groups, so that their values do not pile up."""
+
+    NEVER = enum.auto()
+    WHERE_CHEAP = enum.auto()
+    ALWAYS = enum.auto()  # even if the weights then move for each
+
+
 @dataclass(frozen=True)
 class Costs:
     hardware: Hardware
     budget: int
-    grouped: bool = False  # examples run in groups, even if the weights then move for each
+    groups: Groups = Groups.WHERE_CHEAP
+    shards: int = 1  # pieces are multiples of this where they can be
 
     AS_QUICK: ClassVar = 1.03  # modelled times within this ratio count as equal
     NEAR_LEAST: ClassVar = _NEAR_LEAST
@@ -131,10 +143,10 @@ class Costs:
         """To gather scattered rows on the host, and upload them."""
         return self.moving(max(nbytes, rows * _EFFICIENT_RUN / 16) + nbytes)
 
-    def turning(self, pieces: float, fixed: int, nested: int = 0) -> float:
-        """What a loop pays for each piece: a call, and what every piece reads."""
+    def turning(self, pieces: float, fixed: int, reread: int = 0) -> float:
+        """What a loop pays for its pieces: a call for each, and `fixed` and `reread` bytes."""
         evicted = max(fixed - self.budget // 4, 0) if self.is_tight(fixed) else 0
-        each = self.hardware.call_seconds + (fixed + nested) / self.hardware.memory_bandwidth
+        each = self.hardware.call_seconds + (fixed + reread) / self.hardware.memory_bandwidth
         steps = evicted / max(self.streamed, 1)  # a body that does not fit is cut, or split again
         each += self.moving(evicted) + steps * self.hardware.call_seconds
         return self.moving(fixed - evicted) + pieces * each
@@ -239,3 +251,38 @@ class Costs:
     def least_to_split(need: int) -> int:
         """The smallest budget in which an operation is split. Below it, dispatch takes for ever."""
         return min(need, max(_LEAST_SPLIT, min(need // _MOST_PIECES, _AMPLE)))
+
+
+@dataclass(frozen=True)
+class OnDevice(Costs):
+    """Where nothing can leave the device. A value that would have to gets a prohibitive price."""
+
+    wary: bool = False  # whether to expect XLA to copy what it could use where it lies
+    is_short: bool = False  # whether small values are too many to keep
+
+    def moving(self, nbytes: float) -> float:
+        is_kept = nbytes <= self.large and not self.is_short
+        return nbytes / self.hardware.memory_bandwidth * (1 if is_kept else _PROHIBITIVE)
+
+    def by_disk(self) -> "Costs":
+        return replace(self, is_short=True)
+
+    def moving_pieces(self, value: Value, axis: int, pieces: float) -> float:
+        return self.moving(value.nbytes)
+
+    def turning(self, pieces: float, fixed: int, reread: int = 0) -> float:
+        each = self.hardware.call_seconds + (fixed + reread) / self.hardware.memory_bandwidth
+        return pieces * each + self.moving(fixed) * self.is_tight(fixed)
+
+    @property
+    def host_room(self) -> int:
+        return -1
+
+    def assembly(self, fixed: int) -> int:
+        return 0  # a staged loop writes all its results in place
+
+    def piece_room(self, fixed: int) -> int:
+        return self.dominant if self.is_tight(fixed) else (self.budget - fixed) // 2
+
+    def pieces(self, fixed: int, working: int, moved: int) -> float:
+        return max(2, working / max(self.piece_room(fixed), 1))

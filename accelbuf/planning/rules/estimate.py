@@ -69,13 +69,15 @@ class Tally:
     def need(self) -> int:
         return self.inputs + self._decoded + max(self._peak, self._live)
 
-    def add(self, op: Op) -> None:
+    def add(self, op: Op) -> int:
+        """Returns what the values made so far take while it runs."""
         uses, fusible = self._lifetimes.uses, self._lifetimes.fusible
         for value in op.outputs:
             if uses[value]:
                 self._inside.add(value)
                 self._live += self._size(value)
                 self._solid += 0 if value in fusible else self._size(value)
+        during = self._solid
         if op.name not in _FUSED:  # which may write over an operand that dies
             self._peak = max(self._peak, self._solid)
         self._decoded += sum(map(self._size, self._lifetimes.decoded.get(op, ())))
@@ -88,6 +90,7 @@ class Tally:
             elif self._seen[value] == 1:
                 self.inputs += self._size(value)
                 self.streamed += 0 if value in self._lifetimes.producer else self._size(value)
+        return self._solid if op.name in _FUSED else during
 
 
 def peak(ops: Sequence[Op], keep: Collection[Value], size: Size = _nbytes) -> int:

@@ -66,17 +66,6 @@ def added(total: Arrays, term: Any) -> list[Any]:
     return [rounded, low + jnp.where(jnp.isfinite(lost), lost, 0)]
 
 
-def repeating(op: Op, axes: Sequence[int | None], run: Callable[[Piece], Arrays]) -> Fold:
-    """The results that have no axis are the same for every piece, as a loop's counter is."""
-    whole = [value for value, axis in zip(op.outputs, axes, strict=True) if axis is None]
-
-    def merge(piece: Piece, _: list[Any]) -> tuple[Arrays, Arrays]:
-        pairs = list(zip(run(piece), axes, strict=True))
-        return [x for x, axis in pairs if axis is None], [x for x, a in pairs if a is not None]
-
-    return Fold(lambda: [jaxprs.zeros(value.type.struct()) for value in whole], merge)
-
-
 def zeros_for(op: Op) -> Callable[[], Arrays]:
     """The start of a state that has the types of the operation's results."""
     return lambda: [jaxprs.zeros(value.type.struct()) for value in op.outputs]

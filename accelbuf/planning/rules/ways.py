@@ -18,7 +18,6 @@ from jax import lax
 from accelbuf.compat import backend
 from accelbuf.dtypes import Shape
 from accelbuf.planning.ir.graph import Op
-from accelbuf.planning.ir.primitives import CONTROL
 
 _LONGEST_COUNTED = (
     2**31 - 1
@@ -83,6 +82,7 @@ class Way:
     order: int = 0  # 1 or -1 if the fold needs the pieces first to last, or last to first
     exact: bool = False  # whether pieces must not overlap, nor reach outside the range
     counts: bool = False  # whether a piece needs to know where it starts
+    adds: bool = False  # whether `run` gives only a term of some results, for the fold to add up
     grain: int = 1  # pieces are multiples of this
     least: int = 1  # the first piece has at least this many indices
 
@@ -214,8 +214,3 @@ def _is_usable(op: Op, way: Way) -> bool:
         if way.shifts and is_sharded and backend.has_explicit_axes(value.type.sharding):
             return False
     return way.length >= 2 * max(way.grain, way.least)
-
-
-def is_repeatable(op: Op) -> bool:
-    """Whether running it again gives the same bits and does nothing else. Callbacks may not."""
-    return op.name in RULES and op.name not in CONTROL and not op.effectful

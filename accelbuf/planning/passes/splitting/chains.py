@@ -93,6 +93,8 @@ class _Grower:
 
     def grow(self, seed: Op, way: Way, widest: float = math.inf) -> Chain | None:
         self._chain = chain = Chain(seed, way.length)
+        if way.length >= 2 * self._costs.shards:
+            chain.totals = Totals(grain=math.gcd(self._costs.shards, way.length))
         if not self._try(seed, way, 1, shifted=False, depth=0):
             return None
         chain.seed_fixed = chain.totals.fixed
@@ -247,7 +249,8 @@ class _Grower:
         made, maker = chain.made.get((value, axis)), self._agenda.maker(value)
         if made is not None and not (made.rigid and shifted):
             return made
-        is_small = value.nbytes <= self._costs.negligible and not self._agenda.is_remade(maker)
+        is_small = value.type.device_bytes <= self._costs.negligible
+        is_small = is_small and not self._agenda.is_remade(maker)
         if not (is_small and self._hoist(value, self._costs.dominant)):
             if made is None and maker and self._pull(maker, value, axis, scale, shifted, depth):
                 return chain.made[value, axis]

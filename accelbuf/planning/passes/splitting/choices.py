@@ -79,7 +79,12 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     is_coarse = pieces * chain.totals.smallest > 3 * chain.extent
     # A piece that is split again is itself read by each of its parts, as far as it can stay.
     nested = min(nbytes * chain.totals.smallest // chain.extent, costs.large) if is_coarse else 0
-    seconds = later + costs.turning(pieces, fixed, nested)
+    outside = [(v, axis) for v, axis in (*chain.taken, *stored) if v.outside]
+    reread = sum(value.type.device_bytes for value, axis in outside if axis is None)
+    seconds = later + costs.turning(pieces, fixed, nested + reread)
+    sliced = sum(value.type.device_bytes for value, axis in outside if axis is not None)
+    if sliced * chain.totals.smallest > costs.segment * chain.extent:
+        seconds += costs.moving(sliced)  # even its smallest piece is a large temporary
     if is_coarse and any(op.name == "while" for op in chain.owned):
         seconds += 2 * costs.spilling(nbytes)  # a piece of one runs turn by turn, if it is split
     seconds += sum(

@@ -1,5 +1,6 @@
 """Makes a loop node of a chain, with the operations that start and finish its folds."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,7 +51,9 @@ class _Builder:
         self._writer = {value: producer[value] for value, _ in choice.stored}
         self.before: list[Op] = []
         self.after: list[Op] = []
-        ways = (way for _, way in choice.chain.members if way)
+        ways = [way for _, way in choice.chain.members if way]
+        is_placed = any(way.counts or way.shifts or way.order or way.grain > 1 for way in ways)
+        self._is_unordered = not (is_placed or choice.assembled)
         self._counts = bool(choice.assembled) or any(w.counts or w.shifts or w.fold for w in ways)
         self._carries, self._results = list[Value](), list[Value]()
         if self._counts:
@@ -109,6 +112,8 @@ class _Builder:
             smaller = _piece_size(choice, size * share)
             return self.node(smaller) if smaller < size else None
 
+        spans = filter(None, [run[2] for run in tiles.runs] + [span for _, span in tiles.reads])
+        sizes = [stretch.size for span in spans for stretch in (span.usual, span.last)]
         inputs = (*self._carries, *(self._stored[value] for (value, _), _ in tiles.reads))
         return LoopNode(
             "loop",
@@ -124,6 +129,7 @@ class _Builder:
             reads=tuple(_pieces(tiles, *part, span) for part, span in tiles.reads),
             writes=tuple(filter(None, (_pieces(tiles, *each) for each in written))),
             reverse=self._reverse,
+            stretches=math.gcd(*sizes) if self._is_unordered else 1,
             fixed_bytes=choice.fixed,
             rebuild=rebuild,
             made_for=inputs,

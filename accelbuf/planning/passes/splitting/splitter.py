@@ -16,7 +16,7 @@ from accelbuf.planning.passes.splitting.branches import followed
 from accelbuf.planning.passes.splitting.chains import chains
 from accelbuf.planning.passes.splitting.choices import Choice, choices, leaves, weighed, work_of
 from accelbuf.planning.passes.splitting.loops import loop_of
-from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.costs import Costs, Groups
 from accelbuf.planning.rules.decompositions.random import DRAWS
 from accelbuf.planning.rules.estimate import Lifetimes, footprint
 from accelbuf.planning.rules.splits.batches import is_default_key
@@ -201,6 +201,8 @@ class _Splitter:
 
     def _for_crowding(self, op: Op) -> list[Op] | None:
         """A loop around operations that each fit, if it keeps their results from piling up."""
+        if self._costs.groups is Groups.NEVER:
+            return None
         if op in self._tried or self._agenda.crowded.isdisjoint(op.outputs):
             return None
         agenda, costs, best, most = self._agenda, self._costs, None, 0.0

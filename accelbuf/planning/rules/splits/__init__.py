@@ -10,6 +10,7 @@ from accelbuf.planning.rules.splits import (  # noqa: F401
     streaming,
     windows,
 )
-from accelbuf.planning.rules.ways import RULES, is_repeatable, true_ways, ways_of
+from accelbuf.planning.rules.splits.control import is_repeatable
+from accelbuf.planning.rules.ways import RULES, true_ways, ways_of
 
 __all__ = ["RULES", "is_repeatable", "true_ways", "ways_of"]

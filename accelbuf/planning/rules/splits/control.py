@@ -1,18 +1,40 @@
 """Loops and branches: a `scan` by its turns, and any by an axis that its body keeps apart."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import lax
 
+from accelbuf.compat import jaxprs
+from accelbuf.dtypes import is_float
 from accelbuf.planning.ir.control import Scan, While, graphs_in, while_loop
-from accelbuf.planning.ir.graph import Graph, Op, Value
+from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value
 from accelbuf.planning.ir.opening import without_calls
-from accelbuf.planning.rules.folds import Arrays, repeating
-from accelbuf.planning.rules.ways import Fold, Piece, Way, rule, way, ways_of
+from accelbuf.planning.ir.primitives import CONTROL
+from accelbuf.planning.rules.folds import Arrays, accumulator
+from accelbuf.planning.rules.ways import RULES, Fold, Piece, Reach, Way, rule, way, ways_of
 from accelbuf.planning.rules.wrappers import unwrapped
 
 Axis = int | None
+_PARTIAL = -1  # in place of an axis: the value is a sum over the batch, and each piece has a term
+
+_SUMS = frozenset({"conv_general_dilated", "dot_general", "reduce_sum"})
+_LINEAR = frozenset({"add", "add_any", "broadcast_in_dim", "neg", "reshape", "squeeze", "sub"})
+_LINEAR |= {"concatenate", "reduce_sum", "rev", "slice", "transpose", IDENTITY}
+
+
+def is_repeatable(op: Op) -> bool:
+    """Whether running it again gives the same bits and does nothing else. Callbacks may not."""
+    if op.name == "scan" and not op.effectful:
+        return _is_repeatable_body(graphs_in(op)[0])
+    return op.name in RULES and op.name not in CONTROL and not op.effectful
+
+
+@functools.lru_cache(maxsize=64)
+def _is_repeatable_body(graph: Graph) -> bool:
+    return all(map(is_repeatable, without_calls(graph).ops))
 
 
 class _Body:
@@ -23,6 +45,7 @@ class _Body:
         self.operand = dict(zip(graph.inputs, operands, strict=True))
         self.producer = self.graph.producers()
         self._ways: dict[Op, list[Way]] = {}
+        self._terms: dict[tuple[Op, int], Way] = {}
 
     def way_to(self, value: Value, axis: int) -> Way | None:
         """A way to make pieces of `value` from just the same pieces of what it is made of."""
@@ -31,6 +54,15 @@ class _Body:
             self._ways[op] = [way for way in ways_of(op) if _keeps_apart(way)]
         at = op.outputs.index(value)
         return next((way for way in self._ways[op] if way.outputs[at] == axis), None)
+
+    def way_to_terms(self, value: Value, length: int) -> Way | None:
+        """A way to make one piece's term of `value`, for a batch of that length."""
+        op = self.producer[value]
+        reaches = (_summed(op, length) if op.name in _SUMS else ()) or _linear(op)
+        if not (reaches and is_float(value.dtype)):
+            return None
+        made = Way(length, reaches, (_PARTIAL,), False, Piece.bind)
+        return self._terms.setdefault((op, length), made)
 
     def evaluate(
         self, batch: "_Batch", piece: Piece, arrays: Sequence[Any], axes: Sequence[Axis]
@@ -54,9 +86,28 @@ class _Body:
         return list(map(read, self.graph.outputs, axes))
 
 
+def _summed(op: Op, length: int) -> tuple[Reach | None, ...]:
+    """The axes of a sum's operands that it runs over, if one has that length."""
+    if op.name == "conv_general_dilated":
+        image, kernel, _ = op.params["dimension_numbers"]
+        is_plain = op.params["feature_group_count"] == 1 and op.inputs[0].shape[image[1]] == length
+        return (Reach(image[1]), Reach(kernel[1])) if is_plain else ()
+    return next((way.inputs for way in ways_of(op) if way.fold and way.length == length), ())
+
+
+def _linear(op: Op) -> tuple[Reach | None, ...]:
+    """For an operation whose result is the sum of its results on the terms of these operands."""
+    term, literals = Reach(_PARTIAL), [value.literal for value in op.inputs]
+    if op.name in _LINEAR or (op.name == "convert_element_type" and is_float(op.inputs[0].dtype)):
+        return (term,) * len(op.inputs)
+    if op.name in ("div", "mul", "pad") and literals[1] is not None:
+        return (term, None) if op.name != "pad" or literals[1] == 0 else ()
+    return (None, term) if op.name == "mul" and literals[0] is not None else ()
+
+
 def _keeps_apart(way: Way) -> bool:
     is_plain = not way.shifts and all(reach.stride == 1 for reach in way.inputs if reach)
-    return is_plain and way.run is not None and way.grain == 1
+    return is_plain and way.run is not None and way.grain == 1 and not way.adds
 
 
 def _input_axes(op: Op, chosen: Way | None) -> list[Axis]:
@@ -66,6 +117,7 @@ def _input_axes(op: Op, chosen: Way | None) -> list[Axis]:
 class _Batch(NamedTuple):
     """One axis, followed through an operation's bodies. Axes are those inside the bodies."""
 
+    length: int
     operands: dict[int, Axis]
     results: dict[int, Axis]
     ways: dict[Op, tuple[Way | None, ...]]  # None to run it whole
@@ -75,31 +127,40 @@ Wanted = tuple[_Body, Value, Axis]
 
 
 class _Follower:
-    """`carries` gives the operand that each carried result becomes on the next turn."""
+    """`carries` gives the operand that each carried result becomes on the next turn.
 
-    def __init__(self, bodies: Sequence[_Body], carries: Mapping[int, int]) -> None:
-        self._bodies, self._carries = bodies, carries
+    If it `adds`, a result may be a sum over the batch, as the gradient of a weight is.
+    """
+
+    def __init__(
+        self, bodies: Sequence[_Body], carries: Mapping[int, int], *, adds: bool = False
+    ) -> None:
+        self._bodies, self._carries, self._adds = bodies, carries, adds
         self._carried = {operand: result for result, operand in carries.items()}
 
-    def batches(self, test: _Body | None = None) -> Iterator[_Batch]:
+    def batches(self, test: _Body | None = None) -> list[_Batch]:
         """One for each axis of the largest result that can be followed. `test` ends a `while`."""
         outputs = self._bodies[0].graph.outputs
         by_size = sorted(range(len(outputs)), key=lambda at: -outputs[at].type.size)
-        for axis in range(len(outputs[by_size[0]].shape) if outputs else 0):
-            if batch := self._batch(by_size, axis, test):
-                yield batch
+        # The largest result may be such a sum, so then the largest carry is tried too.
+        carried = (at for at in by_size if at in self._carries and self._adds)
+        for first in dict.fromkeys([*by_size[:1], *carried]):
+            order = [first, *(at for at in by_size if at != first)]
+            tries = (self._batch(order, axis, test) for axis in range(len(outputs[first].shape)))
+            if found := list(filter(None, tries)):
+                return found
+        return []
 
     def _batch(self, results: Sequence[int], axis: int, test: _Body | None) -> _Batch | None:
         shapes = [value.shape for value in self._bodies[0].graph.outputs]
         # Where each example stops by itself, the axes of the flags lead every carried value.
         leading = len(test.graph.outputs[0].shape) if test else 0
-        batch: _Batch | None = _Batch({}, {}, {})
+        batch: _Batch | None = _Batch(length := shapes[results[0]][axis], {}, {}, {})
         for at in results:
             options: list[Axis] = [axis]
             if at != results[0] and axis >= leading:
-                length = shapes[results[0]][axis]
                 options = [a for a, n in enumerate(shapes[at]) if n == length and a >= leading]
-                options.append(None)
+                options += [None, _PARTIAL] if self._adds else [None]
             tries = (self._extended(batch, [], at, option) for option in options if batch)
             batch = next(filter(None, tries), None)
         if batch and test:
@@ -111,7 +172,7 @@ class _Follower:
         self, batch: _Batch, stack: list[Wanted], result: int | None = None, axis: Axis = None
     ) -> _Batch | None:
         """With `result` along `axis`, and the values in `stack`; or None if that is a conflict."""
-        batch = _Batch(dict(batch.operands), dict(batch.results), dict(batch.ways))
+        batch = _Batch(batch.length, dict(batch.operands), dict(batch.results), dict(batch.ways))
         if result is not None and not self._decide(batch, stack, result, axis):
             return None
         while stack:
@@ -122,11 +183,14 @@ class _Follower:
                 holds = batch.operands.setdefault(at, axis) == axis
                 if holds and at in self._carried:
                     holds = self._decide(batch, stack, self._carried[at], axis)
+                elif axis == _PARTIAL:  # every piece would add it
+                    holds = False
             else:
-                op, chosen = (
-                    body.producer[value],
-                    None if axis is None else body.way_to(value, axis),
-                )
+                op, chosen = body.producer[value], None
+                if axis == _PARTIAL:
+                    chosen = body.way_to_terms(value, batch.length)
+                elif axis is not None:
+                    chosen = body.way_to(value, axis)
                 holds = axis is None or chosen is not None
                 if chosen not in batch.ways.get(op, ()):
                     batch.ways[op] = (*batch.ways.get(op, ()), chosen)
@@ -151,14 +215,47 @@ def _batch_way(
     """`stacked` gives the first operand and result that have one more axis outside the body."""
 
     def outside(axes: Mapping[int, Axis], count: int, first: int) -> list[Axis]:
-        return [None if (a := axes.get(at)) is None else a + (at >= first) for at in range(count)]
+        found = (axes.get(at) for at in range(count))
+        return [None if a is None or a < 0 else a + (at >= first) for at, a in enumerate(found)]
 
     firsts = stacked or (len(op.inputs), len(op.outputs))
     inputs = outside(batch.operands, len(op.inputs), firsts[0])
     outputs = outside(batch.results, len(op.outputs), firsts[1])
-    fold = repeating(op, outputs, run) if None in outputs else None
+    fold = _collecting(op, batch, run) if None in outputs else None
+    adds = _PARTIAL in batch.results.values()
     counts = any(each and each.counts for chosen in batch.ways.values() for each in chosen)
-    return way(op, inputs, outputs, run, fold=fold, exact=True, counts=counts)
+    return way(op, inputs, outputs, run, fold=fold, exact=True, counts=counts, adds=adds)
+
+
+def _collecting(op: Op, batch: _Batch, run: Callable[[Piece], Arrays]) -> Fold:
+    """A result with no axis is a sum of the pieces', or else the same for all, as a counter is."""
+    axes = _result_axes(batch)
+    whole = [at for at, axis in enumerate(axes) if axis in (None, _PARTIAL)]
+    values = [op.outputs[at] for at in whole]
+    sums = [axes[at] == _PARTIAL for at in whole]
+
+    def start() -> Arrays:
+        pairs = zip(values, sums, strict=True)
+        return [
+            jaxprs.zeros(v.type.struct(), accumulator(v.dtype) if s else None) for v, s in pairs
+        ]
+
+    def merge(piece: Piece, old: list[Any]) -> tuple[Arrays, Arrays]:
+        # What a carried sum starts from counts once.
+        operands = [
+            jnp.where(piece.first, x, jnp.zeros_like(x))
+            if batch.operands.get(at) == _PARTIAL
+            else x
+            for at, x in enumerate(piece.operands)
+        ]
+        made = run(piece._replace(operands=operands))
+        state = [a + made[at] if s else made[at] for a, at, s in zip(old, whole, sums, strict=True)]
+        return state, [x for at, x in enumerate(made) if at not in whole]
+
+    def finish(state: list[Any]) -> Arrays:
+        return [x.astype(v.dtype) if s else x for x, v, s in zip(state, values, sums, strict=True)]
+
+    return Fold(start, merge, finish)
 
 
 def _result_axes(batch: _Batch) -> list[Axis]:
@@ -189,7 +286,8 @@ def _scan(op: Op) -> Iterator[Way]:
     if op.effectful:
         return
     body = _Body(scan.body, range(len(op.inputs)))
-    for batch in _Follower([body], {at: scan.shared + at for at in range(scan.carried)}).batches():
+    carries = {at: scan.shared + at for at in range(scan.carried)}
+    for batch in _Follower([body], carries, adds=True).batches():
 
         def run(piece: Piece, batch: _Batch = batch) -> Arrays:
             constants, carry, stacked = scan.parts(piece.operands)

@@ -1,0 +1,1 @@
+"""`ab.bounded`: plain JAX functions whose temporaries keep a budget."""

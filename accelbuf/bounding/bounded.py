@@ -1,0 +1,157 @@
+"""The function that users call."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from accelbuf.bounding import primitive
+from accelbuf.bounding.lowering import Bound, lowered
+from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.compat import backend, jaxprs
+from accelbuf.compat.lowering import default_target
+from accelbuf.errors import UsageError
+from accelbuf.hardware import Hardware, hardware_for
+from accelbuf.memory import limits
+from accelbuf.run.arguments import (
+    Chosen,
+    in_equinox_module,
+    is_number,
+    is_plain_array,
+    with_statics,
+    without_statics,
+)
+from accelbuf.run.jit import Names, Numbers
+from accelbuf.sizes import parse_size
+from accelbuf.trees import dotted
+
+
+@jax.tree_util.register_pytree_node_class
+class _Mixed:
+    """A tree as `jax.jit` can take it. Leaves that are not arrays become part of the structure."""
+
+    def __init__(self, arrays: Any, rest: Any) -> None:
+        self.arrays, self._rest = list(arrays), rest
+
+    @classmethod
+    def of(cls, tree: Any) -> "_Mixed":
+        leaves, structure = jax.tree.flatten(tree)
+        pairs = zip(leaves, in_equinox_module(structure), strict=True)
+        flags = [is_plain_array(x) or (is_number(x) and not is_static) for x, is_static in pairs]
+        others = [None if flag else (type(x), x) for x, flag in zip(leaves, flags, strict=True)]
+        arrays = [x for x, flag in zip(leaves, flags, strict=True) if flag]
+        return cls(arrays, (structure, tuple(others)))
+
+    def tree(self) -> Any:
+        (structure, others), arrays = self._rest, iter(self.arrays)
+        return jax.tree.unflatten(structure, [next(arrays) if x is None else x[1] for x in others])
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return self.arrays, self._rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, arrays: Any) -> "_Mixed":
+        return cls(arrays, rest)
+
+
+class Bounded:
+    def __init__(self, function: Callable[..., Any], bound: Bound, static: Chosen) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._bound, self._static = bound, static
+
+        def traced(given: _Mixed) -> _Mixed:
+            return _traced(function, bound, given)
+
+        traced.__name__ = bound.name
+        self._traced = jax.jit(traced, inline=True)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tree = with_statics(args, kwargs, self._static)
+        if any(isinstance(leaf, TPUTensorBuffer) for leaf in jax.tree.leaves(tree)):
+            raise UsageError(
+                f"ab.bounded({self._bound.name}) takes JAX arrays, and was given a buffer. "
+                "For buffers use ab.jit, which keeps its pool's budget."
+            )
+        return self._traced(_Mixed.of(tree)).tree()
+
+    def __repr__(self) -> str:
+        return f"<ab.bounded of {self._bound}>"
+
+
+def _traced(function: Callable[..., Any], bound: Bound, given: _Mixed) -> _Mixed:
+    shapes: list[Any] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        tree = jax.tree.unflatten(jax.tree.structure(given), arrays).tree()
+        before = dict(jax.tree.flatten_with_path(tree)[0])
+        args, kwargs = without_statics(*tree)
+        result = function(*args, **kwargs)
+        _refuse_lost_updates(bound.name, before, tree, result)
+        results, structure = jax.tree.flatten(_Mixed.of(result))
+        shapes.append(structure)
+        return list(results)
+
+    # Otherwise the gradient of a replicated argument would be summed over devices inside.
+    own = jaxprs.equally_varying(given.arrays)
+    jaxpr, constants = jaxprs.with_constants_first(flat, own)
+    arrays = [*constants, *own]
+    if jaxpr.effects and not (jaxprs.has_collectives(jaxpr) or jaxprs.is_manual(jaxpr)):
+        # A derivative would run the effects again, so the function is planned as it stands.
+        results = lowered(jaxpr, bound, default_target())(*arrays)
+    else:
+        results = primitive.bind(jaxpr, arrays, bound)
+    made: _Mixed = jax.tree.unflatten(shapes[0], results)
+    return made
+
+
+def _refuse_lost_updates(name: str, before: dict[Any, Any], tree: Any, result: Any) -> None:
+    returned = set(map(id, jax.tree.leaves(result)))
+    for path, leaf in jax.tree.flatten_with_path(tree)[0]:
+        if is_plain_array(leaf) and leaf is not before.get(path) and id(leaf) not in returned:
+            raise UsageError(
+                f"{name} changes its argument at {dotted(path[1:])} but does not return it, so "
+                "the update would be lost. Return the changed object, or change a copy."
+            )
+
+
+def bounded(
+    fn: Callable[..., Any],
+    budget: int | str | None = None,
+    *,
+    hardware: Hardware | str | None = None,
+    static_argnums: Numbers = (),
+    static_argnames: Names = (),
+) -> Any:
+    """`fn`, rewritten so that its temporaries fit `budget`. Arguments and results do not count.
+
+    It takes and gives JAX arrays, and is made of JAX operations only. Under `jax.grad`, `jax.jvp`
+    or `jax.vmap`, the transformed function keeps the budget. Nothing leaves the device: what would
+    have to raises `OutOfBudgetError` when the call is compiled. The default budget is about half
+    of what the device has left.
+
+    >>> nearest = ab.bounded(lambda x: abs(x[:, None] - x[None]).sum(1), "1MiB")
+    >>> float(jax.grad(lambda x: nearest(x).sum())(jnp.arange(2048.0))[-1])  # 16 MiB as written
+    4094.0
+    """
+    if not callable(fn):
+        raise UsageError(f'ab.bounded takes a function, as in ab.bounded(fn, "2GiB"), not {fn!r}.')
+    named = fn.func if isinstance(fn, functools.partial) else fn
+    record = None if hardware is None else hardware_for(hardware, None)
+
+    def total() -> int:
+        return (
+            limits.memory_on(record) if record else limits.device_memory(backend.default_device())
+        )
+
+    nbytes = None if budget is None else parse_size(budget, "budget", total)
+    if nbytes == 0:
+        raise UsageError("ab.bounded needs a budget of more than 0 bytes.")
+    static = Chosen.of(fn, static_argnums, static_argnames, "static_argnums/argnames")
+    return Bounded(
+        fn, Bound(getattr(named, "__name__", type(named).__name__), nbytes, record), static
+    )

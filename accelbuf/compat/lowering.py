@@ -1,0 +1,53 @@
+"""What JAX says of the machine that it lowers a function for."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from accelbuf.compat import backend
+from accelbuf.compat.backend import Device
+
+
+class Target(NamedTuple):
+    platform: str
+    device: Device | None  # one to compile for; None under `jax.export`
+    shards: int  # devices that the function runs on
+
+    def base(self, jaxpr: Any) -> Sharding:
+        """A replicated sharding to plan with. Only explicit mesh axes are known so early."""
+        device = self.device or backend.default_device()
+        meshes = (getattr(getattr(aval, "sharding", None), "mesh", None) for aval in jaxpr.in_avals)
+        mesh = next((mesh for mesh in meshes if mesh is not None and mesh.explicit_axes), None)
+        if mesh is None:
+            return backend.single_device(device)
+        devices = np.reshape(device.client.devices()[: mesh.size], mesh.axis_sizes)
+        return NamedSharding(Mesh(devices, mesh.axis_names, mesh.axis_types), PartitionSpec())
+
+
+def target_of(context: Any) -> Target:
+    """For the context that a lowering rule is given."""
+    module = context.module_context
+    device = module.backend.local_devices()[0] if module.backend else None
+    return Target(module.platforms[0], device, getattr(module.axis_context, "num_devices", 1))
+
+
+@contextlib.contextmanager
+def per_device(context: Any, is_manual: bool) -> Iterator[Any]:
+    """Under `shard_map`, a context in which arrays are plain, and there is no mesh."""
+    if not is_manual:
+        yield context
+        return
+
+    def plain(avals: Any) -> list[Any]:
+        return [jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in avals]
+
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        yield context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
+
+
+def default_target() -> Target:
+    return Target(jax.default_backend(), backend.default_device(), 1)

@@ -1,0 +1,173 @@
+"""Fits a graph's temporaries into a budget, with nothing leaving the device.
+
+It runs the planner's passes, for which the graph's inputs and outputs take no room. What a loop or
+a branch holds is fitted in turn, into what is left beside the values that wait for it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from accelbuf.planning.ir import nodes
+from accelbuf.planning.ir.graph import Graph, Op, Value, with_free
+from accelbuf.planning.ir.importing import trace
+from accelbuf.planning.ir.nodes import LoopNode, Node, Unfit
+from accelbuf.planning.ir.primitives import CONTROL, ELEMENTWISE, LIGHT, REDUCTIONS
+from accelbuf.planning.passes.preparing import prepared
+from accelbuf.planning.passes.recomputing import recomputed
+from accelbuf.planning.passes.splitting.splitter import split
+from accelbuf.planning.passes.staging import staged
+from accelbuf.planning.rules.costs import DEEPEST, Costs, Groups, OnDevice
+from accelbuf.planning.rules.estimate import Lifetimes, Tally, footprint, held_inside
+
+_SAME_MEMORY = frozenset({"reshape", "squeeze"})
+
+
+class Fitted(NamedTuple):
+    graph: Graph
+    need: int  # its temporaries, by the estimate
+    culprit: Op | None  # where they are most
+
+
+def fitted(graph: Graph, costs: OnDevice, depth: int = 0) -> Fitted:
+    """The best that the passes can do, which may be too much. The graph's calls are open."""
+    if (whole := as_it_is(graph)).need <= costs.budget and not (costs.wary and not depth):
+        return whole
+    graph = _outside(prepared(_outside(graph), costs))
+    measured = {op: need for op, need in _copying(graph, costs) if need > costs.budget}
+    eager = costs.groups is Groups.ALWAYS and not depth
+    graph = split(graph, costs, in_piece=depth > 0, measured=measured, eager=eager)
+    graph = recomputed(graph, costs)
+    waiting, changed = _waiting(graph), dict[Op, Op]()
+    for node in (op for op in graph.ops if isinstance(op, Node)):
+        room = _less(costs, waiting[node])
+        changed[node], inside = _fitted_node(node, room, depth)
+        waiting[node] += inside
+    ops = [changed.get(op, op) for op in graph.ops]
+    return _with_need(Graph(graph.inputs, ops, graph.outputs), waiting)
+
+
+def as_one_step(part: Graph, costs: Costs) -> Graph | None:
+    """A loop node as plain operations, if it can run beside its whole operands and results."""
+    (node,), values = part.ops, (*part.inputs, *part.outputs)
+    if not isinstance(node, LoopNode) or any(value.type.is_sharded for value in values):
+        return None
+    room = OnDevice(costs.hardware, costs.budget - sum(value.nbytes for value in values))
+    try:
+        inside, need = _fitted_node(node, room, 0)
+    except Unfit:
+        return None
+    if need > room.budget:
+        return None
+    function = staged(Graph(part.inputs, [inside], part.outputs))
+    graph = trace(function, [value.type for value in part.inputs], node.origin)
+    return Graph(part.inputs, graph.inlined(part.inputs, part.outputs), part.outputs)
+
+
+def as_it_is(graph: Graph) -> Fitted:
+    marked = _outside(graph)
+    return _with_need(graph, _waiting(marked))
+
+
+def _with_need(graph: Graph, waiting: dict[Op, int]) -> Fitted:
+    culprit = max(waiting, key=waiting.__getitem__, default=None)
+    origin = culprit.origin if isinstance(culprit, Node) else culprit
+    return Fitted(graph, waiting[culprit] if culprit else 0, origin)
+
+
+def _less(costs: OnDevice, nbytes: int) -> OnDevice:
+    """If little is left, the estimate may be wrong, and else no plan inside would help."""
+    left = costs.budget - nbytes
+    return replace(costs, budget=left if left > costs.large else costs.dominant)
+
+
+def _fitted_node(node: Node, costs: OnDevice, depth: int) -> tuple[Node, int]:
+    """The node with what it holds fitted, and the most that this needs."""
+    if isinstance(node, nodes.WhileNode):
+        test, body = fitted(node.test, costs, depth), fitted(node.body, costs, depth)
+        return replace(node, test=test.graph, body=body.graph), max(test.need, body.need)
+    if isinstance(node, nodes.BranchNode):
+        branches = [fitted(graph, costs, depth) for graph in node.branches]
+        need = max(branch.need for branch in branches)
+        return replace(node, branches=tuple(branch.graph for branch in branches)), need
+    if not isinstance(node, LoopNode):
+        return node, 0
+    if depth >= DEEPEST:
+        raise Unfit(node.origin, footprint(node.origin, {}), "its pieces never become small enough")
+    node = _shrunk(node, costs.budget)
+    pieces = _pieces(node)
+    room = _less(costs, pieces)
+    body, last = (
+        fitted(node.body, room, depth + 1),
+        node.last and fitted(node.last, room, depth + 1),
+    )
+    return replace(node, body=body.graph, last=last and last.graph), pieces + body.need
+
+
+def _shrunk(node: LoopNode, room: int) -> LoopNode:
+    """With pieces that fit whole, if smaller ones help."""
+    need = _pieces(node) + as_it_is(node.body).need
+    while need > room and (smaller := node.scaled(max(room / need, 1 / 8))) is not None:
+        before, need = need, _pieces(smaller) + as_it_is(smaller.body).need
+        if need > max(room, before * 0.9):
+            break
+        node = smaller
+    return node
+
+
+def _pieces(node: LoopNode) -> int:
+    """The bytes of one turn's parts of the operands and of the results."""
+    inputs = zip(node.body.inputs[node.carried :], node.reads, strict=True)
+    values = [*(value for value, pieces in inputs if pieces), *node.body.outputs[node.carried :]]
+    return sum(value.type.device_bytes for value in values)
+
+
+def _outside(graph: Graph) -> Graph:
+    """With the inputs and outputs marked, and what XLA can make in the outputs' own memory."""
+    producer, found = graph.producers(), dict.fromkeys([*graph.inputs, *graph.outputs])
+    uses = Lifetimes([replace(op, free=False) for op in graph.ops], graph.outputs).uses
+    for value in graph.outputs:
+        while (op := producer.get(value)) and (op.name in ELEMENTWISE or op.name in _SAME_MEMORY):
+            alike = (v for v in op.inputs if v.type.nbytes == value.type.nbytes and uses[v] == 1)
+            if (source := next(alike, None)) is None:
+                break
+            found[value := source] = None
+    plain = (value for value in found if value.literal is None and not value.outside)
+    return graph.renamed({value: replace(value, outside=True) for value in plain})
+
+
+def _waiting(graph: Graph) -> dict[Op, int]:
+    """The temporaries while each operation runs, but for those inside a node."""
+    lifetimes = Lifetimes(graph.ops, graph.outputs)
+    firsts = {  # a loop writes its results over what it starts from
+        start
+        for op in graph.ops
+        if isinstance(op, LoopNode)
+        for start in op.inputs[: op.carried]
+        if lifetimes.uses[start] == 1
+    }
+    tally, found = Tally(lifetimes, lambda value: value.nbytes * (value not in firsts)), {}
+    for op in lifetimes.ops:
+        found[op] = tally.add(op) + held_inside(op) + _copied(op, lifetimes.producer)
+    return found
+
+
+def _copied(op: Op, producer: dict[Value, Op]) -> int:
+    """The operands that XLA has to build, since it fuses nothing into such an operation."""
+    if op.name in LIGHT or op.name in REDUCTIONS or op.name in ("gather", "dynamic_slice"):
+        return 0
+    folded = _SAME_MEMORY if op.name != "dot_general" else _SAME_MEMORY | {"transpose"}
+    free = (value for value in op.inputs if value in producer and producer[value].free)
+    behind = {value: with_free([producer[value]], producer) for value in free}
+    return sum(v.nbytes for v, ops in behind.items() if any(x.name not in folded for x in ops))
+
+
+def _copying(graph: Graph, costs: OnDevice) -> Iterator[tuple[Op, int]]:
+    """What operations need beyond their footprints. A wary plan expects copies of all operands."""
+    producer = graph.producers()
+    for op in (op for op in graph.ops if not op.free):
+        need = footprint(op, producer) + _copied(op, producer)
+        if costs.wary and op.name not in ELEMENTWISE and op.name not in CONTROL:
+            sizes = [value.type.device_bytes for value in op.inputs + op.outputs]
+            need = max(need, min(sum(sizes), 2 * max(sizes[len(op.inputs) :], default=0) + need))
+        yield op, need

@@ -1,0 +1,39 @@
+"""The passes that come before splitting, in their order."""
+
+from accelbuf.planning.ir.graph import Graph, Op, identity
+from accelbuf.planning.passes.nesting import with_constants_sunk, with_scans_in_segments
+from accelbuf.planning.passes.ordering import ordered
+from accelbuf.planning.passes.simplifying import simplified
+from accelbuf.planning.passes.splicing import decomposed
+from accelbuf.planning.passes.streaming import streamed
+from accelbuf.planning.rules.costs import Costs, Groups
+from accelbuf.planning.rules.decompositions.random import DRAWS
+from accelbuf.planning.rules.wrappers import unwrapped
+
+
+def opened(graph: Graph, costs: Costs) -> Graph:
+    """Wrappers, draws and windows of a table hide what could be split, unless they are small."""
+
+    stored = set(graph.inputs)
+
+    def inside(op: Op) -> list[Op] | None:
+        if op.name == "optimization_barrier" and op.inputs[0] in stored:
+            return [identity(op.inputs[0], op.outputs[0])]  # there is nothing before it to fold
+        if sum(value.nbytes for value in op.inputs + op.outputs) <= costs.negligible:
+            return None
+        is_look_up = op.name == "gather" and op.inputs[0].nbytes > costs.dominant
+        return decomposed(op, costs) if op.name in DRAWS or is_look_up else unwrapped(op)
+
+    return graph.rewritten(inside)
+
+
+def prepared(graph: Graph, costs: Costs) -> Graph:
+    """The passes up to splitting, for a graph whose calls are open."""
+    graph = simplified(opened(graph, costs))
+    rewrites = [streamed, with_constants_sunk]
+    # Groups of examples could not be followed through segments.
+    rewrites += [] if costs.groups is Groups.ALWAYS else [with_scans_in_segments]
+    for rewrite in rewrites:
+        if (rewritten := rewrite(graph, costs)) is not graph:
+            graph = simplified(rewritten)
+    return ordered(graph)

@@ -1,0 +1,158 @@
+"""Turns nodes back into JAX's own loops and slices, so that XLA runs them and not Python."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from accelbuf.compat import backend, jaxprs
+from accelbuf.planning.ir import nodes
+from accelbuf.planning.ir.control import while_loop
+from accelbuf.planning.ir.graph import Function, Graph, Value, read
+from accelbuf.planning.ir.nodes import LoopNode, Node
+from accelbuf.planning.ir.program import Pieces
+from accelbuf.tensor_type import TensorType
+
+
+def staged(graph: Graph, shards: int = 1) -> Function:
+    """A plain JAX function that equals the graph. Its arrays may be spread over `shards` devices.
+
+    XLA would merge what is recomputed with the first computation, or run it early, and on a CPU a
+    barrier stops neither. So it is made to depend on the data of the last other operation.
+    """
+
+    def run(*arrays: Any) -> list[Any]:
+        known = dict(zip(graph.inputs, arrays, strict=True))
+        newest: Value | None = None
+        fenced: set[Value] = set()  # what depends on `newest` in that way
+        for op in graph.ops:
+            operands = read(known, op.inputs)
+            if not fenced.isdisjoint(op.inputs) and (op.free or op.recomputed):
+                fenced.update(op.outputs)
+            elif op.recomputed and not op.free and newest is not None:
+                if (at := _cheapest(op.inputs)) is not None:
+                    operands[at] = _after(known[newest], newest.type, operands[at])
+                    fenced.update(op.outputs)
+            elif not op.free and (at := _cheapest(op.outputs)) is not None:
+                newest, fenced = op.outputs[at], set()
+            made = _node(op, shards)(*operands) if isinstance(op, Node) else op.apply(operands)
+            known.update(zip(op.outputs, made, strict=True))
+        return read(known, graph.outputs)
+
+    return run
+
+
+def _cheapest(values: Sequence[Value]) -> int | None:
+    """The position of the array to put a fence on. One of the caller's would be copied."""
+    plain = (at for at, v in enumerate(values) if v.literal is None and not v.opaque)
+    numbers = (at for at in plain if values[at].type.size and not values[at].type.element.is_key)
+    return min(numbers, key=lambda at: (values[at].outside, values[at].type.nbytes), default=None)
+
+
+def _after(other: Any, type: TensorType, array: Any) -> Any:
+    """The array, chosen by a test of `other` that always holds."""
+    corner = other[tuple(slice(None if entry else 1) for entry in type.spec)]
+    same = lax.optimization_barrier(corner)
+    return jnp.where(((corner == same) | (corner != same)).all(), array, jnp.zeros_like(array))
+
+
+def _node(node: Node, shards: int) -> Function:
+    if isinstance(node, LoopNode):
+        return functools.partial(_loop, node, shards)
+    if isinstance(node, nodes.WhileNode):
+        return functools.partial(_while, node, shards)
+    if isinstance(node, nodes.BranchNode):
+        branches = [staged(graph, shards) for graph in node.branches]
+        return lambda index, *arrays: lax.switch(index, branches, *arrays)
+    if isinstance(node, nodes.TakeNode):
+        return lambda table, rows: [jnp.take(table, rows[..., 0], 0, mode="clip")]
+    if isinstance(node, nodes.JoinNode):
+        return lambda *arrays: [lax.concatenate(arrays, node.axis)]
+    return lambda *arrays: node.origin.apply(arrays)
+
+
+def _while(node: nodes.WhileNode, shards: int, *arrays: Any) -> list[Any]:
+    test, body = staged(node.test, shards), staged(node.body, shards)
+    shared = len(arrays) - len(node.outputs)
+    tested = len(node.test.inputs) - len(node.outputs)
+    return while_loop(
+        lambda carry: test(*arrays[:tested], *carry)[0],
+        lambda carry: body(*arrays[tested:shared], *carry),
+        arrays[shared:],
+    )
+
+
+def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
+    """Where it may, each piece takes a part of every shard, so that no device needs another's."""
+    carried, parts = node.carried, math.gcd(node.stretches, shards)
+    sources = [
+        array if pieces is None else _divided(array, value.type, pieces.axis, parts)
+        for array, value, pieces in zip(
+            arrays[carried:], node.inputs[carried:], node.reads, strict=True
+        )
+    ]
+    results = list(zip(node.outputs[carried:], node.writes, strict=True))
+    blanks = [_divided(jaxprs.zeros(v.type.struct()), v.type, p.axis, parts) for v, p in results]
+
+    def turn(body: Graph, at: Any, state: list[Any]) -> list[Any]:
+        operands = [
+            array if pieces is None else _piece(array, value.type, pieces, at, parts)
+            for array, value, pieces in zip(sources, body.inputs[carried:], node.reads, strict=True)
+        ]
+        made = list(staged(body, shards)(*state[:carried], *operands))
+        for position, pieces in enumerate(node.writes, carried):
+            type, start = body.outputs[position].type, _start(pieces, at) // parts
+            piece, axis = _divided(made[position], type, pieces.axis, parts), pieces.axis + 1
+            made[position] = lax.dynamic_update_slice_in_dim(
+                state[position], piece, start, axis, allow_negative_indices=False
+            )
+        return made
+
+    def regular(number: Any, state: list[Any]) -> list[Any]:
+        return turn(node.body, node.count - 1 - number if node.reverse else number, state)
+
+    turns: list[Callable[[list[Any]], list[Any]]] = [
+        functools.partial(lax.fori_loop, np.int32(0), np.int32(node.count), regular)
+    ]
+    turns += [functools.partial(turn, node.last, node.count)] if node.last else []
+    state = [*arrays[:carried], *blanks]
+    with node.traced():
+        for run in turns[:: -1 if node.reverse else 1]:
+            state = run(state)
+    whole = (_shaped(x, value.type) for x, (value, _) in zip(state[carried:], results, strict=True))
+    return [*state[:carried], *whole]
+
+
+def _divided(array: Any, type: TensorType, axis: int, parts: int) -> Any:
+    """With `axis` as two: the parts, and the positions in each."""
+    shape = (*type.shape[:axis], parts, type.shape[axis] // parts, *type.shape[axis + 1 :])
+    spec = (*type.spec[: axis + 1], None, *type.spec[axis + 1 :])
+    return _shaped(array, type.shaped(shape, spec))
+
+
+def _shaped(array: Any, type: TensorType) -> Any:
+    if not backend.has_explicit_axes(type.sharding):
+        return lax.reshape(array, type.shape)
+    sharding: Any = type.sharding
+    return lax.reshape(array, type.shape, out_sharding=sharding)
+
+
+def _piece(array: Any, type: TensorType, pieces: Pieces, at: Any, parts: int) -> Any:
+    start, size = _start(pieces, at) // parts, type.shape[pieces.axis] // parts
+    found = lax.dynamic_slice_in_dim(
+        array, start, size, pieces.axis + 1, allow_negative_indices=False
+    )
+    return _shaped(found, type)
+
+
+def _start(pieces: Pieces, at: Any) -> Any:
+    starts = pieces.starts
+    if isinstance(at, int):
+        return starts[at]
+    if isinstance(starts, range):
+        return starts.start + starts.step * at
+    return jnp.asarray(starts, np.int32)[at]

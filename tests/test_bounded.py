@@ -1,0 +1,263 @@
+"""`ab.bounded`, against plain `jax.jit` and XLA's own analysis of memory."""
+
+import functools
+
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import accelbuf as ab
+from cutting import layers, mlp
+from random_programs import random_program
+from support import KiB, assert_close, assert_same_bits, compilations, random
+
+BUDGET = 512 * KiB
+X, Y, W = random(1003, 8) / 2, random(900, 8, seed=1) / 2, random(8, 8, seed=2)
+
+
+def temporaries(function, *args):
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def check(function, *args, around=lambda f: f, budget=BUDGET, own=0):
+    """For functions that do not fit as written. What is `around` them may take its `own` bytes."""
+    lowered = jax.jit(around(ab.bounded(function, budget))).lower(*args)
+    compiled, plain = lowered.compile(), jax.jit(around(function)).lower(*args).compile()
+    assert "callback" not in lowered.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes <= budget + own
+    assert plain.memory_analysis().temp_size_in_bytes > budget + own
+    assert_close(found := compiled(*args), wanted := plain(*args), 1e-3)
+    return found, wanted
+
+
+def attention(x, y):
+    return jax.nn.softmax(x @ y.T) @ y
+
+
+def energy(x, y):
+    return jnp.tanh(x @ y.T).max(1).var() + attention(x, y).var()
+
+
+def hessian_product(f):
+    return lambda x, y: jax.grad(lambda x: jnp.vdot(jax.grad(f)(x, y), x))(x)
+
+
+def in_pairs(f):
+    return lambda x, y: jax.vmap(f, (0, None))(jnp.stack([x, -x]), y)
+
+
+def scanned(f, x, y):
+    return lax.scan(lambda x, _: (x / (1 + f(x, y)), 0), x, length=2)[0].sum()
+
+
+def repeated(f, x, y):
+    return lax.while_loop(lambda s: s < 0.05, lambda s: s + f(x + s, y), 0.0)
+
+
+TRANSFORMS = {
+    "none": lambda f: f,
+    "grad": lambda f: jax.value_and_grad(f, (0, 1)),
+    "jvp": lambda f: lambda x, y: jax.jvp(f, (x, y), (jnp.sin(x), y)),
+    "linearize": lambda f: lambda x, y: jax.linearize(lambda x: f(x, y), x)[1](jnp.cos(x)),
+    "vmap": lambda f: lambda x, y: jax.vmap(f, (None, 2))(x, jnp.stack([y, -y, y / 2], 2)),
+    "grad of vmap": lambda f: jax.grad(lambda x, y: in_pairs(f)(x, y)[1]),
+    "vmap of grad": lambda f: in_pairs(jax.grad(f)),
+    "reverse over reverse": hessian_product,
+    "hessian": lambda f: lambda x, y: jax.hessian(lambda s: f(s[0] * x, s[1] * y))(jnp.ones(2)),
+    "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
+    "scan": lambda f: jax.grad(functools.partial(scanned, f)),
+    "while": lambda f: functools.partial(repeated, f),
+    "twice": lambda f: jax.grad(ab.bounded(f, "1GiB") if hasattr(f, "_bound") else f),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_the_transformed_function_keeps_the_budget(name):
+    check(energy, X, Y, around=TRANSFORMS[name], budget=2 * BUDGET, own=8 * X.nbytes)
+
+
+def _deep(weights, x):  # the mean ties the examples together, so they cannot run in groups
+    for w in weights:
+        x = jnp.tanh(jnp.sin(x - x.mean(0)) @ w)
+    return x.var()
+
+
+def _scanned(stack, shared, x):
+    def layer(x, w):
+        return x + jnp.tanh(x @ w + w[0]) @ shared / 8, None
+
+    return lax.scan(layer, x, stack)[0].var()
+
+
+def _relaxed(x):
+    def turn(state):
+        count, x = state
+        return count + 1, lax.cond(count % 2 == 0, lambda: attention(x, x), lambda: x * 2)
+
+    return lax.while_loop(lambda state: state[0] < 3, turn, (0, x))
+
+
+def _dropped(key, x):
+    scores = x @ x.T
+    return (jax.random.bernoulli(key, 0.5, scores.shape) * (scores > 0)).sum(1)
+
+
+@jax.custom_vjp
+def _clipped(x):
+    return x
+
+
+_clipped.defvjp(lambda x: (x, None), lambda _, g: (g.clip(-1e-4, 1e-4),))
+
+
+def _kernel(w, x):
+    jacobian = jax.jacrev(mlp)([w] * 2, x)[0].reshape(-1, 64)
+    return jacobian.T @ jacobian
+
+
+def _messages(x, at):
+    return jax.ops.segment_sum(jnp.sin(x[at] @ W) @ W, at, len(x))
+
+
+STACK = np.stack(layers(12, 32))
+PROGRAMS = {
+    "groups of examples": (jax.grad(lambda w, x: mlp(w, x).var()), layers(6, 32), random(4001, 32)),
+    "recomputing": (jax.grad(_deep), layers(24, 32), random(128, 32)),
+    "scanned layers": (jax.grad(_scanned, (0, 1)), STACK, STACK[0], random(1500, 32)),
+    "loops and branches": (_relaxed, X),
+    "draws": (_dropped, jax.random.key(0), X),
+    "a jacobian": (_kernel, W, X[:256]),
+    "sorting": (lambda x, y: jnp.median(x @ y.T, 1), X, Y),
+    "neighbours": (lambda x, y: lax.top_k(x @ y.T, 3), X, Y),
+    "a stencil": (lambda x: jnp.diff(jnp.cumsum(jnp.sin(x @ x.T), 0), 2, 0).max(1), X),
+    "two axes": (lambda x: jax.vmap(attention)(x, x), random(3, 700, 4)),
+    "a segment sum": (_messages, random(2**15, 8), np.arange(2**16) * 7 % 2**15),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs(name):
+    check(*PROGRAMS[name])
+
+
+def test_a_custom_derivative_is_kept():
+    check(lambda x, y: _clipped(x @ y.T).var() * 1e3, X, Y, around=jax.grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_agree_or_are_refused(seed):
+    function, args = random_program(seed, 2003)
+    try:
+        found = ab.bounded(function, "384KiB")(*args)
+    except ab.OutOfBudgetError as error:
+        assert "ab.jit" in str(error)
+    else:
+        assert_close(found, jax.jit(function)(*args), 2e-3)
+
+
+def test_what_fits_is_left_as_it_is():
+    for budget in ("16MiB", None):
+        function = ab.bounded(attention, budget)
+        assert "while" not in jax.jit(function).lower(X, Y).as_text()
+        assert_same_bits(function(X, Y), jax.jit(attention)(X, Y))
+
+
+def test_it_takes_what_jit_takes_and_compiles_once():
+    @functools.partial(ab.bounded, budget=BUDGET, static_argnames="times")
+    def function(tree, activation, *, times, scale=1.0):
+        """Its own words."""
+        for _ in range(times):
+            tree = {**tree, "x": activation(attention(**tree)) * scale}
+        return tree["x"], None, "done"
+
+    wanted = jnp.sin(attention(jnp.sin(attention(X, Y)) * 2, Y)) * 2
+    assert_close(function({"x": X, "y": Y}, jnp.sin, times=2, scale=2.0), (wanted, None, "done"))
+    with compilations() as count:
+        function({"x": X + 1, "y": Y}, jnp.sin, times=2, scale=3.0)
+    assert count() == 0 and (function.__name__, function.__doc__) == ("function", "Its own words.")
+
+
+def test_it_may_close_over_arrays_and_tracers():
+    def outer(wrap, y):
+        return jax.vmap(lambda s: wrap(lambda: attention(X * s, y).var())())(jnp.arange(2.0)).sum()
+
+    ours = jax.grad(functools.partial(outer, lambda f: ab.bounded(f, BUDGET)))
+    assert_close(ours(Y), jax.grad(functools.partial(outer, lambda f: f))(Y), 1e-3)
+    assert temporaries(ours, Y) <= BUDGET
+
+
+def test_an_effect_happens_once():
+    seen = []
+
+    def function(x, y):
+        jax.debug.callback(seen.append, x[0, 0])
+        return attention(x, y).var()
+
+    assert_close(jax.grad(ab.bounded(function, BUDGET))(X, Y), jax.grad(function)(X, Y), 1e-3)
+    jax.effects_barrier()
+    assert seen == [X[0, 0]] * 2
+    assert temporaries(ab.bounded(function, BUDGET), X, Y) <= BUDGET
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    "around", [lambda f: f, lambda f: jax.grad(lambda *a: f(*a).var(), (0, 1))]
+)
+def test_it_keeps_shardings_and_gathers_nothing(devices, axis_type, around):
+    mesh = Mesh(devices, ("d",), axis_types=(axis_type,))
+    places = NamedSharding(mesh, P("d")), NamedSharding(mesh, P())
+    args = jax.device_put((random(4096, 8), Y), places)
+    with jax.set_mesh(mesh):
+        found, wanted = check(attention, *args, around=around)
+        text = jax.jit(around(ab.bounded(attention, BUDGET))).lower(*args).compile().as_text()
+    assert "all-gather" not in text
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
+
+
+def test_inside_shard_map(devices):
+    mesh = Mesh(devices, ("d",))
+
+    def around(f):
+        each = jax.shard_map(f, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+        return jax.grad(lambda x, y: each(x, y).var(), (0, 1))
+
+    check(attention, random(4096, 8), Y, around=around)
+
+
+def test_it_is_exported_for_a_tpu():
+    function = jax.jit(jax.grad(ab.bounded(energy, BUDGET)))
+    module = jax.export.export(function, platforms=["tpu"])(X, Y).mlir_module()
+    assert "stablehlo.while" in module and "1003x900" not in module and "callback" not in module
+    exported = jax.export.export(function, platforms=["cpu"])(X, Y)
+    assert_close(exported.call(X, Y), jax.grad(energy)(X, Y), 1e-3)
+
+
+def test_under_ab_jit(make_pool):
+    pool = make_pool("128KiB")
+    found = ab.jit(jax.grad(ab.bounded(energy, "64MiB")))(*pool.put((X, Y)))
+    assert_close(found, jax.grad(energy)(X, Y), 1e-3)
+
+
+def test_refusals_say_what_to_do(pool):
+    with pytest.raises(ab.OutOfBudgetError, match=r"eigh.*test_bounded.py.*whole matrix.*ab\.jit"):
+        ab.bounded(lambda x: jnp.linalg.eigvalsh(x @ x.T), BUDGET)(X)
+    with pytest.raises(ab.OutOfBudgetError, match=r"within 512 KiB.*test_bounded.py.*ab\.jit"):
+        ab.bounded(lambda x: jnp.sort((x @ x.T).ravel())[::1000], BUDGET)(X)
+    with pytest.raises(ValueError, match=r"given a buffer.*ab\.jit"):
+        ab.bounded(jnp.sin)(pool.put(X))
+    for bad in ({"budget": "plenty"}, {"budget": 0}, {"hardware": "abacus"}, {"static_argnums": 2}):
+        with pytest.raises(ab.AccelbufError):
+            ab.bounded(attention, **bad)
+
+    def forgetful(state):
+        state["x"] += 1
+
+    with pytest.raises(ValueError, match="update would be lost"):
+        ab.bounded(forgetful)({"x": X})
