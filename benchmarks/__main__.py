@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import (
     accelerator,
+    bounding,
     buffers,
     estimates,
     first_calls,
@@ -25,7 +26,7 @@ ON_ACCELERATOR = [accelerator.bandwidth]
 EVERYWHERE = [
     *(models.inference, models.budgets, models.tokens, models.overlap, models.training),
     *(models.clustering, startup.processes, startup.planning, buffers.reuse, buffers.windows),
-    *(programs.passes, programs.gradients, programs.growth),
+    *(bounding.bounded, programs.passes, programs.gradients, programs.growth),
     *(plans.large_model, plans.rewrites, plans.sweeps, plans.refusal, first_calls.first_calls),
     *(estimates.estimates, host.host_work, buffers.calls, buffers.scaling, buffers.loop),
 ]

@@ -31,7 +31,8 @@ class Target(NamedTuple):
 def target_of(context: Any) -> Target:
     """For the context that a lowering rule is given."""
     module = context.module_context
-    device = module.backend.local_devices()[0] if module.backend else None
+    client = module.backend  # one that only compiles has no local devices
+    device = (client.local_devices() or client.devices())[0] if client else None
     return Target(module.platforms[0], device, getattr(module.axis_context, "num_devices", 1))
 
 
