@@ -76,7 +76,12 @@ TRANSFORMS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+_SLOW = ("hessian", "reverse over reverse", "linearize", "checkpoint", "scan", "vmap of grad")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in _SLOW)) for name in TRANSFORMS]
+)
 def test_the_transformed_function_keeps_the_budget(name):
     check(energy, X, Y, around=TRANSFORMS[name], budget=2 * BUDGET, own=8 * X.nbytes)
 
@@ -143,6 +148,24 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs(name):
     check(*PROGRAMS[name])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_value_that_is_made_again_still_equals_its_own_largest(make_pool, count):
+    def function(x, y):
+        scores = x @ y.T
+        least = scores.max(1, keepdims=True) if count == 1 else lax.top_k(scores, count)[0][:, -1:]
+        chosen = scores == least if count == 1 else scores >= least
+        return (chosen * scores / scores.std()).cumsum(0)[-1], chosen.sum(1)
+
+    x, y = random(1003, 40), random(900, 40, seed=1)
+    wanted = jax.jit(function)(x, y)
+    assert_close(ab.jit(function, pool=make_pool("256KiB"))(x, y), wanted, 1e-3)
+    if count == 1:
+        assert_close(ab.bounded(function, "2MiB")(x, y), wanted, 1e-3)
+    else:  # the scores would have to be kept
+        with pytest.raises(ab.OutOfBudgetError):
+            ab.bounded(function, "2MiB")(x, y)
 
 
 def test_a_custom_derivative_is_kept():

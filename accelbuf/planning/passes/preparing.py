@@ -1,6 +1,7 @@
 """The passes that come before splitting, in their order."""
 
 from accelbuf.planning.ir.graph import Graph, Op, identity
+from accelbuf.planning.passes.comparing import with_comparisons_guarded
 from accelbuf.planning.passes.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.passes.ordering import ordered
 from accelbuf.planning.passes.simplifying import simplified
@@ -30,7 +31,7 @@ def opened(graph: Graph, costs: Costs) -> Graph:
 def prepared(graph: Graph, costs: Costs) -> Graph:
     """The passes up to splitting, for a graph whose calls are open."""
     graph = simplified(opened(graph, costs))
-    rewrites = [streamed, with_constants_sunk]
+    rewrites = [with_comparisons_guarded, streamed, with_constants_sunk]
     # Groups of examples could not be followed through segments.
     rewrites += [] if costs.groups is Groups.ALWAYS else [with_scans_in_segments]
     for rewrite in rewrites:
