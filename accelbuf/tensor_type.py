@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from accelbuf.compat import backend
@@ -118,6 +119,10 @@ class TensorType:
             even = [None if size % self.shards(axes) else axes for axes, size in pairs]
             sharding = spread(sharding, even)
         return tensor_type(shape, self.element, sharding)
+
+    def counting(self, shape: Shape) -> TensorType:
+        """Positions, of that shape, on the same devices."""
+        return tensor_type(shape, Element(np.dtype(np.int32)), spread(self.sharding))
 
     def viewed(self, layout: Layout) -> TensorType:
         """The type of a dense copy of a view. An axis that survives in it stays sharded."""

@@ -88,6 +88,14 @@ def memory_of(shard: jax.Array) -> HostArray:
     return data.view(shard.dtype).reshape(shard.shape)
 
 
+def writable_alias(array: jax.Array, view: HostArray) -> HostArray | None:
+    """The flat memory of a page-locked array, if its NumPy `view` is that memory and not a copy."""
+    is_plain = len(array.devices()) == 1 and all(d.platform != "tpu" for d in array.devices())
+    if is_plain and view.ctypes.data == array.unsafe_buffer_pointer():
+        return memory_of(array).reshape(-1)
+    return None
+
+
 def physical_bytes(shape: Shape, dtype: np.dtype[Any], device: Device) -> int:
     """What one shard occupies on `device`, padding included."""
     if device.platform != "tpu" or 0 in shape:

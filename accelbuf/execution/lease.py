@@ -4,7 +4,7 @@ In between it holds its arguments exclusively, and has its peak charged as one r
 arguments' records then say where their copies were, and the slots say where they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from accelbuf.compat.backend import Device
 from accelbuf.execution.blocks import Blocks, Idle
@@ -134,11 +134,12 @@ class Lease:
         """Files a result: as the new values of one of the storages, or else as a new one."""
         memory = self._memory
         storage = into or memory.adopt(Storage(memory, type))
+        is_in_place = slot.lower is not None and slot.lower is storage.lower
         if into is not None:
             memory.detach(into, reuse=False)
-            memory.drop_lower(into)
+            memory.drop_lower(into, host=not is_in_place, disk=into.disk is not slot.lower)
             into.renew(type, None, None)
-        if slot.lower is not None:
+        if slot.lower is not None and not is_in_place:
             shelf.take(slot.lower)
             memory.add_lower(storage, slot.lower, host=not slot.lower.on_disk)
         if slot.array is not None:
@@ -146,6 +147,13 @@ class Lease:
             memory.enlist(storage)
             self._charge -= type.device_bytes
         return storage
+
+    def replace_lower(self, replaced: Mapping[Medium, Medium]) -> None:
+        """Memory holds these copies, whatever its budget, since their disk has failed."""
+        for storage in self._storages if replaced else ():
+            if storage.lower is not None and (medium := replaced.get(storage.lower)) is not None:
+                self._memory.drop_lower(storage)
+                self._memory.add_lower(storage, medium, host=False)
 
     def keep_idle(self, blocks: Blocks) -> None:
         self._memory.ledger.count_reuse(blocks.hits, blocks.misses)

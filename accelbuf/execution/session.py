@@ -1,6 +1,7 @@
 """One replay of a schedule, from filling its registers to giving everything back to the pool."""
 
 import contextlib
+import itertools
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -56,6 +57,7 @@ class Session:
         shifts: Sequence[int],
         rows: Mapping[Row, Storage],
         types: Sequence[TensorType],
+        state: Sequence[Storage],
     ) -> None:
         """Returns once the results, of those `types`, are finished. See `Start` for the order."""
         slots, standings = iter(self._slots[1:]), self._schedule.start.standings
@@ -80,7 +82,7 @@ class Session:
         unchecked = _unchecked() if backend.checks_values() else contextlib.nullcontext()
         with unchecked, jax.core.eval_context():
             self._replay.follow(self._schedule.commands)
-        self._finish(types)
+        self._finish(types, state)
 
     def readers(self, types: Sequence[TensorType]) -> Iterator[Callable[[Layout], HostArray]]:
         """For each result, a function that reads a raw layout of it."""
@@ -111,22 +113,32 @@ class Session:
         finally:
             memory, transfers = self._memory, self._transfers
             self._replay.close()
+            replaced = {} if self._is_committed else transfers.journal.undo()
             with memory:
                 if not self._is_committed:
                     self._lease.give_back(self._leased, transfers.shelf, failed=True)
+                    self._lease.replace_lower(replaced)
+                transfers.journal.clear()
                 transfers.shelf.clear()
                 memory.history.add(transfers.record, self._lease.devices, self._start)
             self._slots.clear()
             self._leased.clear()
             self._blocks.idle.clear()
 
-    def _finish(self, types: Sequence[TensorType]) -> None:
+    def _finish(self, types: Sequence[TensorType], state: Sequence[Storage]) -> None:
         transfers, users = self._transfers, self._transfers.shelf.users
-        for register, type in zip(self._schedule.outputs, types, strict=True):
+        own = (
+            {slot.storage: slot.lower for slot in self._leased}
+            if transfers.shelf.handed_over
+            else {}
+        )
+        for register, type, old in itertools.zip_longest(self._schedule.outputs, types, state):
             slot = self._slots[register]
             if slot.maker is None and (array := transfers.arrived(slot)) is not None:
                 array.block_until_ready()  # an upload that no step has used may yet fail
-            if (shared := slot.lower) is not None and users.get(shared) != 1:
+            shared = slot.lower
+            is_in_place = shared in transfers.shelf.handed_over and shared is own.get(old)
+            if shared is not None and users.get(shared) != 1 and not is_in_place:
                 source = Region(shared, type.raw_layout, type)
                 slot.lower = transfers.copy_of(source, Tier.HOST) if slot.array is None else None
                 transfers.shelf.drop(shared)

@@ -14,6 +14,8 @@ class Shelf:
     def __init__(self, memory: Memory, crew: Crew) -> None:
         self._memory, self._crew = memory, crew
         self.users: dict[Medium, int] = {}
+        self.handed_over: set[Medium] = set()  # copies of the state, which the call may change
+        self._borrowers: dict[Medium, int] = {}  # registers that share an argument's copy
 
     def new(self, type: TensorType, tier: Tier) -> Medium:
         """An unwritten copy. It goes to disk if other threads have left the host no room."""
@@ -27,12 +29,23 @@ class Shelf:
             self.users[medium] = 1
         return medium
 
-    def share(self, medium: Medium) -> None:
+    def is_private(self, medium: Medium) -> bool:
+        """Whether the one register that has it may change it."""
+        users = self._borrowers if medium in self.handed_over else self.users
+        return medium.writable and users.get(medium) == 1
+
+    def share(self, medium: Medium, *, hands_over: bool) -> None:
+        if medium not in self.users or hands_over or medium in self._borrowers:
+            self._borrowers[medium] = self._borrowers.get(medium, self.users.get(medium, 1) - 1) + 1
+        if hands_over:
+            self.handed_over.add(medium)
         if medium in self.users:
             self.users[medium] += 1
 
     def drop(self, medium: Medium) -> None:
         """Gives up one use of it. The caller's own copies are left as they are."""
+        if medium in self._borrowers:
+            self._borrowers[medium] -= 1
         if medium not in self.users:
             return
         if self.users[medium] > 1:

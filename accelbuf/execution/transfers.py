@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from accelbuf.dtypes import HostArray
 from accelbuf.execution.blocks import Blocks, Idle
+from accelbuf.execution.journal import Journal
 from accelbuf.execution.shelf import Shelf
 from accelbuf.execution.slots import Slot
 from accelbuf.layout.strided import Layout
@@ -34,7 +36,7 @@ class Transfers:
         self._memory, self._transport, self._slots, self._blocks = memory, transport, slots, blocks
         self.crew = Crew(min(memory.budget // 2, _MOST_UNWRITTEN))
         self.shelf = Shelf(memory, self.crew)
-        self.record = Record()
+        self.journal, self.record = Journal(memory.spill), Record()
         self._others = memory.ledger.most_used() - blocks.reserved
 
     def log(self, kind: str, name: str, start: float, nbytes: int) -> float:
@@ -191,11 +193,36 @@ class Transfers:
             job = functools.partial(source.copy_into, medium, layout, box)
             self.crew.write([source.medium, medium], job)
 
-    def _share(self, target: Register, source: Register) -> None:
+    def _share(self, target: Register, source: Register, hands_over: bool) -> None:
         slot = self._slots[source]
         medium = self._slots[target].lower = slot.file or slot.lower  # a file's copy may be dropped
         assert medium is not None
-        self.shelf.share(medium)
+        self.shelf.share(medium, hands_over=hands_over)
+
+    def _patch(
+        self,
+        target: Register,
+        type: TensorType,
+        starts: Register,
+        windows: Register,
+        axes: tuple[int, ...],
+        combine: str,
+        uploads: Sequence[Register],
+    ) -> None:
+        slots, shelf, start = self._slots, self.shelf, time.perf_counter()
+        slot, medium = slots[target], slots[target].lower
+        assert medium is not None
+        if not shelf.is_private(medium):
+            slot.lower = self.copy_of(Region(medium, type.raw_layout, type), Tier.HOST)
+            shelf.drop(medium)
+            medium = slot.lower
+        self.crew.settle(medium)
+        jax.block_until_ready([self.arrived(slots[register]) for register in uploads])
+        parts, slot.staged = (slots[starts].fetched, slots[windows].fetched), None
+        slots[starts].fetched = slots[windows].fetched = None
+        region = Region(medium, type.raw_layout, type)
+        self.journal.patch(region, *parts, axes, combine, is_callers=medium in shelf.handed_over)
+        self.record.waited += time.perf_counter() - start
 
     def _cache(self, target: Register, type: TensorType) -> None:
         slot = self._slots[target]
@@ -244,6 +271,7 @@ class Transfers:
         c.Blank: _blank,
         c.Copy: _copy,
         c.Share: _share,
+        c.Patch: _patch,
         c.Cache: _cache,
         c.Uncache: _uncache,
         c.Free: _free,

@@ -20,6 +20,7 @@ from accelbuf.planning.ir.program import (
     Join,
     Loop,
     Program,
+    Put,
     Refuse,
     Reshape,
     Select,
@@ -30,8 +31,10 @@ from accelbuf.planning.ir.program import (
     While,
 )
 from accelbuf.planning.passes.cutting import cut, halves
+from accelbuf.planning.passes.parts import has_parts
 from accelbuf.planning.passes.preparing import prepared
 from accelbuf.planning.passes.recomputing import recomputed
+from accelbuf.planning.passes.splicing import spliced
 from accelbuf.planning.passes.splitting.splitter import crowding, split
 from accelbuf.planning.rules.costs import DEEPEST, Costs, Groups
 from accelbuf.planning.rules.estimate import (
@@ -39,6 +42,7 @@ from accelbuf.planning.rules.estimate import (
     whole_peak,
     with_stored_casts,
 )
+from accelbuf.planning.rules.updates import applied
 from accelbuf.planning.rules.wrappers import unwrapped
 
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
@@ -121,6 +125,8 @@ class _Lowering:
 
     def whole(self, graph: Graph) -> Compute | None:
         """The graph as one step, unless the estimate is far over the budget."""
+        if any(isinstance(op, Node) for op in graph.ops):
+            return None
         inputs, made = operands(graph.ops), graph.producers()
         given = sum(value.nbytes for value in inputs if value not in self._kept)
         if not graph.ops or whole_peak(graph) - given > 2 * self._costs.budget:
@@ -154,7 +160,7 @@ class _Lowering:
         for part, later in needed.items():
             op = part.ops[-1]
             if isinstance(op, Node):
-                steps.append(self._staged(part, set(later)) or self._node(op))
+                steps.append(self._staged(part, set(later)) or self._node(op, set(later)))
             elif (step := self._compute(part, set(later))).peak_bytes <= self._costs.budget:
                 steps.append(step)
             elif smaller := halves(part):
@@ -194,6 +200,8 @@ class _Lowering:
         held = sum(value.nbytes for value in (*part.inputs, *part.outputs))
         if not isinstance(node, LoopNode) or held > self._costs.dominant:
             return None
+        if self._costs.in_parts and has_parts(node.body, self._costs):
+            return None
         graph = planner.once("stage", part, lambda: as_one_step(part, self._costs))
         if graph is None:
             return None
@@ -212,7 +220,7 @@ class _Lowering:
         )
         return step if step.peak_bytes <= self._costs.budget else None
 
-    def _node(self, node: Node) -> Step:
+    def _node(self, node: Node, later: Collection[Value]) -> Step:
         if isinstance(node, LoopNode):
             return self._loop(node)
         head = self._name(node.inputs), self._name(node.outputs), _label(node.origin, 1)
@@ -225,9 +233,21 @@ class _Lowering:
             return Branch(*head, self._branches(node.branches), **about)
         if isinstance(node, nodes.SelectNode):
             return Select(*head, node.index, **about)
+        if isinstance(node, nodes.PutNode):
+            return Put(*head, node.axes, node.combine, self._kernel(node, later), **about)
         if isinstance(node, nodes.JoinNode):
             return Join(*head, node.axis, **about)
         return (Take if isinstance(node, nodes.TakeNode) else Reshape)(*head, **about)
+
+    def _kernel(self, node: nodes.PutNode, later: Collection[Value]) -> Compute | None:
+        def update(*arrays: Any) -> list[Any]:
+            return [applied(node.axes, node.combine, *arrays)]
+
+        if node.inputs[0].nbytes > self._costs.usable:
+            return None
+        ops = spliced(update, node.inputs, node.outputs, node.origin)
+        step = self._compute(Graph(node.inputs, ops, node.outputs), later)
+        return step if step.peak_bytes <= self._planner.limit else None
 
     def _branches(self, graphs: Sequence[Graph]) -> tuple[Program, ...]:
         """One that cannot be planned, such as an error check's, fails only if it is taken."""
@@ -280,7 +300,11 @@ class _Lowering:
             if before is not None and used > before * 0.8:
                 break  # the excess is not the pieces', so it is better to cut the body
             best, before = trial, used
-            if used <= 2 * room or (smaller := trial.scaled(max(room / used, 1 / 8))) is None:
+            # Only one piece's temporaries are alive at a time, so they may take more than the room.
+            if (
+                used <= 2 * room
+                or (smaller := trial.scaled(max(1.75 * room / used, 1 / 8))) is None
+            ):
                 break
             trial = smaller
         return best

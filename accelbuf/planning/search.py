@@ -19,7 +19,7 @@ from typing import NamedTuple
 from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.nodes import Unfit
 from accelbuf.planning.ir.program import Program, Row
-from accelbuf.planning.passes import stacks
+from accelbuf.planning.passes import parts, stacks
 from accelbuf.planning.planner import Measure, Planner
 from accelbuf.planning.rules.costs import Costs, Groups, compute_seconds
 from accelbuf.planning.rules.estimate import estimated_cost
@@ -72,12 +72,12 @@ def best(
     search = _Search(plain, judge)
     with contextlib.suppress(Unfit):
         search.attempt(plain)
-    for candidate in search.candidates() if search.trials else ():
+    for candidate in search.candidates():
         with contextlib.suppress(Unfit):
             search.attempt(candidate)
-        if not search.is_worth_more():
+        if search.trials and not search.is_worth_more():
             break
-    if len(search.trials) < 2:
+    if all(trial.candidate is plain for trial in search.trials):
         return compiled(plain)
     found: list[tuple[float, Program]] = []
     distinct: dict[Score, _Trial] = {}
@@ -85,6 +85,8 @@ def best(
         distinct.setdefault(trial.score, trial)
     for trial in distinct.values():
         if Costs.is_settled([seconds for seconds, _ in found], trial.score.seconds):
+            break
+        if found and trial not in search.frugal():
             break
         with contextlib.suppress(Unfit):
             program = compiled(trial.candidate)
@@ -108,15 +110,26 @@ class _Search:
         is_crowded = candidate.planner.is_crowded(candidate.graph)
         self.trials.append(_Trial(candidate, self._judge(program), is_crowded))
 
+    def frugal(self) -> list[_Trial]:
+        """Those that move only parts of arrays, if that spares much. Otherwise all.
+
+        The clock takes one turn of a `while`, and knows no indices, so times compare badly here.
+        """
+        whole = (t.score.moved for t in self.trials if not t.candidate.planner.costs.in_parts)
+        least = min(whole, default=0)
+        return [t for t in self.trials if t.score.moved * Costs.FAR_LESS < least] or self.trials
+
     def in_order(self) -> list[_Trial]:
         """Of those that are about as quick as the best, the one that moves least goes first."""
-        near = min((trial.score.seconds for trial in self.trials), default=0) * Costs.AS_QUICK
+        trials, frugal = self.trials, self.frugal()
+        near = min((trial.score.seconds for trial in frugal), default=0) * Costs.AS_QUICK
+        fewest = min((t.score.moved for t in frugal if t.score.seconds <= near), default=0)
 
-        def rank(trial: _Trial) -> tuple[float, bool]:
-            least = min(t.score.moved for t in self.trials if t.score.seconds <= near)
-            return max(trial.score.seconds, near), trial.score.moved > least * Costs.AS_QUICK
+        def rank(trial: _Trial) -> tuple[bool, float, bool]:
+            seconds, moved = trial.score
+            return trial not in frugal, max(seconds, near), moved > fewest * Costs.AS_QUICK
 
-        return sorted(self.trials, key=rank)
+        return sorted(trials, key=rank)
 
     def is_worth_more(self) -> bool:
         best = self.in_order()[0].score
@@ -126,17 +139,25 @@ class _Search:
 
     def candidates(self) -> Iterator[Candidate]:
         """The likeliest first. Each is made from the best so far."""
-        if not self.is_worth_more():
-            return
         forms, costs = [self._plain], self._costs
-        if (found := stacks.unrolled(self._plain.graph, costs)) is not None:
-            forms.insert(0, replace(forms[0].within(costs), graph=found.graph, rows=found.rows))
-            yield forms[0]
+        if parts.has_parts(graph := parts.rewritten_for_parts(self._plain.graph, costs), costs):
+            forms.append(replace(self._plain.within(replace(costs, in_parts=True)), graph=graph))
+            yield forms[-1]
+        if self.trials and not self.is_worth_more():
+            return
+        for form in forms[::-1]:
+            if (found := stacks.unrolled(form.graph, costs)) is not None:
+                forms.insert(
+                    0, replace(form.within(form.planner.costs), graph=found.graph, rows=found.rows)
+                )
+                yield forms[0]
+        if not self.trials:
+            return
         yield from self._regrouped(self.in_order()[0])
         groups, count = self.in_order()[0].candidate.planner.costs.groups, len(self.trials)
         for budget, form in itertools.product(costs.smaller_budgets, forms):
             if not self._is_past_best(form.graph, count):
-                yield form.within(replace(costs, budget=budget, groups=groups))
+                yield form.within(replace(form.planner.costs, budget=budget, groups=groups))
         for trial in sorted(self.trials[count:], key=lambda trial: trial.score)[:2]:
             yield from self._regrouped(trial)
 
@@ -159,6 +180,8 @@ class _Search:
     def _least_seconds(self) -> float:
         """No plan beats its arithmetic, nor the transfers of what cannot stay resident."""
         graph, costs = self._plain.graph, self._costs
+        if any(trial.candidate.planner.costs.in_parts for trial in self.trials):
+            return costs.hardware.call_seconds  # most of the data may never be touched
         up, down = self._input_bytes, sum(value.nbytes for value in graph.outputs)
         moving = costs.moving(max(up - costs.budget, down - costs.budget, 0))
         return max(compute_seconds(graph, costs.hardware), moving, costs.hardware.call_seconds)

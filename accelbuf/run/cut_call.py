@@ -188,7 +188,8 @@ class CutCall:
         blocks, types = lease.reserve(self._needs.name, schedule.peak), self._programs.outputs
         transport = self._scheduler.transport
         with Session(memory, transport, lease, schedule, blocks, on_step) as session:
-            session.run(storages, media, shifts, rows, types)
+            state = [storages[arrays[at]] for at in self._scheduler.state]
+            session.run(storages, media, shifts, rows, types, state)
             if backend.checks_values():
                 check_values(self._trace, types, session.readers(types))
-            return session.commit(types, [storages[arrays[at]] for at in self._scheduler.state])
+            return session.commit(types, state)

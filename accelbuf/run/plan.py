@@ -23,6 +23,7 @@ from accelbuf.planning.ir.program import (
     FreeOp,
     Join,
     Loop,
+    Put,
     Row,
     Staged,
     Step,
@@ -212,6 +213,7 @@ def _manner(step: Step) -> str:
         Branch: "one branch",
         Take: "by rows",
         Join: "on the host",
+        Put: "in part",
     }
     return names.get(type(step), "as a view")
 

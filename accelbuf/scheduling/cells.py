@@ -35,6 +35,7 @@ class Cell:
     layout: Layout | None = None
     moves: bool = False  # a view whose offset is in its register, and not only in its layout
     owned: bool = True  # False for the caller's arrays, whose values must survive
+    is_state: bool = False  # the caller's, which the call replaces
     pinned: bool = False
     read_only: bool = False  # the caller's, from a file, and not given up to this call
     references: int = 1

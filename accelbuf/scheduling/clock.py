@@ -52,6 +52,7 @@ class Clock:
         self._spilled = self.peak_spilled = 0
         self._slots: defaultdict[Register, _Slot] = defaultdict(_Slot)
         self._running: deque[_Dispatch] = deque()
+        self._fetched: dict[Register, int] = {}  # bytes
         self._seconds: dict[Compute, float] = {}
         start = schedule.start
         for register, (type, standing) in enumerate(
@@ -107,13 +108,18 @@ class Clock:
                     self._download(command)
                 case c.Finish(ticket, durable):
                     self._finish(slots[ticket], durable=durable)
-                case c.Fetch(_, source, position) if slots[source.array].tier is None:
-                    self.from_device[position] += source.type.nbytes
-                    streams.wait(streams.download(_each(source.type), slots[source.array].ready_at))
+                case c.Fetch():
+                    self._fetch(*command)
                 case c.Repeat() | c.While() | c.Branch() | c.Rename():
                     self._control(command)
                 case _:
                     self._keep_books(command)
+
+    def _fetch(self, target: Register, source: Part, position: int) -> None:
+        slot, self._fetched[target] = self._slots[source.array], source.type.nbytes
+        if slot.tier is None:
+            self.from_device[position] += source.type.nbytes
+            self.streams.wait(self.streams.download(_each(source.type), slot.ready_at))
 
     def _control(self, command: Command) -> None:
         match command:
@@ -152,6 +158,11 @@ class Clock:
                 slots[target].tier, slots[target].spilled = Tier.FILE, 0
             case c.Share(target, source):
                 slots[target].tier = slots[source].tier
+            case c.Patch(target, _, _, windows):
+                end = self.streams.copy(
+                    Stream.WRITER, 3 * self._fetched[windows], slots[target].written_at
+                )
+                self.streams.wait(end)  # it reads the old values, keeps them, and writes the new
             case c.Copy(source, target):
                 after = slots[source.array].written_at
                 end = self.streams.copy(Stream.WRITER, source.type.nbytes, after)

@@ -106,6 +106,19 @@ class Share(NamedTuple):
 
     target: Register
     source: Register
+    hands_over: bool = False  # it is the caller's state, and nothing needs the old values any more
+
+
+class Patch(NamedTuple):
+    """Changes some fetched windows of a value off the device. See `program.Put`."""
+
+    target: Register
+    type: TensorType
+    starts: Register
+    windows: Register
+    axes: tuple[int, ...]
+    combine: str
+    uploads: tuple[Register, ...]  # that may still be reading the old values
 
 
 class Cache(NamedTuple):
@@ -234,7 +247,7 @@ class Refuse(NamedTuple):
 
 
 Command = (
-    Read | Upload | Download | Finish | Blank | Copy | Share | Cache | Uncache | Free | Drop
+    Read | Upload | Download | Finish | Blank | Copy | Share | Patch | Cache | Uncache | Free | Drop
     | Run | Slice | Wait
     | Shift | Locate | Fetch | Seek | Rename | Repeat | While | Branch | Refuse
 )  # fmt: skip

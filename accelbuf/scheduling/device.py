@@ -139,14 +139,36 @@ class Device:
         is_small = type.device_bytes <= self.cells.room // 8 and array.tier is None
         if not self._copy_on_device(result, array, part, may_evict=is_small):
             if may_share and cell.base is None and type.kind is cell.type.kind:
-                self._back_up(cell)
-                self.listing.add(Share(result.register, cell.register))
-                result.tier = Tier.LENT
+                self._share(result, cell)
             else:
                 del self.cells.live[result]
                 result = self.copy_below(cell, cell.part._replace(type=type))
         self.flights.release([cell])
         return result
+
+    def detach(self, view: Cell) -> None:
+        """Makes a view an array of its own, on the device."""
+        base, view.brings_base = view.array, False
+        self._dispatch(self._cutting(self._load([view], 0), [view], 0))
+        view.base, view.layout, view.moves, view.made_at = None, None, False, self.listing.position
+        self.flights.release([base])
+
+    def below_only(self, cell: Cell) -> Cell:
+        """Takes the last reference to an idle array, and gives it off the device."""
+        if cell.resident:
+            self.flights.evict(cell)
+        self.stores.stop_reading(cell)
+        if cell.owned:
+            return cell
+        self._share(result := self.cells.new(cell.type), cell)
+        self.flights.release([cell])
+        return result
+
+    def _share(self, result: Cell, cell: Cell) -> None:
+        self._back_up(cell)
+        hands_over = cell.is_state and cell.references == 1 and not cell.pinned
+        self.listing.add(Share(result.register, cell.register, hands_over))
+        result.tier = Tier.LENT
 
     def copy_below(self, cell: Cell, part: Part) -> Cell:
         """A new array off the device, of a `part` of the cell's array."""

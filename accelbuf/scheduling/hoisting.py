@@ -31,7 +31,7 @@ def with_early_downloads(lines: list[Line], most_bytes: int) -> list[Line]:
     for at, line in enumerate(lines):
         placed[at] = [line]
         match line.command:
-            case c.Rename() | c.Repeat() | c.While() | c.Branch():
+            case c.Rename() | c.Repeat() | c.While() | c.Branch() | c.Patch():
                 floor = at
             case c.Run() | c.Slice() | c.Upload():
                 made.update(dict.fromkeys(_written(line.command), at))

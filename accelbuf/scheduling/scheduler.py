@@ -155,6 +155,8 @@ class Scheduler:
             lasting = cell.array if cell.owned else cell
             lasting.priority = max(lasting.priority, self._priorities.get(id, 0))
         state = [inputs[at] for at in self.state]
+        for cell in state:
+            cell.is_state = True
         self._protect(state, cells.room)
         # The steps and their transfers take at least the rest of the room.
         _drop_hopeless_priorities(list(cells.live), set(state), cells.room * 3 // 4)

@@ -60,19 +60,19 @@ class Stores:
             self._listing.add(Read(cell.register, self._source(cell)))
 
     def load(self, cell: Cell, *, is_overwritten: bool) -> Load:
-        self._stop_reading(cell)
+        self.stop_reading(cell)
         return Load(cell.register, self._source(cell), cell.read_only and not is_overwritten)
 
     def drop(self, cells: list[Cell]) -> None:
         cells = [cell for cell in cells if cell.tier or cell.reading or cell.has_forked]
         for cell in cells:
-            self._stop_reading(cell)
+            self.stop_reading(cell)
             self.on_host -= cell.type.nbytes * (cell.tier is Tier.HOST)
             cell.tier = None
         if cells:
             self._listing.add(Drop(tuple(cell.register for cell in cells)))
 
-    def _stop_reading(self, cell: Cell) -> None:
+    def stop_reading(self, cell: Cell) -> None:
         self._reading -= cell.type.nbytes * cell.reading
         cell.reading = False
 

@@ -11,13 +11,14 @@ from accelbuf.planning.ir.program import (
     Join,
     Loop,
     Program,
+    Put,
     Reshape,
     Select,
     Step,
     TensorId,
     While,
 )
-from accelbuf.scheduling import forks
+from accelbuf.scheduling import forks, patching
 from accelbuf.scheduling.cells import Cell, share
 from accelbuf.scheduling.commands import NOTHING, Seek, Shift
 from accelbuf.scheduling.device import Device
@@ -97,6 +98,8 @@ class Walk:
             return forks.repeat_while(device, frame, step, inputs, types)
         if isinstance(step, Branch):
             return forks.branch(device, frame, step, inputs, types)
+        if isinstance(step, Put):
+            return patching.put(device, step, inputs, types)
         if isinstance(step, Join):
             return [self._join(step, inputs, types[0])]
         (type,), source = types, inputs[0]

@@ -73,6 +73,10 @@ class Medium(abc.ABC):
         for at, row in enumerate(rows.tolist()):
             self.write(layout.narrowed(0, row, 1), values[at : at + 1])
 
+    def patch_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
+        """`write_rows`, for a caller who knows that no upload is reading this copy."""
+        self.write_rows(layout, rows, values)
+
     def release(self, *, reuse: bool) -> None:  # noqa: B027 (a borrowed copy has nothing to return)
         """Gives its space back. Called under the pool's lock, so it does no I/O."""
 

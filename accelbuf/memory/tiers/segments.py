@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray
 from accelbuf.layout.strided import Layout, span_of
 from accelbuf.memory.tiers import media
@@ -52,6 +53,7 @@ class Segments(Medium):
         self._tier, self._type = tier, type
         self._lock = threading.RLock()
         self._segments = [_Segment(0, type.nbytes // type.raw_dtype.itemsize)]
+        self._is_idle = False  # whether it is known that no upload is reading it
         self.source: Medium | None = None  # where elements that are not yet here come from
 
     def page_locked(self, layout: Layout, type: TensorType) -> jax.Array | None:
@@ -120,6 +122,15 @@ class Segments(Medium):
                 return super().write_rows(layout, rows, values)
             InMemory(self._writable(segments[0])).write_rows(layout, rows, values)
 
+    def patch_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
+        """A page-locked segment is changed where it lies, so it can go up again with no copy."""
+        with self._lock:
+            self._is_idle = True
+            try:
+                self.write_rows(layout, rows, values)
+            finally:
+                self._is_idle = False
+
     def complete(self) -> None:
         """Reads from `source` whatever is not here yet, so that it is no longer needed."""
         for segment in self._segments:
@@ -183,6 +194,9 @@ class Segments(Medium):
     def _writable(self, segment: _Segment) -> HostArray:
         """An upload may still be reading a page-locked segment, so a write goes to a copy."""
         if segment.locked_as is not None:
+            flat = self._flat(segment)
+            if self._is_idle and (own := backend.writable_alias(segment.data, flat)) is not None:
+                return own
             copy = _Segment(segment.start, segment.end, self._flat(segment).copy())
             self._tier.forget_view()
             self._insert([segment], copy)

@@ -75,6 +75,14 @@ class JoinNode(Node):
     axis: int
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PutNode(Node):
+    """See `program.Put`."""
+
+    axes: tuple[int, ...]
+    combine: str
+
+
 class Unfit(Exception):  # noqa: N818 (caught inside the package, never seen by users)
     """An operation needs `need` bytes, and cannot be made smaller."""
 

@@ -40,6 +40,7 @@ WRAPPERS = _names("""
 
 _CALLBACK = "it calls Python with whole arrays", "call it on smaller arrays, or outside ab.jit"
 _KERNEL = "it is a custom kernel", "apply it to parts with jax.lax.map, or write it in jax.numpy"
+_RAGGED = "only the forms of lax.ragged_dot run by group", "write it with lax.ragged_dot"
 _SHARDED = "it works across devices", "apply it to parts with jax.lax.map"
 _STATE = "it uses a token or a reference", "pass the state as arrays"
 _GENERATOR = "only the default generator can draw in pieces", "make the key by jax.random.key(seed)"
@@ -65,7 +66,8 @@ LIMITS: dict[str, tuple[str, str]] = {
             dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
             dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
             dot_product_attention_fwd dot_product_attention_fwd_wrapper ffi_call pallas_call
-            ragged_dot_general scaled_dot scaled_matmul scaled_matmul_wrapper""",
+            scaled_dot scaled_matmul scaled_matmul_wrapper""",
+        _RAGGED: "ragged_dot_general",
         _SHARDED: """all_gather all_gather_done all_gather_invariant all_gather_reduced
             all_gather_reduced_start all_gather_start all_to_all all_to_all_done all_to_all_start
             axis_index full_to_shard pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start

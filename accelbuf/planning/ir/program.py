@@ -187,6 +187,18 @@ class Take(Step):
     """The rows of the first input that the second names, clamped to those that exist."""
 
 
+@dataclass(frozen=True, eq=False)
+class Put(Step):
+    """The first input with some windows changed. The others are their starts and their values.
+
+    See `rules.updates.Update`.
+    """
+
+    axes: tuple[int, ...]
+    combine: str
+    kernel: Compute | None = field(repr=False)  # that does the same, if the array fits
+
+
 class Row(NamedTuple):
     """One layer of an input in which layers are stacked."""
 

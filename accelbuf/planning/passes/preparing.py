@@ -2,8 +2,10 @@
 
 from accelbuf.planning.ir.graph import Graph, Op, identity
 from accelbuf.planning.passes.comparing import with_comparisons_guarded
+from accelbuf.planning.passes.halos import with_wide_halos
 from accelbuf.planning.passes.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.passes.ordering import ordered
+from accelbuf.planning.passes.parts import in_parts, rewritten_for_parts
 from accelbuf.planning.passes.simplifying import simplified
 from accelbuf.planning.passes.splicing import decomposed
 from accelbuf.planning.passes.streaming import streamed
@@ -31,10 +33,12 @@ def opened(graph: Graph, costs: Costs) -> Graph:
 def prepared(graph: Graph, costs: Costs) -> Graph:
     """The passes up to splitting, for a graph whose calls are open."""
     graph = simplified(opened(graph, costs))
-    rewrites = [with_comparisons_guarded, streamed, with_constants_sunk]
+    if costs.in_parts:
+        graph = simplified(rewritten_for_parts(graph, costs))
+    rewrites = [with_comparisons_guarded, streamed, with_wide_halos, with_constants_sunk]
     # Groups of examples could not be followed through segments.
     rewrites += [] if costs.groups is Groups.ALWAYS else [with_scans_in_segments]
     for rewrite in rewrites:
         if (rewritten := rewrite(graph, costs)) is not graph:
             graph = simplified(rewritten)
-    return ordered(graph)
+    return in_parts(ordered(graph), costs) if costs.in_parts else ordered(graph)

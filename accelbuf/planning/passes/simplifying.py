@@ -10,6 +10,7 @@ import numpy as np
 from accelbuf.planning.ir import primitives
 from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value, identity
 from accelbuf.planning.ir.keys import literal_key, operation_key
+from accelbuf.planning.ir.nodes import Node
 from accelbuf.planning.rules.splits import RULES
 
 _MOST_REMADE = 16  # operations behind one free value
@@ -123,11 +124,12 @@ def with_known_starts(graph: Graph) -> Graph:
 def with_free_marked(graph: Graph) -> Graph:
     """Constants, broadcasts and transposes cost nothing to make again, so are never stored.
 
-    The graph's outputs are stored, so each becomes the result of an operation that is not free.
+    The graph's outputs and a node's operands are stored, so what makes those is not free.
     """
     copies = {value: identity(value) for value in graph.outputs if value.literal is not None}
     outputs = [copies[value].outputs[0] if value in copies else value for value in graph.outputs]
     stored, constant = set(outputs), set[Value]()
+    stored.update(value for op in graph.ops if isinstance(op, Node) for value in op.inputs)
     history: Counter[Value] = Counter()
     ops = []
     for op in (*graph.ops, *copies.values()):

@@ -15,6 +15,7 @@ from accelbuf.planning.ir.control import while_loop
 from accelbuf.planning.ir.graph import Function, Graph, Value, read
 from accelbuf.planning.ir.nodes import LoopNode, Node
 from accelbuf.planning.ir.program import Pieces
+from accelbuf.planning.rules.updates import applied
 from accelbuf.tensor_type import TensorType
 
 
@@ -70,6 +71,8 @@ def _node(node: Node, shards: int) -> Function:
         return lambda index, *arrays: lax.switch(index, branches, *arrays)
     if isinstance(node, nodes.TakeNode):
         return lambda table, rows: [jnp.take(table, rows[..., 0], 0, mode="clip")]
+    if isinstance(node, nodes.PutNode):
+        return lambda *arrays: [applied(node.axes, node.combine, *arrays)]
     if isinstance(node, nodes.JoinNode):
         return lambda *arrays: [lax.concatenate(arrays, node.axis)]
     return lambda *arrays: node.origin.apply(arrays)

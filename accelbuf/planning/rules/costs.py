@@ -42,6 +42,7 @@ _MOST_UNROLLED = 128  # layers
 # Light work is bound by memory. These take as long as so many passes over their results.
 _PASSES = {
     **dict.fromkeys(primitives.LIGHT, 0.5),  # about half never leave the kernel they are fused into
+    **dict.fromkeys(("concatenate", "pad"), 0.5),
     **dict.fromkeys(primitives.TRANSCENDENTAL, 2),
     **dict.fromkeys(primitives.HASHES, 4),
 }
@@ -105,9 +106,11 @@ class Costs:
     hardware: Hardware
     budget: int
     groups: Groups = Groups.WHERE_CHEAP
+    in_parts: bool = False  # a small part of a large array moves by itself, even if the whole fits
     shards: int = 1  # pieces are multiples of this where they can be
 
     AS_QUICK: ClassVar = 1.03  # modelled times within this ratio count as equal
+    FAR_LESS: ClassVar = 1.5  # times fewer bytes
     NEAR_LEAST: ClassVar = _NEAR_LEAST
     most_unrolled: ClassVar = _MOST_UNROLLED
 
@@ -223,6 +226,14 @@ class Costs:
         budget is left to data that stays resident from call to call."""
         ample = _CALLS_A_STEP * self.hardware.call_seconds * self.hardware.link_bandwidth
         return int(min(self.large // 2, ample))
+
+    @property
+    def table(self) -> int:
+        """An array that is worth the host's time to move only a part of."""
+        return self.negligible
+
+    def is_part(self, nbytes: int, whole: int) -> bool:
+        return whole > self.table and 2 * nbytes <= whole
 
     def is_tight(self, fixed: float) -> bool:
         """Whether what every piece reads is too much to stay resident beside the pieces."""

@@ -1,4 +1,4 @@
-"""Slices, reshapes, joins and row look-ups of large arrays, as nodes that move little."""
+"""Slices, reshapes, joins, row look-ups and updates of large arrays, as nodes that move little."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from accelbuf.planning.ir.graph import Op, Value
-from accelbuf.planning.ir.nodes import JoinNode, ReshapeNode, SelectNode, TakeNode
+from accelbuf.planning.ir.nodes import JoinNode, PutNode, ReshapeNode, SelectNode, TakeNode
 from accelbuf.planning.passes.splicing import spliced, stored
 from accelbuf.planning.rules.splits import RULES
 from accelbuf.planning.rules.splits.indexing import MODES, as_int32
+from accelbuf.planning.rules.updates import update_of
 
 VIEWS = frozenset({"dynamic_slice", "reshape", "rev", "slice", "squeeze"})
 SELECTIONS = frozenset({"dynamic_slice", "gather", "slice"})
@@ -86,3 +87,18 @@ def row_lookup(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
     if after[0].inputs == (rows,) and after[0].function and rows.type is output.type:
         rows, after = output, []
     return [*ops, TakeNode("take", inputs, (rows,), source=op.source, origin=op), *after]
+
+
+def put(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
+    """For an operation that has an `update_of`."""
+    update, ops = update_of(op), list[Op]()
+    assert update is not None
+    table = stored(op.inputs[0], producer, ops)
+    starts = Value(table.type.counting((update.count, len(update.axes))))
+    windows = Value(table.type.shaped((update.count, *update.window)))
+    ops += spliced(update.parts, op.inputs[1:], [starts, windows], op)
+    how: dict[str, Any] = {"axes": update.axes, "combine": update.combine}
+    return [
+        *ops,
+        PutNode("put", (table, starts, windows), op.outputs, source=op.source, origin=op, **how),
+    ]

@@ -8,6 +8,7 @@ from accelbuf.planning.rules.decompositions import (  # noqa: F401
     control,
     fourier,
     matrices,
+    ragged,
     random,
     shapes,
     sorting,
