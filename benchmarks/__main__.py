@@ -12,6 +12,7 @@ from benchmarks import (
     accelerator,
     bounding,
     buffers,
+    changes,
     estimates,
     first_calls,
     host,
@@ -26,6 +27,7 @@ ON_ACCELERATOR = [accelerator.bandwidth]
 EVERYWHERE = [
     *(models.inference, models.budgets, models.tokens, models.overlap, models.training),
     *(models.clustering, startup.processes, startup.planning, buffers.reuse, buffers.windows),
+    *(changes.sparse_steps, changes.stencil),
     *(bounding.bounded, programs.passes, programs.gradients, programs.growth),
     *(plans.large_model, plans.rewrites, plans.sweeps, plans.refusal, first_calls.first_calls),
     *(estimates.estimates, host.host_work, buffers.calls, buffers.scaling, buffers.loop),

@@ -47,6 +47,12 @@ class Journal:
         """See `Update` for the starts and the windows. No transfer may be using the region."""
         medium, whole = region.medium, region.layout
         inside = (starts >= 0).all(1)
+        wide = [at for at, axis in enumerate(axes) if windows.shape[1 + axis] > 1]
+        if (starts[inside][:, wide] != starts[inside][:1, wide]).any():  # they may overlap in part
+            for at in np.flatnonzero(inside):
+                one = starts[at : at + 1], windows[at : at + 1]
+                self.patch(region, *one, axes, combine, is_callers=is_callers)
+            return
         offsets = starts[inside].astype(np.int64) @ np.array(
             [whole.strides[a] for a in axes], np.int64
         )

@@ -111,13 +111,13 @@ class _Search:
         self.trials.append(_Trial(candidate, self._judge(program), is_crowded))
 
     def frugal(self) -> list[_Trial]:
-        """Those that move only parts of arrays, if that spares much. Otherwise all.
+        """Those that move far less than the plain one, if moving parts does. Otherwise all.
 
         The clock takes one turn of a `while`, and knows no indices, so times compare badly here.
         """
-        whole = (t.score.moved for t in self.trials if not t.candidate.planner.costs.in_parts)
-        least = min(whole, default=0)
-        return [t for t in self.trials if t.score.moved * Costs.FAR_LESS < least] or self.trials
+        plain = next((t.score.moved for t in self.trials if t.candidate is self._plain), 0)
+        found = [trial for trial in self.trials if trial.score.moved * Costs.FAR_LESS < plain]
+        return found if any(t.candidate.planner.costs.in_parts for t in found) else self.trials
 
     def in_order(self) -> list[_Trial]:
         """Of those that are about as quick as the best, the one that moves least goes first."""

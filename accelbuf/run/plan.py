@@ -86,6 +86,7 @@ class Plan(Tabular):
         resident_seconds: float,
         estimate: Callable[[], _Estimate],
         find_min_budget: Callable[[], int],
+        filling_lines: Callable[[], list[str]] = list,
     ) -> None:
         self.budget, self.hardware = budget, hardware
         self.steps = tuple(steps)
@@ -95,7 +96,7 @@ class Plan(Tabular):
         self.bytes_from_device = sum(each.from_device for each in figures)
         self.resident_seconds = resident_seconds
         self._name, self._figures, self._find_min_budget = name, figures, find_min_budget
-        self._estimate = functools.cache(estimate)
+        self._estimate, self._filling_lines = functools.cache(estimate), filling_lines
 
     @property
     def seconds(self) -> float:
@@ -134,6 +135,11 @@ class Plan(Tabular):
         ]
         notes += _traffic(work) if len(work) > 1 else []
         notes += _recomputation([step for step, _ in work], self.hardware)
+        notes += [
+            f"A gradient that is nearly all zero is made to change every row at {line}, as "
+            "momentum and weight decay do. To move only its rows, update them with .at[ids]."
+            for line in self._filling_lines()[:1]
+        ]
         known = vars(self).get("min_budget")
         notes.append(
             f"Smallest budget: {format_size(known, round_up=True) if known else 'see .min_budget'}."
@@ -320,6 +326,7 @@ def _plan(
         peak_spilled_bytes=first.peak_spilled - sum(type.nbytes for type in imagined),
         # By the third call, what stays resident has settled.
         estimate=lambda: _estimate(repeated(scheduler, first, 2)),
+        filling_lines=functools.partial(programs.filling_lines, budget),
     )
 
 

@@ -16,6 +16,8 @@ from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.keys import graph_key
 from accelbuf.planning.ir.nodes import Unfit
 from accelbuf.planning.ir.program import Cost, Program
+from accelbuf.planning.passes.simplifying import simplified
+from accelbuf.planning.passes.sparsity import filling
 from accelbuf.planning.passes.splicing import subgraph
 from accelbuf.planning.planner import Planner
 from accelbuf.planning.refusals import alone, enough_for
@@ -94,6 +96,11 @@ class Programs:
         hardware, is_sharded = self._compiler.hardware, len(self.trace.base.device_set) > 1
         graph = self._opened if is_sharded else self.trace.graph
         return hardware.call_seconds + compute_seconds(graph, hardware)
+
+    def filling_lines(self, budget: int) -> list[str]:
+        """Where a gradient that is nearly all zero is made to change every row."""
+        costs = Costs(self._compiler.hardware, budget)
+        return list(dict.fromkeys(op.place for op in filling(simplified(self._opened), costs)))
 
     def whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
         """The function as one call, if it fits. Its last arguments are the views' positions."""

@@ -21,7 +21,6 @@ from accelbuf.planning.rules.updates import update_of
 from accelbuf.planning.rules.ways import Piece, Reach, Way, rule, way
 
 _MOST_PASSES = 64
-_COPIES = 3  # of a piece, while its turns run
 
 
 class _Sweep(NamedTuple):
@@ -111,8 +110,7 @@ def _sweep(
         return None  # with no reach, the loop can be split as it is
     long = [*(carried[at] for at in grids), *(value for value, _ in stencil.fields)]
     row = sum(value.nbytes for value in long) / stencil.length
-    # Each side's halo takes up to a quarter of a piece, and the ends together one piece.
-    widest = min(costs.piece_room(0) / _COPIES / row / 4, stencil.length / 8)
+    widest = min(costs.halo / row, stencil.length / 8)
     margin = max(grid.margin for grid in made if grid)
     most = int(widest - margin) // reach
     if most < 2 or scan.length > most * _MOST_PASSES:

@@ -29,7 +29,16 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 def simplified(graph: Graph) -> Graph:
-    return with_free_marked(_merged(with_known_starts(without_zeros(graph))).pruned())
+    graph = without_zeros(graph.rewritten(_without_empty_parts))
+    return with_free_marked(_merged(with_known_starts(graph)).pruned())
+
+
+def _without_empty_parts(op: Op) -> list[Op] | None:
+    """`jnp.pad` joins empty arrays on, along each axis that it does not pad."""
+    parts = [value for value in op.inputs if value.type.size] if op.name == "concatenate" else []
+    if not 0 < len(parts) < len(op.inputs):
+        return None
+    return [replace(op, inputs=tuple(parts)) if parts[1:] else identity(parts[0], op.outputs[0])]
 
 
 def without_zeros(graph: Graph) -> Graph:

@@ -25,11 +25,15 @@ def with_sparse_sums(graph: Graph, costs: Costs) -> Graph:
 
 def filling(graph: Graph, costs: Costs) -> Iterator[Op]:
     """The operations that turn a large sparse value into one that changes every row."""
-    follower = _Follower(costs)
+    follower, changed = _Follower(costs), set[Value]()
     for op in graph.ops:
-        is_kept = follower.follow(op)[-1] is not op or any(v in follower.sparse for v in op.outputs)
-        if op.name in ELEMENTWISE and not is_kept and any(v in follower.sparse for v in op.inputs):
-            yield op
+        is_added = follower.follow(op)[-1] is not op
+        if op.name in ELEMENTWISE and op.outputs[0] not in follower.sparse:
+            is_filling = not is_added and any(value in follower.sparse for value in op.inputs)
+            # To add it to an array that has just been changed all over is no better.
+            is_filling |= is_added and not changed.isdisjoint(op.inputs)
+            changed.update(() if is_added and not is_filling else op.outputs)
+            yield from [op] * is_filling
 
 
 class _Follower:

@@ -232,6 +232,11 @@ class Costs:
         """An array that is worth the host's time to move only a part of."""
         return self.negligible
 
+    @property
+    def halo(self) -> int:
+        """For each side of a stencil's piece. It is computed twice, to spare whole passes."""
+        return self.budget // (27 if self.hardware.accelerator else 64)
+
     def is_part(self, nbytes: int, whole: int) -> bool:
         return whole > self.table and 2 * nbytes <= whole
 

@@ -20,7 +20,7 @@ class Update(NamedTuple):
     """`parts` takes the operation's other operands, and gives the starts and the windows.
 
     The starts have a row for each window, and a column for each of `axes`. They are in bounds, or
-    else negative, for a window that is dropped. No two windows overlap in part.
+    else negative, for a window that is dropped.
     """
 
     axes: tuple[int, ...]
@@ -70,9 +70,6 @@ def _scatter(op: Op) -> Update | None:
     sizes = iter(given[axis] for axis in numbers.update_window_dims)
     window = tuple(1 if axis in gone else next(sizes) for axis in range(len(full)))
     indexed, count = tuple(numbers.scatter_dims_to_operand_dims), math.prod(indices[:-1])
-    apart = math.prod(indices[axis] for axis in numbers.scatter_indices_batching_dims)
-    if count > apart and any(1 < window[axis] < full[axis] for axis in indexed):
-        return None
     axes = tuple(map(int, (*indexed, *numbers.operand_batching_dims)))
     last = np.array([full[axis] - window[axis] for axis in axes], np.int32)
 
