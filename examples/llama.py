@@ -76,28 +76,35 @@ def _norm(config, weights, name, x):
     return scaled.astype(x.dtype) * weights[f"{name}.weight"].astype(x.dtype)
 
 
-def _rotate(config, x):
+def _rotate(config, x, positions):
     """Turns each pair of features by an angle that grows with the position."""
     speeds = config.theta ** -np.linspace(0, 1, config.head_width // 2, False, dtype=np.float32)
-    angles = jnp.arange(x.shape[1], dtype=jnp.float32)[:, None, None] * speeds
+    angles = positions.astype(jnp.float32)[:, None, None] * speeds
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     a, b = (x[..., ::2], x[..., 1::2]) if config.interleaved else jnp.split(x, 2, -1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def _attention(config, weights, name, x):
+def _attention(config, weights, name, x, cache, start):
+    """Also gives the keys and values: the `cache` with those of `x` from `start` on, if any."""
     batch, length, _ = x.shape
+    positions = start + jnp.arange(length)
     q, k, v = (
         _dense(weights, f"{name}.{part}_proj", x).reshape(batch, length, -1, config.head_width)
         for part in "qkv"
     )
-    q, k = _rotate(config, q), _rotate(config, k)
+    q, k = _rotate(config, q, positions), _rotate(config, k, positions)
+    if cache is not None:
+        k, v = cache = tuple(
+            jax.lax.dynamic_update_slice_in_dim(old, new, start, 1)
+            for old, new in zip(cache, (k, v), strict=True)
+        )
     k, v = (jnp.repeat(part, config.heads // config.key_heads, 2) for part in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) / config.head_width**0.5
-    visible = jnp.arange(length) <= jnp.arange(length)[:, None]
+    visible = jnp.arange(k.shape[1]) <= positions[:, None]
     shares = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(x.dtype)
     mixed = jnp.einsum("bhqk,bkhd->bqhd", shares, v)
-    return _dense(weights, f"{name}.o_proj", mixed.reshape(x.shape))
+    return _dense(weights, f"{name}.o_proj", mixed.reshape(x.shape)), cache
 
 
 def _feed_forward(weights, name, x):
@@ -105,16 +112,39 @@ def _feed_forward(weights, name, x):
     return _dense(weights, f"{name}.down_proj", jax.nn.silu(gate) * up)
 
 
-def logits(config, weights, ids, dtype=jnp.bfloat16):
-    """Scores for the token that follows each of `ids`. The arithmetic is in `dtype`."""
-    x = weights["model.embed_tokens.weight"][ids].astype(dtype)
-    for layer in (f"model.layers.{index}" for index in range(config.layers)):
+def _states(config, weights, ids, dtype, caches, start):
+    x, new = weights["model.embed_tokens.weight"][ids].astype(dtype), []
+    for index, old in enumerate(caches):
+        layer = f"model.layers.{index}"
         normed = _norm(config, weights, f"{layer}.input_layernorm", x)
-        x = x + _attention(config, weights, f"{layer}.self_attn", normed)
-        normed = _norm(config, weights, f"{layer}.post_attention_layernorm", x)
+        mixed, cache = _attention(config, weights, f"{layer}.self_attn", normed, old, start)
+        normed = _norm(config, weights, f"{layer}.post_attention_layernorm", x := x + mixed)
         x = x + _feed_forward(weights, f"{layer}.mlp", normed)
+        new.append(cache)
+    return x, new
+
+
+def _scores(config, weights, x):
     head = "model.embed_tokens" if config.tied else "lm_head"
     return _dense(weights, head, _norm(config, weights, "model.norm", x)).astype(jnp.float32)
+
+
+def logits(config, weights, ids, dtype=jnp.bfloat16):
+    """Scores for the token that follows each of `ids`. The arithmetic is in `dtype`."""
+    return _scores(
+        config, weights, _states(config, weights, ids, dtype, [None] * config.layers, 0)[0]
+    )
+
+
+def new_cache(config, batch, length, dtype=jnp.bfloat16):
+    shape = batch, length, config.key_heads, config.head_width
+    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)]
+
+
+def decode(cache, weights, ids, start, *, config):
+    """The cache with `ids` at `start`, and the likeliest token to follow them."""
+    x, cache = _states(config, weights, ids, cache[0][0].dtype, cache, start)
+    return cache, _scores(config, weights, x[:, -1:]).argmax(-1)
 
 
 def loss(config, weights, ids, dtype=jnp.bfloat16):

@@ -53,11 +53,19 @@ def load(path, pool, dtype="bfloat16"):
 
 
 def encode(path, text):
-    """The tokens of `text`, by the `tokenizer.json` in the model's folder."""
+    return np.array(_tokenizer(path).encode(text).ids, np.int32)
+
+
+def decode(path, ids):
+    return _tokenizer(path).decode(ids)
+
+
+def _tokenizer(path):
+    """From the `tokenizer.json` in the model's folder."""
     file = (path if path.is_dir() else path.parent) / "tokenizer.json"
     if not file.exists():
         raise SystemExit(f"{file} is missing. Download it from the model's page.")
-    return np.array(Tokenizer.from_file(str(file)).encode(text).ids, np.int32)
+    return Tokenizer.from_file(str(file))
 
 
 def write_small(folder):

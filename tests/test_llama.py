@@ -11,7 +11,7 @@ import safetensors.numpy
 from test_gguf import write
 
 import accelbuf as ab
-from examples import finetune, llama, llama_files
+from examples import finetune, generate, llama, llama_files
 from support import assert_close
 
 TEXT = "The easiest way to fit a large model in memory is to keep most of it somewhere else."
@@ -41,6 +41,31 @@ def test_the_published_model_gives_the_logits_of_transformers(make_pool):
     found = logits_of(path, make_pool("128MiB"), ids)
     print(f"They differ by at most {abs(found - wanted).max():.1e}, of {np.ptp(wanted):.0f}.")
     assert_close(found, wanted, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "budget", "context"),
+    [
+        (None, "256KiB", 4096),
+        pytest.param(llama_files.MODEL, "64MiB", 2048, marks=[pytest.mark.slow, pytest.mark.once]),
+    ],
+)
+def test_a_cache_beyond_the_budget_gives_the_resident_tokens(
+    make_pool, small, model, budget, context
+):
+    try:
+        path = llama_files.locate(model or small)
+    except SystemExit as reason:
+        pytest.skip(str(reason))
+    pool, ids = make_pool(budget), list(llama_files.encode(path, "The three primary colours are"))
+    config, weights = llama_files.load(path, pool, "float32")
+    cache = jax.eval_shape(functools.partial(llama.new_cache, config, 1, context, "float32"))
+    nbytes = sum(4 * x.size for x in jax.tree.leaves(cache))
+    found = generate.generate(pool, config, weights, ids, 5, context)
+    assert pool.budget < nbytes and pool.stats().bytes_from_device < 2 * nbytes
+    resident = jax.jit(functools.partial(llama.logits, config, dtype="float32"))
+    scores = resident(jax.tree.map(np.asarray, weights), np.int32([ids + found]))
+    assert scores[0, len(ids) - 1 : -1].argmax(-1).tolist() == found
 
 
 def as_gguf(folder, kind):

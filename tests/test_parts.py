@@ -17,7 +17,7 @@ from accelbuf.execution import journal
 from accelbuf.execution.journal import Journal
 from accelbuf.hardware import T4
 from accelbuf.memory.tiers.spill import Extent
-from support import KiB, MiB, assert_close, assert_same_bits, ram_within, random
+from support import KiB, MiB, assert_close, assert_same_bits, live_peak, ram_within, random
 
 ROWS = 2**14
 TABLE = random(ROWS, 16)  # 1 MiB
@@ -220,6 +220,44 @@ def test_only_routed_experts_move(make_pool, in_a_loop):
     check(
         pool, step, random(64), random(6, 64, 16), experts, most=experts.nbytes / 6, tolerance=1e-3
     )
+
+
+@pytest.mark.residency
+@pytest.mark.parametrize("hardware", ["cpu", "T4"])
+@pytest.mark.parametrize(("shape", "count"), [((4, 64, 32, 32), 2), ((1, 2**14, 16), 100)])
+def test_rows_that_are_used_often_stay_resident(make_pool, monkeypatch, hardware, shape, count):
+    @ab.jit
+    def look_up(tables, at):
+        return lax.map(lambda table: table[at], tables)
+
+    pool, values, rng = (
+        make_pool("512KiB", hardware=hardware),
+        random(*shape),
+        np.random.default_rng(0),
+    )
+    with live_peak(monkeypatch) as live:
+        tables, often = pool.put(values, residency="host"), rng.integers(0, shape[1], 2 * count)
+        for call in range(40):
+            at = rng.choice(often, count) if call % 3 else rng.integers(0, shape[1], count)
+            if call == 10:
+                tables[:, often[0]] = values[:, often[0]] = np.float32(call)
+            elif call == 15:  # this needs the room
+                assert ab.jit(jnp.sum)(pool.put(np.ones(120_000, np.float32))) == 120_000
+            pool.reset_stats()
+            assert_same_bits(look_up(tables, at), values[:, at])
+            moved = pool.stats().bytes_to_device
+            assert call < 34 or not call % 3 or moved < values[:, at].nbytes / 3
+    assert max(live) <= pool.budget
+    tables.free()
+    assert pool.stats().device_bytes == pool.stats().idle_bytes
+
+
+@pytest.mark.parametrize("rows", [2**14, 2**14 + 1003])
+def test_a_tall_qr_takes_two_passes(make_pool, rows):
+    pool, a = make_pool("512KiB", hardware="T4"), random(rows, 16)
+    found = ab.jit(jnp.linalg.qr)(pool.put(a, residency="host"))
+    assert pool.stats().bytes_to_device + pool.stats().bytes_from_device < 4.5 * a.nbytes
+    assert_close(tuple(found), tuple(jnp.linalg.qr(a)), 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,9 @@ class Journal:
             new = windows[np.append(firsts[1:], len(windows)) - 1]  # of equal places, the last wins
         else:
             with np.errstate(all="ignore"):
-                new = _COMBINE[combine](
-                    old, _COMBINE[combine].reduceat(windows, firsts, dtype=old.dtype)
-                )
+                if len(firsts) < len(windows):
+                    windows = _COMBINE[combine].reduceat(windows, firsts, dtype=old.dtype)
+                new = _COMBINE[combine](old, windows)
         if is_callers:
             self._keep(medium, region.type, _Old(layout, offsets, old))
         medium.patch_rows(layout, offsets, new)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from accelbuf.compat.backend import Device
 from accelbuf.execution.blocks import Blocks, Idle
+from accelbuf.execution.hot import SLAB, slabs_for
 from accelbuf.execution.shelf import Shelf
 from accelbuf.execution.slots import Slot
 from accelbuf.memory.books.idle import Block
@@ -16,7 +17,8 @@ from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.device.admission import Needs, admit, check_usable
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.scheduling.cells import Standing
-from accelbuf.scheduling.commands import Tier
+from accelbuf.scheduling.commands import Register, Tier
+from accelbuf.scheduling.scheduler import Schedule
 from accelbuf.tensor_type import TensorType
 
 
@@ -76,6 +78,21 @@ class Lease:
                 row.busy = True
         self._storages += rows
         return rows
+
+    def hold_slabs(self, schedule: Schedule) -> dict[Register, tuple[Storage, Storage, int]]:
+        """Holds, after the rows, the slabs that have room. Gives table, slab and scratch bytes."""
+        memory, storages = self._memory, self._storages
+        tables = {register: storages[register - 1] for register in schedule.lookups}
+        spare = schedule.start.room - schedule.peak
+        with memory.lock:
+            own = sum(s.type.device_bytes for s in storages if s.array is not None)
+            others = self._accounts[0].used - self._accounts[0].idle_bytes - own
+            wanted = slabs_for(
+                schedule.lookups, tables, spare, memory.budget - others - schedule.peak
+            )
+        slabs = self.hold_rows([(tables[at], SLAB, each.slab) for at, each in wanted.items()])
+        pairs = zip(wanted.items(), slabs, strict=True)
+        return {at: (tables[at], slab, each.scratch) for (at, each), slab in pairs}
 
     def room(self) -> int:
         """The budget, less what is pinned beside these storages."""

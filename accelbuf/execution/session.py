@@ -12,6 +12,7 @@ import jax
 from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray
 from accelbuf.execution.blocks import Blocks
+from accelbuf.execution.hot import HotRows
 from accelbuf.execution.lease import Lease
 from accelbuf.execution.replay import Replay
 from accelbuf.execution.slots import Slot
@@ -23,7 +24,7 @@ from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.tiers.segments import Segments
 from accelbuf.memory.transports.base import Transport
 from accelbuf.planning.ir.program import Row
-from accelbuf.scheduling.commands import Tier
+from accelbuf.scheduling.commands import Register, Tier
 from accelbuf.scheduling.scheduler import Schedule
 from accelbuf.tensor_type import TensorType
 
@@ -56,6 +57,7 @@ class Session:
         lent: Sequence[Medium],
         shifts: Sequence[int],
         rows: Mapping[Row, Storage],
+        slabs: Mapping[Register, tuple[Storage, Storage, int]],
         types: Sequence[TensorType],
         state: Sequence[Storage],
     ) -> None:
@@ -79,6 +81,10 @@ class Session:
         for row, storage in rows.items():
             self._leased.append(slot := self._slots[self._schedule.rows[row]])
             slot.storage, slot.type, slot.array = storage, storage.type, storage.array
+        for register, (table, slab, scratch) in slabs.items():
+            self._blocks.claim(scratch + slab.type.device_bytes * (slab.array is None))
+            hot = self._transfers.hot[register] = HotRows(table, slab, scratch)
+            self._leased.append(hot.slot)
         unchecked = _unchecked() if backend.checks_values() else contextlib.nullcontext()
         with unchecked, jax.core.eval_context():
             self._replay.follow(self._schedule.commands)
@@ -123,6 +129,7 @@ class Session:
                 memory.history.add(transfers.record, self._lease.devices, self._start)
             self._slots.clear()
             self._leased.clear()
+            transfers.hot.clear()
             self._blocks.idle.clear()
 
     def _finish(self, types: Sequence[TensorType], state: Sequence[Storage]) -> None:
@@ -142,6 +149,7 @@ class Session:
                 source = Region(shared, type.raw_layout, type)
                 slot.lower = transfers.copy_of(source, Tier.HOST) if slot.array is None else None
                 transfers.shelf.drop(shared)
+        jax.block_until_ready([hot.slot.array for hot in transfers.hot.values()])
         for slot in self._leased:
             if slot.arriving is not None:
                 transfers.arrived(slot)

@@ -10,6 +10,7 @@ import numpy as np
 
 from accelbuf.dtypes import HostArray
 from accelbuf.execution.blocks import Blocks, Idle
+from accelbuf.execution.hot import HotRows
 from accelbuf.execution.journal import Journal
 from accelbuf.execution.shelf import Shelf
 from accelbuf.execution.slots import Slot
@@ -36,6 +37,7 @@ class Transfers:
         self._memory, self._transport, self._slots, self._blocks = memory, transport, slots, blocks
         self.crew = Crew(min(memory.budget // 2, _MOST_UNWRITTEN))
         self.shelf = Shelf(memory, self.crew)
+        self.hot: dict[Register, HotRows] = {}  # by the table's register
         self.journal, self.record = Journal(memory.spill), Record()
         self._others = memory.ledger.most_used() - blocks.reserved
 
@@ -109,6 +111,8 @@ class Transfers:
             slot, type = slots[target], source.type
             if slot.array is not None or slot.arriving is not None:
                 continue
+            if source.rows and source.array in self.hot and self._from_slab(slot, source):
+                continue
             targets.append(slot)
             staged.append(slot.staged or self._transport.read(self.crew, self._region(source)))
             slot.type, slot.staged = type, None
@@ -131,6 +135,20 @@ class Transfers:
             else:
                 slot.arriving = made, at
             start = self.log("upload", slot.label, start, slot.type.upload_bytes)
+
+    def _from_slab(self, slot: Slot, source: Part) -> bool:
+        def bring(region: Region) -> jax.Array:
+            start, nbytes = time.perf_counter(), region.type.upload_bytes
+            self.crew.settle(region.medium)
+            (array,) = self._transport.bring([region], [None])
+            self.record.uploaded += nbytes
+            self.record.waited += self.log("upload", region.type.text, start, nbytes) - start
+            return array
+
+        if (array := self.hot[source.array].take(self._region(source), bring)) is not None:
+            self._blocks.claim(source.type.device_bytes)
+            slot.array, slot.type, slot.mapped = array, source.type, False
+        return array is not None
 
     def _landing(self, type: TensorType, read_only: bool) -> Landing | None:
         if not (is_reusable(type) and self._transport.is_addressable(type)):

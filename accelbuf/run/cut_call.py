@@ -50,7 +50,7 @@ class CutCall:
         self._scheduler = programs.scheduler(programs.cut(budget))
         self._schedules: Cache[Start, Schedule] = Cache(_MOST_SCHEDULES)
         self._needs = Needs(f"a step of {self._trace.name}", local_devices(self._trace.base))
-        self._has_run = False
+        self._has_run = self._has_succeeded = False
         self._largest_step = max(
             (s.peak_bytes for s in self._scheduler.program.computes()), default=0
         )
@@ -74,7 +74,7 @@ class CutCall:
                         raise
                     relief = relief or Relief(memory, self._needs, self._largest_step)
                     relief.make_room(error, repeatable=self._is_repeatable)
-        count = len(trace.updated)
+        count, self._has_succeeded = len(trace.updated), True
         with placing.abandoning(results[count:]):
             for storage in results[:count]:
                 if storage.pins:
@@ -185,11 +185,15 @@ class CutCall:
         on_step: Callable[[int], object] | None,
     ) -> list[Storage]:
         storages, media, arrays, _, shifts = arguments
-        blocks, types = lease.reserve(self._needs.name, schedule.peak), self._programs.outputs
+        # A function that is called once, or that ran out of memory, keeps no rows.
+        slabs = lease.hold_slabs(schedule) if schedule.lookups and self._has_succeeded else {}
+        beside = sum(slab.type.device_bytes + scratch for _, slab, scratch in slabs.values())
+        self._has_succeeded, types = False, self._programs.outputs
+        blocks = lease.reserve(self._needs.name, schedule.peak + beside)
         transport = self._scheduler.transport
         with Session(memory, transport, lease, schedule, blocks, on_step) as session:
             state = [storages[arrays[at]] for at in self._scheduler.state]
-            session.run(storages, media, shifts, rows, types, state)
+            session.run(storages, media, shifts, rows, slabs, types, state)
             if backend.checks_values():
                 check_values(self._trace, types, session.readers(types))
             return session.commit(types, state)

@@ -36,6 +36,13 @@ SliceGrowth = Callable[[TensorType, Part], int]
 """The bytes that it takes to copy a part of a resident array of that type, the copy included."""
 
 
+class Lookup(NamedTuple):
+    """What is taken from one of the caller's arrays by its indices, at most, at a time."""
+
+    row: TensorType
+    count: int  # type: ignore[assignment]
+
+
 class _Cut(NamedTuple):
     """A copy that is to be made on the device."""
 
@@ -55,6 +62,7 @@ class Device:
         self.flights = Flights(cells, self.listing, self.stores)
         self.outbox = Outbox(self.listing, self.stores, self.flights)
         self.eviction = Eviction(cells, self.flights, self.outbox, transport)
+        self.lookups: dict[Register, Lookup] = {}
         self._slice_growth = slice_growth
         self._pinned = [cell for cell in cells.live if cell.pinned]
         self.recount()
@@ -125,7 +133,17 @@ class Device:
             self.eviction.make_room([result], 0, set())
             self._back_up(table.array)
             self._upload([Load(result.register, part)], [result])
+            self._note_lookup(table.array, type.kind.shaped(part.layout.shape[1:]), type)
         return result
+
+    def _note_lookup(self, array: Cell, row: TensorType, result: TensorType) -> None:
+        is_lasting = not (array.owned or array.is_state or array.tier is Tier.LENT)
+        if is_lasting and result.nbytes and can_slice(result) and not result.is_sharded:
+            before = self.lookups.setdefault(array.register, Lookup(row, 0))
+            if before.row is row:
+                self.lookups[array.register] = Lookup(
+                    row, max(before.count, result.nbytes // row.nbytes)
+                )
 
     def own(self, cell: Cell, type: TensorType, *, may_share: bool) -> Cell:
         """Takes a reference, and gives an array with those values that nothing else refers to.

@@ -14,7 +14,7 @@ from accelbuf.planning.ir.program import Program, Row
 from accelbuf.scheduling import keeping
 from accelbuf.scheduling.cells import STAYS, Cell, Cells, Standing
 from accelbuf.scheduling.commands import Command, Register, Tier
-from accelbuf.scheduling.device import Device, SliceGrowth
+from accelbuf.scheduling.device import Device, Lookup, SliceGrowth
 from accelbuf.scheduling.outbox import PIPELINE_DEPTH
 from accelbuf.scheduling.walk import Walk
 from accelbuf.tensor_type import TensorType
@@ -45,6 +45,7 @@ class Schedule:
     registers: int
     outputs: tuple[Register, ...]
     rows: Mapping[Row, Register]  # those that may stay resident from call to call
+    lookups: Mapping[Register, Lookup]
     peaks: Mapping[int, int]  # bytes on each device, by the position of the outermost step
 
     @functools.cached_property
@@ -88,7 +89,9 @@ class Scheduler:
         kept = {row: cell.register for row, cell in rows.items() if not cell.owned}
         listing = device.listing
         commands = listing.close(0)
-        return Schedule(start, commands, cells.registers, outputs, kept, listing.peaks)
+        return Schedule(
+            start, commands, cells.registers, outputs, kept, device.lookups, listing.peaks
+        )
 
     def _send_down(self, device: Device, state: list[Cell]) -> None:
         """New state that cannot stay goes down beside the last steps, while the link is free.

@@ -78,6 +78,33 @@ def copy_rows(
 
 
 @_cached
+def through_slab(slab: TensorType, new: TensorType, rows: Shape, result: TensorType) -> Executable:
+    """Takes a slab, any `new` rows and their slots, and then the slots to take.
+
+    Gives the slab, if it has changed, and the rows.
+    """
+    count = new.shape[0]
+
+    def take(x: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+        bits = as_bits(x)
+        if count:
+            bits = bits.at[rest[1]].set(as_bits(rest[0]), mode="promise_in_bounds")
+        found = bits.at[rest[-1]].get(mode="promise_in_bounds")
+        return [from_bits(each, x.dtype) for each in ([bits, found] if count else [found])]
+
+    given, wanted = [slab, new][: 1 + bool(count)], beside(slab, rows, np.int32)
+    return compile_function(
+        f"looking up {result}",
+        take,
+        given,
+        [slab, result] if count else [result],
+        plain=[beside(slab, (count,), np.int32), wanted] if count else [wanted],
+        donatable=[0] if count else [],
+        pooled=False,
+    )
+
+
+@_cached
 def write(
     type: TensorType, view: Lowering, values: TensorType, rows: int | None, *, stored: bool
 ) -> Executable:

@@ -56,9 +56,11 @@ class CpuTransport(Transport):
 
     def upload(
         self, crew: Crew, staged: Sequence[Staged], landings: Sequence[Landing | None]
-    ) -> Future[list[jax.Array]]:
+    ) -> Future[list[jax.Array]] | list[jax.Array]:
         regions = [region for region, _ in staged]
         media = [region.medium for region in regions]
+        if crew.is_needless(media, sum(region.type.nbytes for region in regions)):
+            return self.bring(regions, landings)
         return crew.read(media, functools.partial(self.bring, regions, landings))
 
     def download(self, crew: Crew, array: jax.Array, target: Region) -> Future[None]:

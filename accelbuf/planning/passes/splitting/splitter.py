@@ -102,9 +102,18 @@ class _Splitter:
             return smaller
         if op.name in ("cond", "while") and is_heavy:
             return followed(op, agenda.producer)
+        if op.name == "concatenate" and best is not None and self._only_copies(best):
+            return lookups.join(op, agenda.producer) or self._loop(best)
         if best is not None:
             return self._loop(best)
         return lookups.view(op, agenda.producer) or self._without_free(op, need)
+
+    def _only_copies(self, choice: Choice) -> bool:
+        """Whether the loop would bring stored operands to the device only to send them back."""
+        members = {
+            op for op, _ in choice.chain.members if not (op.free and op.name in lookups.VIEWS)
+        }
+        return len(members) == 1 and bool(choice.stored) and not choice.assembled
 
     def _plain_lookup(self, op: Op, need: int) -> list[Op] | None:
         """A view or a look-up, where it is clear that nothing would move less."""

@@ -75,16 +75,21 @@ def _rows(a: Any, order: Any) -> Any:
 
 
 def tall_qr(a: Any, height: int) -> list[Any]:
-    """Factors blocks of `height` rows, and then their stacked triangles."""
+    """Factors blocks of `height` rows, and then their stacked triangles.
+
+    The last block takes the odd rows too, so nothing has to be padded or trimmed.
+    """
     rows, columns = a.shape
-    count = -(-rows // height)
-    blocks = jnp.pad(a, ((0, count * height - rows), (0, 0))).reshape(count, height, columns)
-    inner, triangles = linalg.qr(blocks, full_matrices=False)
-    outer, r = linalg.qr(triangles.reshape(-1, columns), full_matrices=False)
-    outer = outer.reshape(count, columns, columns)
-    signs = _householder_signs(_product(inner[0, :columns], outer[0]))
-    q = _product(inner, outer * signs[None, None])
-    return [q.reshape(-1, columns)[:rows], r * signs[:, None]]
+    count = rows // height - bool(rows % height)
+    parts = [a[: count * height].reshape(count, height, columns), a[None, count * height :]]
+    blocks = [linalg.qr(part, full_matrices=False) for part in parts if part.size]
+    triangles = jnp.concatenate([triangle.reshape(-1, columns) for _, triangle in blocks])
+    outer, r = linalg.qr(triangles, full_matrices=False)
+    outer = outer.reshape(-1, columns, columns)
+    signs = _householder_signs(_product(blocks[0][0][0, :columns], outer[0]))
+    pairs = zip(blocks, (outer[:count], outer[count:]), strict=False)
+    q = [_product(inner, own * signs[None, None]).reshape(-1, columns) for (inner, _), own in pairs]
+    return [jnp.concatenate(q), r * signs[:, None]]
 
 
 def _householder_signs(top: Any) -> Any:

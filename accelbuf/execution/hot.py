@@ -1,0 +1,135 @@
+"""Keeps the rows of a table that are used most on the device, from call to call.
+
+They lie in a *slab*: an array with a slot for each. It takes only memory that the call leaves
+free, and the pool can evict it at no cost. A look-up uploads the rows that it lacks into slots, and
+then takes all its rows from the slab.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from accelbuf.dtypes import HostArray
+from accelbuf.execution.slots import Slot
+from accelbuf.layout.strided import Layout
+from accelbuf.memory.books.storage import Storage
+from accelbuf.memory.device import kernels
+from accelbuf.memory.tiers.regions import Region
+from accelbuf.scheduling.commands import Register
+from accelbuf.scheduling.device import Lookup
+from accelbuf.tensor_type import TensorType
+
+SLAB = -1  # its number among its table's `Storage.rows`
+
+_SCRATCH = 3  # times one look-up's rows, for its uploads and the kernel's temporaries
+_LOOKED_AT = 4  # slots, for each that has to be found
+_LEAST_LOOKED_AT = 256
+_HALF_LIFE = 64  # look-ups of as many rows as there are slots, after which old uses count half
+
+
+class Wanted(NamedTuple):
+    slab: TensorType
+    scratch: int
+
+
+def slabs_for(
+    lookups: Mapping[Register, Lookup], tables: Mapping[Register, Storage], spare: int, free: int
+) -> dict[Register, Wanted]:
+    """Divides `spare` bytes among the tables by their sizes. A new slab takes only `free` ones."""
+    total, wanted = sum(table.type.nbytes for table in tables.values()), {}
+    for register, table in tables.items():
+        row, count = lookups[register]
+        scratch, share = _SCRATCH * count * row.nbytes, table.type.nbytes / total
+        old = (table.rows or {}).get(SLAB)
+        if old is not None and old.array is not None and old.type.shape[1:] == row.shape:
+            slab = old.type
+        else:
+            most = int(min(spare, free) * share * 0.9 - scratch) // row.nbytes
+            slab = row.shaped((max(min(most, table.type.nbytes // row.nbytes), 0), *row.shape))
+        if slab.shape[0] >= 2 * count and slab.device_bytes + scratch <= spare * share:
+            wanted[register] = Wanted(slab, scratch)
+    return wanted
+
+
+class _Directory:
+    def __init__(self, rows: int, slots: int) -> None:
+        self.slot_of, self.uses = np.full(rows, -1, np.int32), np.zeros(rows, np.float32)
+        self.row_in = np.full(slots, -1, np.int64)
+        self._hand = self._seen = 0
+
+    def note(self, rows: HostArray) -> None:
+        self.uses[rows] += 1
+        self._seen += len(rows)
+        if self._seen > _HALF_LIFE * len(self.row_in):
+            self.uses /= 2
+            self._seen = 0
+
+    def victims(self, count: int, needed: HostArray) -> HostArray:
+        """Of the next slots in turn, those whose rows are used least. Empty ones come first."""
+        size = len(self.row_in)
+        width = min(max(_LOOKED_AT * len(needed), _LEAST_LOOKED_AT), size)
+        slots, self._hand = (self._hand + np.arange(width)) % size, (self._hand + width) % size
+        slots = slots[~np.isin(self.row_in[slots], needed)]
+        uses = np.where(self.row_in[slots] < 0, -1, self.uses[self.row_in[slots]])
+        found: HostArray = slots[np.argsort(uses, kind="stable")[:count]]
+        return found
+
+    def place(self, rows: HostArray, slots: HostArray) -> None:
+        old = self.row_in[slots]
+        self.slot_of[old[old >= 0]] = -1
+        self.row_in[slots], self.slot_of[rows] = rows, slots
+
+
+_directories: weakref.WeakKeyDictionary[Storage, _Directory] = weakref.WeakKeyDictionary()
+
+
+class HotRows:
+    """One table's slab, for one call."""
+
+    def __init__(self, table: Storage, slab: Storage, scratch: int) -> None:
+        self.slot, self._scratch = Slot(), scratch
+        self.slot.storage, self.slot.type, self.slot.array = slab, slab.type, slab.array
+        self._row = slab.type.shape[1:]
+        if slab.array is None:
+            rows = table.type.raw_layout.size // math.prod(self._row)
+            _directories[slab] = _Directory(rows, slab.type.shape[0])
+            self.slot.array = kernels.zeros(slab.type)
+        self._directory, self._newest = _directories[slab], None
+
+    def take(self, region: Region, bring: Callable[[Region], jax.Array]) -> jax.Array | None:
+        """The region on the device. None if its rows are not this slab's."""
+        (_, layout, type, wanted), directory, size = region, self._directory, math.prod(self._row)
+        if wanted is None or layout != Layout.dense((layout.shape[0], *self._row), layout.offset):
+            return None
+        if layout.offset % size:
+            return None
+        rows = wanted + layout.offset // size
+        needed = np.unique(rows)
+        missing = needed[directory.slot_of[needed] < 0]
+        # Their number is rounded up to a power of two, so that few kernels are compiled.
+        count = min(1 << (len(missing) - 1).bit_length(), rows.size) if len(missing) else 0
+        new = self.slot.type.resized(0, count)
+        kernel = kernels.through_slab(self.slot.type, new, rows.shape, type)
+        if kernel.growth + new.device_bytes > self._scratch + type.device_bytes:
+            return None
+        slots = directory.victims(len(missing), needed)
+        jax.block_until_ready(self._newest)
+        uploaded: list[Any] = []
+        if count:
+            local = np.resize(missing, count) - layout.offset // size
+            uploaded = [
+                bring(region._replace(type=new, rows=local)),
+                np.resize(slots, count).astype(np.int32),
+            ]
+        directory.note(needed)
+        directory.place(missing, slots)
+        # If this fails the slab is gone, and its directory with it.
+        old, self.slot.array = self.slot.array, None
+        *slab, found = kernel(old, *uploaded, directory.slot_of[rows])
+        self.slot.array = self._newest = slab[0] if slab else old
+        result: jax.Array = found
+        return result
