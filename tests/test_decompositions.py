@@ -53,6 +53,10 @@ def pooling_gradient(*pooling):
     return jax.grad(lambda x: jnp.sin(lax.reduce_window(x, *pooling)).sum())
 
 
+def ragged_loss(x, w, sizes):
+    return jnp.sin(lax.ragged_dot(x, w, sizes)).sum()
+
+
 STARTS = np.array([[0, 2, -1], [7, 3, 2**31 - 1]])[..., None]
 EXACT = {
     "sort": [
@@ -185,6 +189,11 @@ CLOSE = {
             random(1, 4, 5, 2),
             random(3, 3, 2, 1),
         ),
+    ],
+    "ragged_dot_general": [
+        (function, random(90, 6), random(4, 6, 5), np.int32(sizes))
+        for function in (lax.ragged_dot, jax.grad(ragged_loss, (0, 1)))
+        for sizes in ([20, 0, 69, 1], [0, 3, 0, 40])  # the second leaves rows in no group
     ],
     "scan": [
         (

@@ -34,6 +34,9 @@ AMPLE = Costs(CPU, 2**40)
 REFUSED = TypeError, ValueError, NotImplementedError, ZeroDivisionError, DeprecationWarning
 RICH = ("gather", "scatter", "scatter-add", "conv_general_dilated", "scan", "while", "dot_general")
 
+# A sweep is right only away from its ends, so test_parts.py checks it with them, as a whole loop.
+GENERATED = set(RULES) - {"sweep"}
+
 
 def installed():
     """Newer JAX keeps `random_gamma_grad`, but traces the function of that name to other ones."""
@@ -76,7 +79,7 @@ def in_pieces(op, draw):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(RULES))
+@pytest.mark.parametrize("name", sorted(GENERATED))
 def test_pieces_equal_the_whole(name):
     own = name in ("identity", "shifted_sum", "shifted_dot", "centred_squares")
     if not own and name not in installed():
@@ -110,7 +113,7 @@ def test_pieces_equal_the_whole(name):
 
 
 def test_every_rule_has_a_generator():
-    assert sorted(set(RULES) - set(GENERATORS)) == []
+    assert sorted(GENERATED - set(GENERATORS)) == []
 
 
 def test_every_primitive_of_this_jax_is_classified():

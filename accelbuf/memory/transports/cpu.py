@@ -1,6 +1,7 @@
 """A CPU's transport. Its device memory is the host's own, so a transfer is one copy by address."""
 
 import functools
+import mmap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -58,9 +59,9 @@ class CpuTransport(Transport):
         self, crew: Crew, staged: Sequence[Staged], landings: Sequence[Landing | None]
     ) -> Future[list[jax.Array]] | list[jax.Array]:
         regions = [region for region, _ in staged]
-        media = [region.medium for region in regions]
-        if crew.is_needless(media, sum(region.type.nbytes for region in regions)):
+        if crew.is_idle and all(map(_gains_nothing_from_a_thread, regions)):
             return self.bring(regions, landings)
+        media = [region.medium for region in regions]
         return crew.read(media, functools.partial(self.bring, regions, landings))
 
     def download(self, crew: Crew, array: jax.Array, target: Region) -> Future[None]:
@@ -76,3 +77,9 @@ class CpuTransport(Transport):
 
 
 CPU_TRANSPORT = CpuTransport()
+
+
+def _gains_nothing_from_a_thread(region: Region) -> bool:
+    """It is a page at most, or rows whose indices the call has just had to wait for."""
+    is_awaited = region.rows is not None or region.type.nbytes <= mmap.PAGESIZE
+    return is_awaited and not region.medium.on_disk

@@ -9,11 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from accelbuf.compat import backend
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.media import Medium
-from accelbuf.sizes import KiB
 
 Result = TypeVar("Result")
-
-_LITTLE = 256 * KiB
 
 
 class _Job(NamedTuple):
@@ -34,13 +31,11 @@ class Crew:
         self._writer = ThreadPoolExecutor(1, "accelbuf-write")
         self._reads: deque[_Job] = deque()
         self._writes: deque[_Job] = deque()
-        self._room, self._little = most_held, _LITTLE
+        self._room = most_held
 
-    def is_needless(self, media: Collection[Medium], nbytes: int) -> bool:
-        """Whether the call has so far read less than it would cost to start a thread for."""
-        is_quick = not (self._writes or self._reads or any(medium.on_disk for medium in media))
-        self._little = self._little - nbytes if is_quick else -1
-        return self._little >= 0
+    @property
+    def is_idle(self) -> bool:
+        return not (self._writes or self._reads)
 
     def read(self, media: Collection[Medium], job: Callable[[], Result]) -> Future[Result]:
         """Starts a job that reads `media`, once what is being written to them is there."""

@@ -110,8 +110,11 @@ class _Splitter:
 
     def _only_copies(self, choice: Choice) -> bool:
         """Whether the loop would bring stored operands to the device only to send them back."""
+        small = self._costs.large
         members = {
-            op for op, _ in choice.chain.members if not (op.free and op.name in lookups.VIEWS)
+            op
+            for op, _ in choice.chain.members
+            if not (op.free and (op.name in lookups.VIEWS or op.outputs[0].nbytes <= small))
         }
         return len(members) == 1 and bool(choice.stored) and not choice.assembled
 
