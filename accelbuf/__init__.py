@@ -25,7 +25,8 @@ from accelbuf.planning.ir.program import FreeOp, TensorId
 from accelbuf.pool import MemoryPool
 from accelbuf.run.freeing import free
 from accelbuf.run.jit import inplace, jit
-from accelbuf.run.plan import Plan, plan
+from accelbuf.run.plan import plan
+from accelbuf.run.plan_record import Plan
 from accelbuf.run.tape import Tape
 
 __all__ = [

@@ -137,3 +137,9 @@ def narrow_into(out: HostArray, values: HostArray, what: str) -> None:
             np.copyto(out, values)
             return
     np.copyto(out, narrow(values, out.dtype, what))
+
+
+def is_number(leaf: Any) -> bool:
+    """Whether it is a Python number, which JAX traces with a weak type."""
+    is_other = isinstance(leaf, bool | enum.Enum | np.generic)
+    return isinstance(leaf, int | float | complex) and not is_other

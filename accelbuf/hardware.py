@@ -2,9 +2,10 @@
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from accelbuf.compat import backend
@@ -37,6 +38,9 @@ class Hardware:
     transfer of an array, and `copy_bandwidth` to copy within its own memory. `peer_bandwidth` is
     what one device can send to the others in a collective.
 
+    `host_bytes` is the machine's RAM, `disk_bytes` its free disk, and `disk_bandwidth` what that
+    disk reads or writes. Without them, the host has room for everything, and caches every file.
+
     >>> card = ab.Hardware("mine", 8 * 2**30, {"float32": 10e12}, 400e9, 12e9, 50e-6)
     >>> x = jax.ShapeDtypeStruct((8192, 8192), np.float32)
     >>> round(ab.plan(jnp.matmul, x, x, hardware=card).resident_seconds, 2)
@@ -54,6 +58,9 @@ class Hardware:
     transfer_seconds: float = 50e-6
     copy_bandwidth: float = 5e9
     peer_bandwidth: float = 10e9
+    host_bytes: int | None = None
+    disk_bytes: int | None = None
+    disk_bandwidth: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.flops, Mapping) or "float32" not in self.flops:
@@ -68,6 +75,8 @@ class Hardware:
             name: getattr(self, name)
             for name in (*sizes, "copy_bandwidth", "peer_bandwidth", *costs)
         }
+        optional = ("host_bytes", "disk_bytes", "disk_bandwidth")
+        figures |= {name: x for name in optional if (x := getattr(self, name)) is not None}
         figures |= {f"flops[{name!r}]": rate for name, rate in self.flops.items()}
         for name, value in figures.items():
             is_finite = isinstance(value, numbers.Real) and math.isfinite(value)
@@ -127,8 +136,16 @@ V6E = _tpu("v6e", 31.25, 918, 1640e9, 32e9, 180e9)
 TYPICAL = _gpu(
     "a typical accelerator", 16_384, _tera(float32=50, float16=100, bfloat16=100), 600e9, 16e9
 )
+# The sizes are those that Colab's free runtimes show. The disk's rate is an estimate.
+COLAB = replace(
+    T4, name="colab", host_bytes=int(12.7 * GiB), disk_bytes=70 * GiB, disk_bandwidth=200e6
+)
+COLAB_TPU = replace(
+    V5E, name="colab-tpu", host_bytes=47 * GiB, disk_bytes=200 * GiB, disk_bandwidth=200e6
+)
 
-_NAMED = {each.name.lower(): each for each in (T4, L4, A100, H100, V5E, V6E, CPU)}
+_NAMED = {each.name.lower(): each for each in (COLAB, COLAB_TPU, T4, L4, A100, H100, V5E, V6E, CPU)}
+_ON_COLAB = {T4: COLAB, V5E: COLAB_TPU}
 _KINDS = {r"t4": T4, r"l4": L4, r"a100": A100, r"h100": H100, r"v5 ?(e|lite)": V5E}
 _KINDS[r"v6 ?(e|lite)"] = V6E
 
@@ -154,4 +171,5 @@ def hardware_for(given: Hardware | str | None, device: Device) -> Hardware:
     if backend.is_host_memory(device):
         return CPU
     kind = device.device_kind.lower()
-    return next((each for name, each in _KINDS.items() if re.search(rf"\b{name}\b", kind)), TYPICAL)
+    card = next((each for name, each in _KINDS.items() if re.search(rf"\b{name}\b", kind)), TYPICAL)
+    return _ON_COLAB.get(card, card) if "COLAB_RELEASE_TAG" in os.environ else card

@@ -33,6 +33,7 @@ from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.media import Source
+from accelbuf.memory.tiers.page_locked import allowance
 from accelbuf.memory.tiers.spill import SpillFile
 from accelbuf.render.progress import counted
 from accelbuf.render.stats import Stats, pool_table
@@ -79,12 +80,21 @@ class MemoryPool(Tabular):
         if not nbytes:
             raise UsageError(f"budget={budget!r} leaves no room. Give a size such as '200MiB'.")
         if host_budget is None:
-            host_budget = limits.default_host_budget()
+            host_budget = limits.default_host_budget(first)
+            if backend.is_host_memory(first):
+                host_budget = min(host_budget, limits.default_host_budget_on(self._hardware))
         host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
         self._memory = Memory(nbytes, HostTier(host_bytes), SpillFile(spill_dir), self._hardware)
+        if self._hardware.accelerator:
+            allowance.leave_room(sum(m.host.budget - m.host.used for m in list(everywhere)))
         # All that compiled functions depend on, in forms that are quick to hash.
         place = tensor_type((), Element(np.dtype(bool)), spread(self._placement))
-        self._key = nbytes, place, repr(self._hardware)
+        self._key = (
+            nbytes,
+            place,
+            repr(self._hardware),
+            self._hardware.disk_bandwidth and host_bytes,
+        )
         self._uploader = ThreadPoolExecutor(1, "accelbuf-prefetch")  # has no thread until used
         self._token = uuid.uuid4().hex
         _pools[self._token] = self

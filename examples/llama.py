@@ -19,25 +19,31 @@ class Config:
     epsilon: float = 1e-5
     tied: bool = False  # the embedding table also gives the logits
     interleaved: bool = False  # rotary pairs are neighbours, as in GGUF, and not half a head apart
+    head_size: int | None = None  # if the heads do not simply divide the width
+    window: int | None = None  # how many tokens each one can see
+    biased: tuple[str, ...] = ()  # the projections that add a bias
+    slowdowns: tuple[float, ...] | float = 1.0  # of each rotary pair, for a longer context
 
     @property
     def head_width(self):
-        return self.width // self.heads
+        return self.head_size or self.width // self.heads
 
 
 SEVEN_BILLION = Config(32, 4096, 11008, 32, 32, 32000)
+EIGHT_BILLION = Config(32, 4096, 14336, 32, 8, 128256)
 ADAPTED = ("self_attn.q_proj", "self_attn.v_proj")
 
 
 def shapes(config, dtype=jnp.bfloat16):
     """Each weight's shape and dtype. A matrix has a row for each of its outputs."""
     width, hidden, keys = config.width, config.hidden, config.key_heads * config.head_width
+    queries = config.heads * config.head_width
     layer = {
         "input_layernorm": (width,),
-        "self_attn.q_proj": (width, width),
+        "self_attn.q_proj": (queries, width),
         "self_attn.k_proj": (keys, width),
         "self_attn.v_proj": (keys, width),
-        "self_attn.o_proj": (width, width),
+        "self_attn.o_proj": (width, queries),
         "post_attention_layernorm": (width,),
         "mlp.gate_proj": (hidden, width),
         "mlp.up_proj": (hidden, width),
@@ -48,7 +54,9 @@ def shapes(config, dtype=jnp.bfloat16):
         found["lm_head"] = (config.vocabulary, width)
     for index in range(config.layers):
         found |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return {f"{name}.weight": jax.ShapeDtypeStruct(shape, dtype) for name, shape in found.items()}
+    sizes = {f"{name}.weight": shape for name, shape in found.items()}
+    sizes |= {f"{name}.bias": s[:1] for name, s in found.items() if name.endswith(config.biased)}
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in sizes.items()}
 
 
 def new_adapters(config, key, rank=8):
@@ -64,6 +72,8 @@ def new_adapters(config, key, rank=8):
 
 def _dense(weights, name, x):
     y = x @ weights[f"{name}.weight"].astype(x.dtype).T
+    if f"{name}.bias" in weights:
+        y = y + weights[f"{name}.bias"].astype(x.dtype)
     if f"{name}.lora_A" in weights:
         down, up = (weights[f"{name}.lora_{part}"].astype(x.dtype) for part in "AB")
         y = y + x @ down.T @ up.T
@@ -79,7 +89,7 @@ def _norm(config, weights, name, x):
 def _rotate(config, x, positions):
     """Turns each pair of features by an angle that grows with the position."""
     speeds = config.theta ** -np.linspace(0, 1, config.head_width // 2, False, dtype=np.float32)
-    angles = positions.astype(jnp.float32)[:, None, None] * speeds
+    angles = positions.astype(jnp.float32)[:, None, None] * (speeds / np.float32(config.slowdowns))
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     a, b = (x[..., ::2], x[..., 1::2]) if config.interleaved else jnp.split(x, 2, -1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
@@ -100,11 +110,14 @@ def _attention(config, weights, name, x, cache, start):
             for old, new in zip(cache, (k, v), strict=True)
         )
     k, v = (jnp.repeat(part, config.heads // config.key_heads, 2) for part in (k, v))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) / config.head_width**0.5
+    q = q / config.head_width**0.5  # first, or the product could overflow float16
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32)
     visible = jnp.arange(k.shape[1]) <= positions[:, None]
+    if config.window:
+        visible &= jnp.arange(k.shape[1]) > positions[:, None] - config.window
     shares = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(x.dtype)
     mixed = jnp.einsum("bhqk,bkhd->bqhd", shares, v)
-    return _dense(weights, f"{name}.o_proj", mixed.reshape(x.shape)), cache
+    return _dense(weights, f"{name}.o_proj", mixed.reshape(batch, length, -1)), cache
 
 
 def _feed_forward(weights, name, x):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
+from tqdm import tqdm
 
 import accelbuf as ab
 from examples import llama
@@ -52,6 +53,34 @@ def load(path, pool, dtype="bfloat16"):
     return config, ab.load(path, pool, like=llama.shapes(config), dtype=dtype, pick=_from_gguf)
 
 
+def in_four_bits(weights, pool):
+    """Packs each matrix as it is read from its file, a few megabytes at a time."""
+
+    def packed(weight):
+        if len(weight.shape) != 2 or weight.shape[1] % 32 or getattr(weight, "opaque_fact", None):
+            return weight
+        return ab.quantize(weight, "Q4_0", pool)
+
+    names = tqdm(weights, desc="Quantising", unit="weight", disable=pool is None)
+    return {name: packed(weights[name]) for name in names}
+
+
+def save_adapters(folder, config, adapters, base):
+    """Writes LoRA's matrices as PEFT does. `base` names the model that they belong to."""
+    tensors = {}
+    for name, adapter in adapters.items():
+        values = np.asarray(adapter)
+        if config.interleaved and name.endswith("q_proj.lora_B"):  # back from GGUF's order
+            pairs = values.reshape(config.heads, -1, 2, values.shape[1])
+            values = pairs.swapaxes(1, 2).reshape(values.shape)
+        tensors[f"base_model.model.{name}.weight"] = values
+    ab.save(folder / "adapter_model.safetensors", tensors)
+    rank = min(values.shape)
+    fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
+    fields |= {"target_modules": list(llama.ADAPTED), "base_model_name_or_path": str(base)}
+    (folder / "adapter_config.json").write_text(json.dumps(fields, indent=2))
+
+
 def encode(path, text):
     return np.array(_tokenizer(path).encode(text).ids, np.int32)
 
@@ -70,7 +99,7 @@ def _tokenizer(path):
 
 def write_small(folder):
     """Writes a tiny model with seeded weights and a token for each byte, for trying things out."""
-    from tokenizers import models, pre_tokenizers
+    from tokenizers import decoders, models, pre_tokenizers
 
     rng, folder = np.random.default_rng(0), Path(folder)
 
@@ -83,6 +112,7 @@ def write_small(folder):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
@@ -97,6 +127,7 @@ _JSON_KEYS = {
     "theta": "rope_theta",
     "epsilon": "rms_norm_eps",
     "tied": "tie_word_embeddings",
+    "head_size": "head_dim",
 }
 
 
@@ -107,22 +138,33 @@ def _folder_config(folder):
     rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
     defaults = {"num_key_value_heads": fields.get("num_attention_heads"), "rms_norm_eps": 1e-6}
     fields = defaults | fields | rope
+    kind, scaling = fields.get("model_type"), rope.get("rope_type", rope.get("type", "default"))
     _refuse_if(
         folder,
-        another_architecture=fields.get("model_type") not in ("llama", "mistral"),
-        scaled_positions=rope.get("rope_type", rope.get("type", "default")) != "default",
-        biases=fields.get("attention_bias") or fields.get("mlp_bias"),
+        another_architecture=kind not in ("llama", "mistral", "qwen2"),
+        scaled_positions=scaling not in ("default", "linear", "llama3"),
         another_activation=fields.get("hidden_act", "silu") != "silu",
-        a_sliding_window=fields.get("sliding_window"),
+        a_window_in_some_layers=fields.get("use_sliding_window"),
         an_unknown_quantization_config=not _is_loadable(fields.get("quantization_config")),
     )
+    biased = "qkv" * (kind == "qwen2") or "qkvo" * bool(fields.get("attention_bias"))
+    biased = [*biased, *["gate", "up", "down"] * bool(fields.get("mlp_bias"))]
     config = llama.Config(
-        **{name: fields[key] for name, key in _JSON_KEYS.items() if key in fields}
+        **{name: fields[key] for name, key in _JSON_KEYS.items() if key in fields},
+        window=fields.get("sliding_window") if kind == "mistral" else None,
+        biased=tuple(f".{part}_proj" for part in biased),
+        slowdowns=rope["factor"] if scaling == "linear" else 1.0,
     )
-    _refuse_if(
-        folder, heads_of_another_width=fields.get("head_dim") not in (None, config.head_width)
-    )
-    return config
+    return _with_llama3_positions(config, rope) if scaling == "llama3" else config
+
+
+def _with_llama3_positions(config, rope):
+    """Pairs that turn rarely in the original context are slowed, and quick ones are not."""
+    speeds = config.theta ** -np.linspace(0, 1, config.head_width // 2, False)
+    turns = speeds * rope["original_max_position_embeddings"] / (2 * np.pi)
+    bounds = rope["low_freq_factor"], rope["high_freq_factor"]
+    slowdowns = 1 / np.interp(turns, bounds, (1 / rope["factor"], 1))
+    return dataclasses.replace(config, slowdowns=tuple(slowdowns.tolist()))
 
 
 def _is_loadable(quantization):
@@ -145,12 +187,11 @@ def _gguf_config(path, tensors):
     _refuse_if(
         path,
         another_architecture=field("block_count") is None or field("expert_count"),
-        scaled_positions="rope_freqs.weight" in tensors
-        or field("rope.scaling.type", "none") != "none",
+        scaled_positions=field("rope.scaling.type", "none") != "none",
         biases=any(name.endswith(".bias") for name in tensors),
     )
     vocabulary, width = tensors["token_embd.weight"].shape
-    heads = field("attention.head_count")
+    heads, slowdowns = field("attention.head_count"), tensors.get("rope_freqs.weight")
     sizes = field("block_count"), width, field("feed_forward_length"), heads
     config = llama.Config(*sizes, field("attention.head_count_kv", heads), vocabulary)
     return dataclasses.replace(
@@ -159,6 +200,8 @@ def _gguf_config(path, tensors):
         epsilon=field("attention.layer_norm_rms_epsilon", config.epsilon),
         tied="output.weight" not in tensors,
         interleaved=True,
+        head_size=field("attention.key_length"),
+        slowdowns=1.0 if slowdowns is None else tuple(slowdowns.to_host().tolist()),
     )
 
 

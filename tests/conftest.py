@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 
 import jax
@@ -29,6 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     if wanted := config.getoption("--backend"):
         if wanted == "cpu":
             jax.config.update("jax_platforms", "cpu")

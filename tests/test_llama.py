@@ -12,7 +12,7 @@ from test_gguf import write
 
 import accelbuf as ab
 from examples import finetune, generate, llama, llama_files
-from support import assert_close
+from support import assert_close, assert_same_bits, random
 
 TEXT = "The easiest way to fit a large model in memory is to keep most of it somewhere else."
 
@@ -41,6 +41,71 @@ def test_the_published_model_gives_the_logits_of_transformers(make_pool):
     found = logits_of(path, make_pool("128MiB"), ids)
     print(f"They differ by at most {abs(found - wanted).max():.1e}, of {np.ptp(wanted):.0f}.")
     assert_close(found, wanted, 1e-4)
+
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"rope_parameters": LLAMA3, "head_dim": 8}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+        ("mistral", {"sliding_window": 5}),
+        ("qwen2", {}),
+    ],
+)
+def test_the_family_gives_the_logits_of_transformers(pool, tmp_path, family, fields):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 99}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config, ids = transformers.AutoConfig.for_model(family, **sizes, **fields), np.arange(40)[None]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_((weight + torch.randn_like(weight) / 5).bfloat16())
+        model.save_pretrained(tmp_path / "model")
+        wanted = model(torch.from_numpy(ids)).logits.numpy()
+    assert_close(logits_of(tmp_path / "model", pool, ids), wanted, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.parametrize("form", ["folder", "GGUF"])
+def test_peft_loads_the_adapters(pool, small, tmp_path, form):
+    torch, transformers, peft = map(pytest.importorskip, ["torch", "transformers", "peft"])
+    config, weights = llama_files.load(as_gguf(small, None) if form == "GGUF" else small, pool)
+    shapes = llama.new_adapters(config, jax.random.key(0)).items()
+    adapters = {name: random(*x.shape, seed=at) / 4 for at, (name, x) in enumerate(shapes)}
+    llama_files.save_adapters(tmp_path / "lora", config, adapters, small)
+    base = transformers.AutoModelForCausalLM.from_pretrained(small, dtype=torch.float32)
+    model, ids = peft.PeftModel.from_pretrained(base, tmp_path / "lora"), np.arange(20)[None]
+    with torch.no_grad():
+        wanted = model(torch.from_numpy(ids)).logits.numpy()
+    found = ab.jit(functools.partial(llama.logits, config, dtype="f4"))(weights | adapters, ids)
+    assert_close(found, wanted, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_four_bits_in_float16_train_and_skip_a_step_that_overflows(make_pool, small):
+    pool = make_pool("256KiB", hardware="colab")
+    assert finetune.quickest_dtype(pool.hardware) == "float16"
+    config, state, frozen = finetune.start(small, pool, full=False, bits=4, dtype="float16")
+    function = functools.partial(finetune.train_step, config=config, rate=0.01, dtype="float16")
+    step, ids = ab.inplace(function), llama_files.encode(small, TEXT[:33])[None]
+    plain = jax.jit(function)(*jax.tree.map(np.asarray, (state, frozen)), ids)[1]
+    losses = [step(state, frozen, ids).item() for _ in range(3)]
+    assert losses[0] == pytest.approx(plain, 1e-2) and losses == sorted(losses, reverse=True)
+    state[1][1][...], before = 2.0**40, jax.tree.map(np.asarray, state[0])
+    step(state, frozen, ids)
+    assert_same_bits(state[0], before)
+    assert state[1][1].item() == 2.0**39
 
 
 @pytest.mark.parametrize(
@@ -102,7 +167,7 @@ def test_a_gguf_file_gives_the_logits_of_its_folder(pool, small, kind, tolerance
     [
         {"model_type": "gpt2"},
         {"rope_scaling": {"rope_type": "yarn"}},
-        {"head_dim": 8},
+        {"model_type": "qwen2", "use_sliding_window": True},
         {"quantization_config": {"quant_method": "gptq"}},
     ],
     ids=str,

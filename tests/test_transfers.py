@@ -181,8 +181,8 @@ def page_locked_bytes():
 
 def test_all_pools_share_one_cap_on_page_locked_memory(make_pool, monkeypatch):
     before = page_locked_bytes()
-    monkeypatch.setattr(page_locked.allowance, "limit", page_locked.allowance.used + 16 * LAYER)
     pools, x = [make_pool(8 * LAYER, hardware="T4") for _ in range(2)], random(2, 128)
+    monkeypatch.setattr(page_locked.allowance, "limit", page_locked.allowance.used + 16 * LAYER)
     held = [pool.put(layers(24, 128), residency="host") for pool in pools]
     for weights in held:
         assert_close(ab.jit(mlp)(weights, x), mlp(layers(24, 128), x))

@@ -12,13 +12,13 @@ from accelbuf.bounding.lowering import Bound, lowered
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat import backend, jaxprs
 from accelbuf.compat.lowering import default_target
+from accelbuf.dtypes import is_number
 from accelbuf.errors import UsageError
 from accelbuf.hardware import Hardware, hardware_for
 from accelbuf.memory import limits
 from accelbuf.run.arguments import (
     Chosen,
     in_equinox_module,
-    is_number,
     is_plain_array,
     with_statics,
     without_statics,

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from accelbuf.dtypes import HostArray, Shape, canonical, narrow_into
-from accelbuf.errors import DTypeError, LayoutError, UsageError
+from accelbuf.dtypes import HostArray, Shape, canonical
+from accelbuf.errors import DTypeError, UsageError
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.operations import reading
@@ -17,10 +17,9 @@ from accelbuf.memory.tiers.boxed import (
     declared_dtype,
     dtype_of,
     shape_of,
-    tile_of,
-    tiles,
 )
-from accelbuf.memory.tiers.media import CHUNK, chunks
+from accelbuf.memory.tiers.media import CHUNK
+from accelbuf.memory.tiers.targets import ArrayTarget
 from accelbuf.render.progress import progress
 from accelbuf.tensor_type import Box
 
@@ -100,29 +99,9 @@ class Decoded:
 
 
 def write_into(target: Any, source: Decoded) -> None:
-    """Fills `target` in parts that follow its own chunks, so that each is written once."""
-    is_array = isinstance(target, np.ndarray) or is_array_like(target)
-    if not (is_array and hasattr(target, "__setitem__")):
-        raise UsageError(
-            f"out is a {type(target).__name__}. Give a NumPy array or a writable array-like, such "
-            "as a memmap or an HDF5 or Zarr array."
-        )
-    if isinstance(target, np.ndarray) and not target.flags.writeable:
-        raise UsageError("out is read-only. Open a memmap with mode 'r+' or 'w+'.")
-    own, shape = own_type(target, "out")[0], source.shape
-    if own != shape:
-        raise LayoutError(f"out has shape {own}, but the values have {shape}.")
-    if 0 in shape:
-        return
-    dtype, tile = np.dtype(dtype_of(target)), tile_of(target, 2 * CHUNK, writing=True)
-    everything = tuple(slice(0, size) for size in shape)
-    boxes = tiles(shape, tile, everything) if tile else chunks(shape, dtype.itemsize)
-    with progress("Writing", math.prod(shape) * dtype.itemsize) as bar:
-        for box in boxes:
-            values = source[box]
-            part = values if values.dtype == dtype else np.empty(values.shape, dtype)
-            if part is not values:
-                narrow_into(part, values, "The buffer")
-            with alone(target):
-                target[box[0] if len(box) == 1 else box] = part
-            bar.update(part.nbytes)
+    """Fills `target` in parts that follow its own chunks."""
+    medium = ArrayTarget(target, source.shape, source.dtype, "out")
+    with progress("Writing", math.prod(source.shape) * source.dtype.itemsize) as bar:
+        for box in medium.boxes():
+            medium.write_box(box, values := source[box])
+            bar.update(values.nbytes)

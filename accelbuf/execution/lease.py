@@ -22,18 +22,27 @@ from accelbuf.scheduling.scheduler import Schedule
 from accelbuf.tensor_type import TensorType
 
 
-def standing(storage: Storage, *, is_viewed: bool) -> Standing:
+def standing(
+    storage: Storage, *, is_viewed: bool = False, is_given: bool = False, may_forfeit: bool = False
+) -> Standing:
+    """It `is_given` if the call replaces its values, or ends it."""
     host, disk = storage.host, storage.disk
     if disk is None:
         tier = None if host is None else Tier.HOST if host.writable else Tier.LENT
-    elif disk.writable:
-        tier = Tier.DISK if host is None else Tier.HOST
-    elif disk.is_users_file:
-        tier = Tier.FILE if host is None else Tier.CACHED
-    else:
+    elif not (disk.writable or disk.is_users_file):
         tier = Tier.LENT if host is None else Tier.HOST
-    is_wanted = is_viewed and storage.has_earned_upload
-    return Standing(storage.array is not None, tier, storage.pins > 0, is_wanted)
+    elif is_given and (disk.writable or (host is not None and may_forfeit)):
+        tier = Tier.DISK if host is None else Tier.HOST
+    else:
+        tier = Tier.FILE if host is None else Tier.CACHED
+    return Standing(
+        storage.array is not None,
+        tier,
+        storage.pins > 0,
+        is_viewed and storage.has_earned_upload,
+        disk is not None and disk.writable and not is_given,
+        may_forfeit and not storage.pins and tier is not Tier.LENT,
+    )
 
 
 class Lease:
@@ -74,6 +83,8 @@ class Lease:
         """Holds, after the storages, these rows of theirs: each a stack, a number and a type."""
         with self._memory.lock:
             rows = [self._memory.row_of(*each) for each in wanted]
+            while [row for row in rows if row.busy]:  # another thread is evicting it
+                self._memory.wait()
             for row in rows:
                 row.busy = True
         self._storages += rows
@@ -143,9 +154,14 @@ class Lease:
                 storage.attach(slot.array, mapped=slot.mapped)
                 memory.enlist(storage)
                 self._charge -= storage.type.device_bytes
-            elif storage.lower is None:
+            elif failed and storage.lower is None:
                 memory.end(storage, "was lost when a call failed after taking it over", reuse=False)
         memory.touch(self._storages)
+
+    def lose(self, state: Sequence[Storage], name: str) -> None:
+        for storage in state:
+            fate = f"was lost when {name} failed part of the way, under atomic=False"
+            self._memory.end(storage, fate, reuse=False)
 
     def adopt(self, type: TensorType, slot: Slot, shelf: Shelf, into: Storage | None) -> Storage:
         """Files a result: as the new values of one of the storages, or else as a new one."""

@@ -57,7 +57,7 @@ class Replay:
         self.transfers.crew.close()
         self._actions.clear()  # they refer to this object, which would then wait for the collector
 
-    def abandon(self, *, explains: bool) -> None:
+    def abandon(self, *, explains: bool, is_atomic: bool = True) -> None:
         """Waits for all that was dispatched. If it `explains`, it raises for the first failure."""
         while self._running:
             try:
@@ -72,7 +72,7 @@ class Replay:
                     raise
                 raise BufferFreedError(
                     f"{name.capitalize()} failed on the device, so the call has no results. "
-                    f"Its arguments are as they were. JAX said: {error}"
+                    f"{'Its arguments are as they were. ' * is_atomic}JAX said: {error}"
                 ) from error
 
     def _run(

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
+from typing import Any
 
 import jax
 
@@ -19,7 +20,7 @@ from accelbuf.execution.slots import Slot
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Storage
-from accelbuf.memory.tiers.media import Medium
+from accelbuf.memory.tiers.media import Medium, Shifted
 from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.tiers.segments import Segments
 from accelbuf.memory.transports.base import Transport
@@ -30,7 +31,10 @@ from accelbuf.tensor_type import TensorType
 
 
 class Session:
-    """A context manager. If it ends without a `commit`, the arguments read as they did before."""
+    """A context manager. If it ends without a `commit`, the arguments read as they did before.
+
+    That is, unless it has begun to give up forfeited state. Then all of the state is lost.
+    """
 
     def __init__(
         self,
@@ -40,12 +44,16 @@ class Session:
         schedule: Schedule,
         blocks: Blocks,
         on_step: Callable[[int], object] | None,
+        name: str,
     ) -> None:
+        self._name = name
         self._memory, self._lease, self._schedule, self._blocks = memory, lease, schedule, blocks
         self._slots = [Slot() for _ in range(schedule.registers)]
         self._replay = Replay(memory, transport, self._slots, blocks, on_step)
         self._transfers = self._replay.transfers
         self._leased: list[Slot] = []  # those of the lease's storages, in order
+        self._forfeited: list[int] = []  # positions among those
+        self._state: Sequence[Storage] = ()
         self._start, self._is_committed = time.perf_counter(), False
 
     def __enter__(self) -> "Session":
@@ -60,10 +68,12 @@ class Session:
         slabs: Mapping[Register, tuple[Storage, Storage, int]],
         types: Sequence[TensorType],
         state: Sequence[Storage],
+        targets: Mapping[int, Medium],
     ) -> None:
         """Returns once the results, of those `types`, are finished. See `Start` for the order."""
         slots, standings = iter(self._slots[1:]), self._schedule.start.standings
-        for storage, (_, tier, _, _), slot in zip(storages, standings, slots, strict=False):
+        self._state = state
+        for storage, standing, slot in zip(storages, standings, slots, strict=False):
             slot.storage, slot.type, slot.lower = (
                 storage,
                 storage.type,
@@ -71,16 +81,25 @@ class Session:
             )
             if storage.array is not None:
                 slot.array, slot.mapped, slot.shared = storage.array, storage.mapped, storage.shared
-            if tier is Tier.CACHED:
+            if standing.tier is Tier.CACHED:
                 slot.file = storage.disk
+            if standing.forfeited:
+                self._transfers.shelf.forfeit(storage)
         for medium, slot in zip(lent, slots, strict=False):
             slot.lower = medium
         for shift, slot in zip(shifts, slots, strict=False):
             slot.shift = shift
         self._leased = self._slots[1 : len(storages) + 1]
+        self._forfeited = [at for at, each in enumerate(standings) if each.forfeited]
+        for at, register in self._schedule.targets.items():
+            self._slots[register].lower = targets[at]
         for row, storage in rows.items():
             self._leased.append(slot := self._slots[self._schedule.rows[row]])
             slot.storage, slot.type, slot.array = storage, storage.type, storage.array
+            if row in self._schedule.apart:
+                stack: Any = storages[self._schedule.start.arrays[row.input]].disk
+                storage.disk = Shifted(stack, row.number * storage.type.raw_layout.size)
+                slot.lower, slot.file = storage.lower, storage.host and storage.disk
         for register, (table, slab, scratch) in slabs.items():
             self._blocks.claim(scratch + slab.type.device_bytes * (slab.array is None))
             hot = self._transfers.hot[register] = HotRows(table, slab, scratch)
@@ -96,17 +115,19 @@ class Session:
         return map(self._transfers.reader, slots, types)
 
     def commit(self, types: Sequence[TensorType], state: Sequence[Storage]) -> list[Storage]:
-        """The results. The first are the `state` itself, which takes its new values all at once."""
+        """The results, but for the targets. First comes the `state`, all changed at once."""
         memory, lease, slots, shelf = self._memory, self._lease, self._slots, self._transfers.shelf
         self._transfers.crew.close()
-        targets = [*state, *[None] * (len(types) - len(state))]
         with memory:
             memory.check_open()
             self._is_committed = True
+            shelf.disown()
+            for at in self._forfeited:  # its slot may hold a result by now
+                self._leased[at] = Slot()
             lease.give_back(self._leased, shelf, failed=False)
             lease.keep_idle(self._blocks)
-            outputs = zip(types, self._schedule.outputs, targets, strict=True)
-            return [lease.adopt(type, slots[at], shelf, into) for type, at, into in outputs]
+            outputs = self._outputs(types, state)
+            return [lease.adopt(type, slots[at], shelf, into) for at, type, into in outputs]
 
     def __exit__(
         self, kind: object, error: BaseException | None, frames: TracebackType | None
@@ -115,13 +136,16 @@ class Session:
             if not self._is_committed:
                 # Those frames would keep alive arrays that are about to be taken off the books.
                 traceback.clear_frames(frames)
-                self._replay.abandon(explains=isinstance(error, Exception))
+                explains = isinstance(error, Exception)
+                self._replay.abandon(explains=explains, is_atomic=not self._forfeited)
         finally:
             memory, transfers = self._memory, self._transfers
             self._replay.close()
             replaced = {} if self._is_committed else transfers.journal.undo()
             with memory:
                 if not self._is_committed:
+                    if self._has_lost_state():
+                        self._lease.lose(self._state, self._name)
                     self._lease.give_back(self._leased, transfers.shelf, failed=True)
                     self._lease.replace_lower(replaced)
                 transfers.journal.clear()
@@ -132,6 +156,22 @@ class Session:
             transfers.hot.clear()
             self._blocks.idle.clear()
 
+    def _has_lost_state(self) -> bool:
+        for slot in map(self._leased.__getitem__, self._forfeited):
+            storage: Any = slot.storage
+            is_as_found = slot.array is not None and slot.array is storage.array
+            is_resident = is_as_found and not slot.array.is_deleted()
+            if not (is_resident or slot.lower or storage.lower):
+                return True
+        return bool(self._forfeited) and self._transfers.shelf.has_overwritten
+
+    def _outputs(
+        self, types: Sequence[TensorType], state: Sequence[Storage]
+    ) -> list[tuple[Register, TensorType, Any]]:
+        """Those that stay in the pool, each with the storage that it renews, if any."""
+        outputs = itertools.zip_longest(self._schedule.outputs, types, state)
+        return [each for at, each in enumerate(outputs) if at not in self._schedule.targets]
+
     def _finish(self, types: Sequence[TensorType], state: Sequence[Storage]) -> None:
         transfers, users = self._transfers, self._transfers.shelf.users
         own = (
@@ -139,7 +179,7 @@ class Session:
             if transfers.shelf.handed_over
             else {}
         )
-        for register, type, old in itertools.zip_longest(self._schedule.outputs, types, state):
+        for register, type, old in self._outputs(types, state):
             slot = self._slots[register]
             if slot.maker is None and (array := transfers.arrived(slot)) is not None:
                 array.block_until_ready()  # an upload that no step has used may yet fail

@@ -1,6 +1,7 @@
 """The copies that one call makes off the device."""
 
 from accelbuf.memory.books.state import Memory
+from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.device import moves
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.transports.crew import Crew
@@ -16,6 +17,21 @@ class Shelf:
         self.users: dict[Medium, int] = {}
         self.handed_over: set[Medium] = set()  # copies of the state, which the call may change
         self._borrowers: dict[Medium, int] = {}  # registers that share an argument's copy
+        self._owners: dict[Medium, Storage] = {}  # of the copies that are forfeited
+        self.has_overwritten = False  # whether any copy has been changed where it lies
+
+    def forfeit(self, storage: Storage) -> None:
+        """Treats the storage's copy as the call's own. The storage keeps it until it is dropped."""
+        if storage.host is not None and storage.disk is not None:
+            with self._memory:
+                self._memory.drop_lower(storage, host=False)
+        if (medium := storage.lower) is not None and medium.writable:
+            self.users[medium], self._owners[medium] = 1, storage
+
+    def disown(self) -> None:
+        """Called under the pool's lock, once the forfeited values will not be wanted back."""
+        while self._owners:
+            self._memory.disown_lower(self._owners.popitem()[1])
 
     def new(self, type: TensorType, tier: Tier) -> Medium:
         """An unwritten copy. It goes to disk if other threads have left the host no room."""
@@ -54,6 +70,8 @@ class Shelf:
         self._crew.settle(medium)
         del self.users[medium]
         with self._memory.lock:
+            if medium in self._owners:
+                self._memory.disown_lower(self._owners.pop(medium))
             medium.release(reuse=True)
         if medium.on_disk:
             self._memory.spill.sweep()
@@ -64,6 +82,7 @@ class Shelf:
 
     def clear(self) -> None:
         """Called under the pool's lock, once the crew has stopped."""
-        for medium in self.users:
+        for medium in self.users.keys() - self._owners.keys():
             medium.release(reuse=True)
         self.users.clear()
+        self._owners.clear()

@@ -15,6 +15,7 @@ from accelbuf.execution.journal import Journal
 from accelbuf.execution.shelf import Shelf
 from accelbuf.execution.slots import Slot
 from accelbuf.layout.strided import Layout
+from accelbuf.memory import limits
 from accelbuf.memory.books.history import Record
 from accelbuf.memory.books.ledger import is_reusable
 from accelbuf.memory.books.state import Memory
@@ -24,10 +25,11 @@ from accelbuf.memory.transports.base import Landing, Transport
 from accelbuf.memory.transports.crew import Crew, result
 from accelbuf.scheduling import commands as c
 from accelbuf.scheduling.commands import Load, Part, Register, Tier
-from accelbuf.sizes import GiB
+from accelbuf.sizes import MiB
 from accelbuf.tensor_type import TensorType
 
-_MOST_UNWRITTEN = GiB
+_LEAST_TRIMMED = 16 * MiB
+_MOST_UNWRITTEN = 256 * MiB  # it lies outside both budgets
 
 
 class Transfers:
@@ -35,10 +37,11 @@ class Transfers:
         self, memory: Memory, transport: Transport, slots: list[Slot], blocks: Blocks
     ) -> None:
         self._memory, self._transport, self._slots, self._blocks = memory, transport, slots, blocks
-        self.crew = Crew(min(memory.budget // 2, _MOST_UNWRITTEN))
+        self.crew = Crew(min(memory.budget // 16, _MOST_UNWRITTEN))
         self.shelf = Shelf(memory, self.crew)
         self.hot: dict[Register, HotRows] = {}  # by the table's register
         self.journal, self.record = Journal(memory.spill), Record()
+        self._untrimmed = 0  # bytes that have passed through the host's heaps
         self._others = memory.ledger.most_used() - blocks.reserved
 
     def log(self, kind: str, name: str, start: float, nbytes: int) -> float:
@@ -217,6 +220,10 @@ class Transfers:
         assert medium is not None
         self.shelf.share(medium, hands_over=hands_over)
 
+    def _recycle(self, target: Register, source: Register) -> None:
+        self._share(target, source, False)
+        self.shelf.has_overwritten = True
+
     def _patch(
         self,
         target: Register,
@@ -234,6 +241,7 @@ class Transfers:
             slot.lower = self.copy_of(Region(medium, type.raw_layout, type), Tier.HOST)
             shelf.drop(medium)
             medium = slot.lower
+        shelf.has_overwritten = True
         self.crew.settle(medium)
         jax.block_until_ready([self.arrived(slots[register]) for register in uploads])
         parts, slot.staged = (slots[starts].fetched, slots[windows].fetched), None
@@ -271,6 +279,15 @@ class Transfers:
             else:
                 array.delete()
             slot.mapped = slot.shared = False
+            if not reuses_blocks:
+                self._passed(slot.type.nbytes)
+
+    def _passed(self, nbytes: int) -> None:
+        """Beside a full host tier there is no room for what staging leaves in the heaps."""
+        host, self._untrimmed = self._memory.host, self._untrimmed + nbytes
+        if self._untrimmed > max(host.budget // 16, _LEAST_TRIMMED) and host.used * 2 > host.budget:
+            self._untrimmed = 0
+            limits.trim()
 
     def _drop(self, targets: Sequence[Register]) -> None:
         for target in targets:
@@ -289,6 +306,7 @@ class Transfers:
         c.Blank: _blank,
         c.Copy: _copy,
         c.Share: _share,
+        c.Recycle: _recycle,
         c.Patch: _patch,
         c.Cache: _cache,
         c.Uncache: _uncache,

@@ -10,13 +10,12 @@ import numpy as np
 from accelbuf.buffers import array_likes, intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat import backend
-from accelbuf.dtypes import HostArray, Shape
+from accelbuf.dtypes import HostArray, Shape, is_number
 from accelbuf.errors import UsageError
 from accelbuf.layout.element import Element
 from accelbuf.memory.operations import reading
 from accelbuf.memory.tiers.boxed import dtype_of, extent
 from accelbuf.memory.tiers.media import part_of
-from accelbuf.run.arguments import is_number
 from accelbuf.sizes import MiB
 from accelbuf.tensor_type import Box
 from accelbuf.trees import dotted

@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import shutil
-import sys
 import uuid
 import warnings
 import zipfile
@@ -20,6 +19,7 @@ from accelbuf.dtypes import is_integer
 from accelbuf.errors import AccelbufError, StorageError
 from accelbuf.formats import npy, safetensors
 from accelbuf.formats.leaves import Tensor, tensors_of
+from accelbuf.memory.tiers.files import uncache
 from accelbuf.memory.tiers.media import chunks
 from accelbuf.render.progress import progress
 from accelbuf.sizes import MiB
@@ -54,7 +54,7 @@ def save(path: str | PathLike[str], tree: Any) -> None:
         )
         write = _write_safetensors
     total = sum(math.prod(t.element.raw_shape(t.shape)) * _width(t) for t in tensors.values())
-    with _replacing(target) as file, progress(f"Saving {target.name}", total) as bar:
+    with replacing(target) as file, progress(f"Saving {target.name}", total) as bar:
         write(file, tensors, _flushing(file, bar.update))
 
 
@@ -65,21 +65,21 @@ def _flushing(file: IO[bytes], advance: Advance) -> Advance:
     def advanced(nbytes: int) -> None:
         nonlocal start
         advance(nbytes)
-        if sys.platform == "linux" and (end := file.tell()) - start >= _FLUSHED_AT_ONCE:
-            os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+        if (end := file.tell()) - start >= _FLUSHED_AT_ONCE:
+            uncache(file.fileno(), start, end - start)
             start = end
 
     return advanced
 
 
 @contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[IO[bytes]]:
+def replacing(target: Path) -> Iterator[IO[bytes]]:
     # A link is replaced, not followed: in a Hugging Face cache it leads to a shared, hashed blob.
     temporary = target.with_name(f".accelbuf-{uuid.uuid4().hex}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with temporary.open("xb") as file:
+            with temporary.open("x+b") as file:
                 if target.exists():
                     shutil.copymode(target, temporary)
                 yield file
@@ -117,7 +117,6 @@ def _write_npz(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) ->
 
 
 def _write_npy(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) -> None:
-    """What NumPy has no type for is widened, exactly, to one that it has."""
     ((shape, element, read),) = tensors.values()
     dtype, raw_bytes = (
         element.dtype,
@@ -125,13 +124,18 @@ def _write_npy(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) ->
     )
     if element.is_key:
         shape, dtype = element.raw_shape(shape), element.raw_dtype
-    if dtype.type.__module__ != "numpy":
-        dtype = np.dtype(np.int8 if is_integer(dtype) else np.float32)
-    file.write(npy.encode_header(shape, dtype))
+    file.write(npy.encode_header(shape, dtype := npy_dtype(dtype)))
     for box in chunks(shape, dtype.itemsize):
         values = element.read_decoded(box, read)
         _write_values(file, values, dtype)
         advance(raw_bytes * values.size // max(math.prod(shape), 1))
+
+
+def npy_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """What NumPy has no type for is widened, exactly, to one that it has."""
+    if dtype.type.__module__ == "numpy":
+        return dtype
+    return np.dtype(np.int8 if is_integer(dtype) else np.float32)
 
 
 def _write_values(file: IO[bytes], values: Any, dtype: np.dtype[Any] | None) -> None:

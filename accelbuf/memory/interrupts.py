@@ -7,7 +7,9 @@ long ones call `deferred.check()` at points where an exception is safe.
 
 # The `signal` module's wrappers convert to enums, which costs as much as a small JAX call.
 import _signal  # type: ignore[import-not-found]
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -16,7 +18,7 @@ class _Deferral:
         self._main = threading.main_thread().ident
         self._depth = 0
         self._handler: Any = None
-        self.is_pending = False
+        self.is_pending = self._is_sealed = False
         self._noter = self._note  # one bound method, to compare by identity
 
     def __enter__(self) -> None:
@@ -40,9 +42,19 @@ class _Deferral:
 
     def check(self) -> None:
         """Delivers a Ctrl-C that was held back, if there is one."""
-        if self.is_pending and threading.get_ident() == self._main:
+        if self.is_pending and not self._is_sealed and threading.get_ident() == self._main:
             self.is_pending = False
             self._handler(_signal.SIGINT, None)
+
+    @contextlib.contextmanager
+    def sealed(self) -> Iterator[None]:
+        """Surrounds work that would lose data if it stopped halfway, so `check` does nothing."""
+        is_main = threading.get_ident() == self._main
+        self._is_sealed |= is_main
+        try:
+            yield
+        finally:
+            self._is_sealed &= not is_main
 
     def _note(self, *signal: object) -> None:
         self.is_pending = True

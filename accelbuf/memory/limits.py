@@ -1,5 +1,7 @@
 """How much memory the host and the devices have to give."""
 
+import ctypes
+import resource
 from pathlib import Path
 
 import psutil
@@ -8,16 +10,21 @@ from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
 from accelbuf.errors import UsageError
 from accelbuf.hardware import Hardware
+from accelbuf.sizes import MiB
 
 _DEVICE_SHARE = 0.85  # compiled code, and what the allocator wastes, need the rest
-_HOST_SHARE = 0.4
+_SHARED_SHARE = 0.4  # for each of the two budgets, where the device's memory is the host's
+_HOST_SHARE = 0.8  # transfers on their way, and the compiler, need the rest
+_FREE_SHARE = 7 / 8  # of a machine's RAM, beside its system and an idle JAX
+_IN_TRANSIT = 768 * MiB
+ENDLESS = 2**60
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def host_memory() -> int:
-    """Bytes that this process could still take, within its container's limit."""
-    return min(int(psutil.virtual_memory().available), *_container_room(), 2**63)
+    """Bytes that this process could still take, within its own and its container's limits."""
+    return min(int(psutil.virtual_memory().available), *_container_room(), *_process_room())
 
 
 def device_memory(device: Device, reclaimable: int = 0) -> int:
@@ -34,8 +41,7 @@ def device_memory(device: Device, reclaimable: int = 0) -> int:
 
 
 def default_budget(device: Device, reclaimable: int) -> int:
-    # On CPU the host tier draws on the same memory.
-    share = _DEVICE_SHARE if device.memory_stats() else _HOST_SHARE
+    share = _DEVICE_SHARE if device.memory_stats() else _SHARED_SHARE
     return int(device_memory(device, reclaimable) * share)
 
 
@@ -45,11 +51,47 @@ def memory_on(hardware: Hardware) -> int:
 
 
 def default_budget_on(hardware: Hardware) -> int:
-    return int(memory_on(hardware) * (_DEVICE_SHARE if hardware.accelerator else _HOST_SHARE))
+    return int(memory_on(hardware) * (_DEVICE_SHARE if hardware.accelerator else _SHARED_SHARE))
 
 
-def default_host_budget() -> int:
-    return int(host_memory() * _HOST_SHARE)
+def default_host_budget(device: Device) -> int:
+    return int(host_memory() * (_SHARED_SHARE if backend.is_host_memory(device) else _HOST_SHARE))
+
+
+def host_memory_on(hardware: Hardware) -> int:
+    """What `host_memory` would give on an idle machine of this kind."""
+    return int(hardware.host_bytes * _FREE_SHARE) if hardware.host_bytes else ENDLESS
+
+
+def default_host_budget_on(hardware: Hardware) -> int:
+    share = _HOST_SHARE if hardware.accelerator else _SHARED_SHARE
+    return int(host_memory_on(hardware) * share) if hardware.host_bytes else ENDLESS
+
+
+def page_locked_limit(free: int, promised: int = 0) -> int:
+    """How much may be page-locked, if host budgets may yet take `promised` of the `free` bytes.
+
+    XLA's allocator grows by doubling and never shrinks, so it may hold twice what is in use.
+    """
+    return int(min(free / 4, max((free - promised) / 2.5, free / 32)))
+
+
+def page_locked_kept(limit: int) -> int:
+    """How much of that the host tier may keep. The rest is for transfers on their way."""
+    return min(limit * 3 // 4, max(limit - _IN_TRANSIT, limit // 8))
+
+
+def trim() -> None:
+    """Returns to the system what glibc's heaps hold free, which can be as much as is in use."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+def _process_room() -> list[int]:
+    """What is left under `ulimit -v` and `ulimit -d`."""
+    usage = psutil.Process().memory_info()
+    used = {resource.RLIMIT_AS: usage.vms, resource.RLIMIT_DATA: getattr(usage, "data", 0)}
+    limits = {kind: resource.getrlimit(kind)[0] for kind in used}
+    return [max(n - used[kind], 0) for kind, n in limits.items() if n != resource.RLIM_INFINITY]
 
 
 def _container_room() -> list[int]:

@@ -23,9 +23,10 @@ class Table:
     notes: Sequence[str] = ()
     shares: Sequence[float] = ()  # from 0 to 1 for each row, drawn as a bar in HTML
     total_rows: int = 0  # if there are more than `rows` holds
+    lead: Sequence[str] = ()  # lines above the title
 
     def text(self) -> str:
-        lines = [_printable(self.title, None)]
+        lines = [_printable(line, None) for line in (*self.lead, self.title)]
         if self.rows:
             names = [column.lstrip(">") for column in self.columns]
             grid = [names, *([_printable(cell, _WIDEST) for cell in row] for row in self._shown())]
@@ -44,7 +45,8 @@ class Table:
             )
 
         sides = ["right" if name[:1] == ">" else "left" for name in self.columns]
-        parts = [f"<div><b>{_escape(self.title, None)}</b></div>"]
+        parts = [f"<div>{_escape(line, None)}</div>" for line in self.lead]
+        parts.append(f"<div><b>{_escape(self.title, None)}</b></div>")
         if self.rows:
             head = cells("th", [column.lstrip(">") for column in self.columns], _RULE)
             body = [cells("td", row, "white-space:pre") for row in self._shown()]

@@ -14,14 +14,13 @@ from jax.sharding import NamedSharding, Sharding
 
 from accelbuf.buffers import array_likes, intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
-from accelbuf.dtypes import canonical
+from accelbuf.buffers.quantizing import PackedShape
+from accelbuf.dtypes import canonical, is_number
 from accelbuf.errors import UsageError
 from accelbuf.layout.element import Element
 from accelbuf.planning.passes.windows import Window, windows_of
 from accelbuf.tensor_type import TensorType, local_devices, placement, spread, tensor_type
 from accelbuf.trees import dotted
-
-NUMBERS = (int, float, complex)
 
 
 @dataclass(frozen=True)
@@ -108,10 +107,6 @@ def in_equinox_module(structure: Any) -> tuple[bool, ...]:
     )
 
 
-def is_number(leaf: Any) -> bool:
-    return isinstance(leaf, NUMBERS) and not isinstance(leaf, bool | enum.Enum | np.generic)
-
-
 def is_plain_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype != jax.dtypes.float0
 
@@ -176,6 +171,10 @@ def describe(
             windows = windows_of(value._layout) if value._layout else ()
             role = Role.VIEW if value._layout else Role.BUFFER
             leaves.append(Leaf(role, label, key, value._type, windows))
+        elif isinstance(value, PackedShape):
+            if not planning:
+                raise UsageError(f"Argument {label} is only a shape. Give it to ab.plan.")
+            leaves.append(Leaf(Role.BUFFER, label, key, tensor_type(*value.raw, base)))
         elif is_plain_array(value) or (planning and isinstance(value, jax.ShapeDtypeStruct)):
             element = Element.of(value)
             if not element.is_key:

@@ -28,6 +28,7 @@ class Binding:
     static: Chosen
     donate: Chosen
     inplace: bool
+    atomic: bool = True
 
     def tree(self, args: Any, kwargs: dict[str, Any]) -> Tree:
         return with_statics(args, kwargs, self.static) if self.static else (args, kwargs)
@@ -42,6 +43,7 @@ class Binding:
         tree: Tree,
         base: Sharding,
         budget: int,
+        host_budget: int,
         compiler: Compiler,
         *,
         spill_dir: Path | None,
@@ -69,4 +71,4 @@ class Binding:
             trace.constants = [snapshot(data, v.type, budget, spill_dir) for data, v in pairs]
         count = len(tree[0])
         donated = [at for at, leaf in enumerate(leaves) if self.donate.has(leaf.argument, count)]
-        return Programs(trace, donated, compiler)
+        return Programs(trace, donated, compiler, host_budget, atomic=self.atomic)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
+import jax
 import numpy as np
 
 from accelbuf.buffers.buffer import TPUTensorBuffer, check_writable
@@ -24,6 +25,7 @@ from accelbuf.run.advice import advise, note_cut_call
 from accelbuf.run.arguments import Role, plain_argument
 from accelbuf.run.cut_call import CutCall
 from accelbuf.run.debugging import check_storages
+from accelbuf.run.out import Delivery
 from accelbuf.run.programs import Form, Programs
 from accelbuf.run.views import route
 from accelbuf.tensor_type import TensorType, local_devices
@@ -52,12 +54,12 @@ class Specialised:
     def _cut(self) -> CutCall:
         return CutCall(self._programs, self._budget)
 
-    def __call__(self, pool: MemoryPool, leaves: list[Any]) -> Any:
+    def __call__(self, pool: MemoryPool, leaves: list[Any], out: Any = None) -> Any:
         trace, executable, memory = self._trace, self._whole, pool._memory
         if memory.history.traffic.period:
             advise(memory, pool.hardware, executable.growth if executable else 0)
         is_checked = backend.checks_values()
-        if self._is_simple and executable is not None and not is_checked:
+        if self._is_simple and executable is not None and not is_checked and out is None:
             inputs = [leaves[at]._storage for at in trace.stored]
             plain = self._plain(memory, leaves) if trace.plain or trace.constants else ()
             with deferred:
@@ -76,11 +78,15 @@ class Specialised:
         # Only a cut call keeps what it was given until its results have been looked at.
         cut = self._cut if executable is None or (is_checked and self._given) else None
         fate = f"was donated to {trace.name} at {call_site()}" if self._donated else None
-        with deferred:
+        with deferred, contextlib.ExitStack() as files:
+            delivery, targets = None, {}
+            if jax.tree.leaves(out):
+                delivery = files.enter_context(Delivery(out, trace, self._programs.outputs))
+                targets = delivery.open(leaves)
             with contextlib.ExitStack() as cleanup:
                 if cut is not None:
                     note_cut_call(memory, self._programs)
-                    outputs = cut.run(memory, leaves)
+                    outputs: list[Any] = cut.run(memory, leaves, {} if is_checked else targets)
                 else:
                     assert executable is not None
                     outputs = self._run_whole(memory, executable, leaves, routes, fate, cleanup)
@@ -92,7 +98,13 @@ class Specialised:
                 else:
                     with memory:
                         memory.end(leaves[at]._storage, fate or "")
-            return self._result(pool, outputs)
+            if delivery is None:
+                return self._result(pool, outputs)
+            for name, storage in zip(trace.names, outputs, strict=False):
+                if storage is not None:
+                    storage.name = name
+            buffers = [storage and TPUTensorBuffer(pool, storage) for storage in outputs]
+            return self._tree(delivery.finish(buffers, pool))
 
     def _check(self, memory: Memory, leaves: list[Any]) -> None:
         trace = self._trace
@@ -131,7 +143,10 @@ class Specialised:
             storage.name = name
         if len(outputs) > len(trace.slots):
             placing.release(outputs.pop())  # it only marked the end of the call
-        leaves: list[Any] = list(map(TPUTensorBuffer, repeat(pool), outputs))
+        return self._tree(list(map(TPUTensorBuffer, repeat(pool), outputs)))
+
+    def _tree(self, leaves: list[Any]) -> Any:
+        trace = self._trace
         if len(leaves) < len(trace.template):
             buffers, leaves = leaves, trace.template.copy()
             for slot, buffer in zip(trace.slots, buffers, strict=True):

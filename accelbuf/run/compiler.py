@@ -42,14 +42,18 @@ class Request(NamedTuple):
     donatable: tuple[int, ...] = ()
     is_step: bool = False  # of a cut call
     estimate: Callable[[], int] = int  # of its peak, for a compiler that cannot say
+    has_half_products: Callable[[], bool] = bool
 
 
 Compile = Callable[[Request], Executable | None]
 
 
 class Compiler:
-    def __init__(self, hardware: Hardware, *, is_for_plan: bool = False) -> None:
-        self.hardware, self._is_for_plan = hardware, is_for_plan
+    def __init__(
+        self, hardware: Hardware, *, is_for_plan: bool = False, is_rehearsed: bool = False
+    ) -> None:
+        """A plan `is_rehearsed` if its call may really run here, on a CPU, for that hardware."""
+        self.hardware, self._is_for_plan, self._is_rehearsed = hardware, is_for_plan, is_rehearsed
 
     def compile(self, request: Request) -> Executable | None:
         """None if the compiler itself finds the program too large for the device."""
@@ -60,16 +64,23 @@ class Compiler:
             return self._lowered(request)()
 
         with self._standing_in(request):
-            return _compiled.get(self._key(request), lambda: _with_room(build, needs, nbytes))
+            if not self._would_mislead(request):
+                return _compiled.get(self._key(request), lambda: _with_room(build, needs, nbytes))
         peak = request.estimate()
         growth = max(peak - sum(type.device_bytes for type in request.inputs), 0)
         return Executable(None, needs, tuple(request.outputs), growth, peak)
 
     def _standing_in(self, request: Request) -> contextlib.suppress:
         """A CPU that only plans for an accelerator need not have all of its operations."""
+        return contextlib.suppress(*_UNSUPPORTED * self._is_stand_in(request))
+
+    def _would_mislead(self, request: Request) -> bool:
+        """A CPU makes float32 copies of 16-bit matrices, which an accelerator does not."""
+        return self._is_stand_in(request) and not self._is_rehearsed and request.has_half_products()
+
+    def _is_stand_in(self, request: Request) -> bool:
         is_cpu = backend.is_host_memory(local_devices(request.base)[0])
-        is_stand_in = self._is_for_plan and is_cpu and self.hardware.accelerator
-        return contextlib.suppress(*_UNSUPPORTED * is_stand_in)
+        return self._is_for_plan and is_cpu and self.hardware.accelerator
 
     @contextlib.contextmanager
     def side_by_side(self) -> Iterator[tuple[Callable[[Request], None], Compile]]:
@@ -79,7 +90,11 @@ class Compiler:
 
         def start(request: Request) -> None:
             key = self._key(request)
-            if key not in started and _compiled.peek(key) is None:
+            if (
+                key not in started
+                and _compiled.peek(key) is None
+                and not self._would_mislead(request)
+            ):
                 with self._standing_in(request):
                     started[key] = workers.submit(self._lowered(request))
 

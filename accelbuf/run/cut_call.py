@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from accelbuf.buffers import intake
@@ -34,6 +34,7 @@ from accelbuf.tensor_type import local_devices
 
 _MOST_SCHEDULES = 16
 _LENT = Standing(tier=Tier.LENT)
+_LOST = "{} ran under atomic=False, so its state is lost. Restore it from a checkpoint."
 
 
 class _Arguments(NamedTuple):
@@ -42,6 +43,7 @@ class _Arguments(NamedTuple):
     arrays: tuple[int, ...]  # as in `Start`
     layouts: tuple[Layout | None, ...]
     shifts: list[int]  # of the views
+    targets: dict[int, Medium]
 
 
 class CutCall:
@@ -57,12 +59,15 @@ class CutCall:
         has_effects = any(op.effectful for op in self._trace.graph.ops)
         self._is_repeatable = self._trace.base.is_fully_addressable and not has_effects
 
-    def run(self, memory: Memory, leaves: list[Any]) -> list[Storage]:
+    def run(
+        self, memory: Memory, leaves: list[Any], targets: Mapping[int, Medium]
+    ) -> list[Storage | None]:
         """The results, but for the new state. They are finished when it returns.
 
-        The arguments are intact until the end, so a run in which the device ran out is repeated.
+        One that it can write to its place in `targets` in parts is None.
+        While the arguments are intact, a run in which the device ran out is repeated.
         """
-        trace, arguments, relief = self._trace, self._arguments(memory, leaves), None
+        trace, arguments, relief = self._trace, self._arguments(memory, leaves, targets), None
         with contextlib.ExitStack() as cleanup:
             on_step = None if self._has_run else self._progress(cleanup)
             while True:
@@ -70,6 +75,10 @@ class CutCall:
                     results = self._in_turn(memory, arguments, on_step)
                     break
                 except Exception as error:
+                    state = [leaves[at]._storage for at in trace.updated]
+                    if not self._programs.atomic and any(storage.fate for storage in state):
+                        error.add_note(_LOST.format(trace.name))
+                        raise
                     if isinstance(error, AccelbufError) or not backend.is_out_of_memory(error):
                         raise
                     relief = relief or Relief(memory, self._needs, self._largest_step)
@@ -79,7 +88,10 @@ class CutCall:
             for storage in results[:count]:
                 if storage.pins:
                     bring_in(memory, [storage])
-        return results[count:]
+        made: list[Storage | None] = [*results[count:]]
+        for at in sorted(arguments.targets):
+            made.insert(at, None)
+        return made
 
     def _progress(self, cleanup: contextlib.ExitStack) -> Callable[[int], object]:
         """A first run is the one that reads the checkpoint."""
@@ -88,7 +100,9 @@ class CutCall:
         bar = cleanup.enter_context(progress(name, steps, unit=" steps"))
         return lambda position: bar.update(position + 1 - bar.n)
 
-    def _arguments(self, memory: Memory, leaves: list[Any]) -> _Arguments:
+    def _arguments(
+        self, memory: Memory, leaves: list[Any], targets: Mapping[int, Medium]
+    ) -> _Arguments:
         trace = self._trace
         numbers: dict[Storage, int] = {}
         arrays, layouts, shifts = [], [], []
@@ -104,7 +118,8 @@ class CutCall:
         media = [lent(intake.lendable(x, "An argument", memory.host.budget // 2)) for x in values]
         arrays += range(len(numbers), len(numbers) + len(media))
         layouts += [None] * len(media)
-        return _Arguments(list(numbers), media, tuple(arrays), tuple(layouts), shifts)
+        direct = {at: x for at, x in targets.items() if at in self._scheduler.written_in_parts}
+        return _Arguments(list(numbers), media, tuple(arrays), tuple(layouts), shifts, direct)
 
     def _in_turn(
         self, memory: Memory, arguments: _Arguments, on_step: Callable[[int], object] | None
@@ -130,28 +145,30 @@ class CutCall:
 
     def _rows(self, lease: Lease, arguments: _Arguments) -> dict[Row, Storage]:
         """The layers of stacked buffers that may be resident by themselves."""
-        (storages, _, arrays, layouts, _), program = arguments, self._scheduler.program
+        (storages, _, arrays, layouts, *_), program = arguments, self._scheduler.program
         ids = dict(zip(program.rows, program.inputs[len(arrays) :], strict=True))
         rows = [
             r for r in self._scheduler.kept_rows(arrays, layouts) if arrays[r.input] < len(storages)
         ]
-        rows = [
-            r
-            for r in rows
-            if standing(storages[arrays[r.input]], is_viewed=False).tier is not Tier.LENT
-        ]
+        rows = [r for r in rows if standing(storages[arrays[r.input]]).tier is not Tier.LENT]
         wanted = [(storages[arrays[r.input]], r.number, program.types[ids[r].index]) for r in rows]
         return dict(zip(rows, lease.hold_rows(wanted), strict=True))
 
     def _schedule(
         self, memory: Memory, lease: Lease, arguments: _Arguments, rows: dict[Row, Storage]
     ) -> Schedule:
-        storages, media, arrays, layouts, shifts = arguments
+        storages, media, arrays, layouts, shifts, targets = arguments
         for position in self._scheduler.given:
             if (storage := storages[arrays[position]]).mapped and not storage.pins:
                 moves.evict(storage)  # a mapped block cannot be donated
         viewed = {n for n, layout in zip(arrays, layouts, strict=True) if layout} if shifts else ()
-        standings = [standing(s, is_viewed=n in viewed) for n, s in enumerate(storages)]
+        given = {arrays[at] for at in self._scheduler.given}
+        is_atomic = self._programs.atomic or backend.checks_values()
+        forfeited = () if is_atomic else {arrays[at] for at in self._scheduler.state}
+        standings = [
+            standing(s, is_viewed=n in viewed, is_given=n in given, may_forfeit=n in forfeited)
+            for n, s in enumerate(storages)
+        ]
         types = [s.type for s in storages] + self._programs.inputs[len(self._trace.stored) :]
         standings += [_LENT] * len(media)
         start = Start(
@@ -162,6 +179,8 @@ class CutCall:
             arrays,
             layouts,
             frozenset(row for row, storage in rows.items() if storage.array is not None),
+            frozenset(row for row, storage in rows.items() if storage.host is not None),
+            tuple(targets),
         )
         return self._schedules.get(start, lambda: self._scheduler.schedule(start))
 
@@ -184,16 +203,20 @@ class CutCall:
         rows: dict[Row, Storage],
         on_step: Callable[[int], object] | None,
     ) -> list[Storage]:
-        storages, media, arrays, _, shifts = arguments
+        storages, media, arrays, _, shifts, targets = arguments
+        name, hardware = self._trace.name, self._scheduler.hardware
+        if schedule.disk_growth:
+            memory.spill.check_room(schedule.disk_growth, name, hardware.disk_bytes)
         # A function that is called once, or that ran out of memory, keeps no rows.
         slabs = lease.hold_slabs(schedule) if schedule.lookups and self._has_succeeded else {}
         beside = sum(slab.type.device_bytes + scratch for _, slab, scratch in slabs.values())
         self._has_succeeded, types = False, self._programs.outputs
         blocks = lease.reserve(self._needs.name, schedule.peak + beside)
         transport = self._scheduler.transport
-        with Session(memory, transport, lease, schedule, blocks, on_step) as session:
+        session = Session(memory, transport, lease, schedule, blocks, on_step, name)
+        with session, contextlib.nullcontext() if self._programs.atomic else deferred.sealed():
             state = [storages[arrays[at]] for at in self._scheduler.state]
-            session.run(storages, media, shifts, rows, slabs, types, state)
+            session.run(storages, media, shifts, rows, slabs, types, state, targets)
             if backend.checks_values():
                 check_values(self._trace, types, session.readers(types))
             return session.commit(types, state)

@@ -19,6 +19,7 @@ from accelbuf.run.arguments import Chosen, signature
 from accelbuf.run.binding import Binding
 from accelbuf.run.call import Specialised
 from accelbuf.run.compiler import Compiler
+from accelbuf.run.out import check_out
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -40,6 +41,8 @@ class Jitted:
         pool: MemoryPool | None,
         *,
         inplace: bool,
+        atomic: bool = True,
+        out: Any = None,
     ) -> None:
         if not callable(function):
             raise UsageError(f"ab.jit and ab.inplace take a function, not {function!r}.")
@@ -48,12 +51,14 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         named = function.func if isinstance(function, functools.partial) else function
         name = getattr(named, "__name__", type(named).__name__)
-        self.binding, self._pool = Binding(function, name, static, donate, inplace), pool
+        check_out(out)
+        self.binding = Binding(function, name, static, donate, inplace, bool(atomic))
+        self._pool, self.out = pool, out
         self._has_statics = bool(static)
         self._cache: Cache[Hashable, Specialised] = Cache(_MOST_SIGNATURES)
         with contextlib.suppress(TypeError):  # it is not hashable, or takes no weak reference
             shared = _caches.setdefault(function, {})
-            self._cache = shared.setdefault((donate, inplace), self._cache)
+            self._cache = shared.setdefault((donate, inplace, bool(atomic)), self._cache)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -85,13 +90,15 @@ class Jitted:
                 return self._inline(args, kwargs, leaves)
             made = self._specialise(pool, tree)
             specialised = self._cache.get(key, lambda: made)
-        return specialised(pool, leaves)
+        return specialised(pool, leaves, self.out)
 
     def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised:
         pool._memory.check_open()
         base = self.binding.base(tree, pool._placement)
         compiler, folder = Compiler(pool.hardware), pool._memory.spill.folder
-        programs = self.binding.programs(tree, base, pool.budget, compiler, spill_dir=folder)
+        programs = self.binding.programs(
+            tree, base, pool.budget, pool.host_budget, compiler, spill_dir=folder
+        )
         return Specialised(programs, pool.budget)
 
     def _inline(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
@@ -110,6 +117,8 @@ class Jitted:
                 f"ab.inplace({name}) was called while JAX traces, where its state has no "
                 "buffers to update. Call the plain function there."
             )
+        if jax.tree.leaves(self.out):
+            raise UsageError(f"ab.jit({name}, out=...) cannot write its results while JAX traces.")
         return self.binding.function(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -124,6 +133,7 @@ def jit(
     donate_argnums: Numbers = None,
     donate_argnames: Names = None,
     pool: MemoryPool | None = None,
+    out: Any = None,
 ) -> Any:
     """`jax.jit` over pytrees of buffers, arrays and numbers. Also a decorator.
 
@@ -137,6 +147,10 @@ def jit(
     One that does not fit is cut into steps that do. It returns when its results are finished, and
     they may lie in any tier. Until then, other threads wait to use its arguments.
 
+    `out` is a tree like the results, of None, `.npy` paths and writable array-likes. Pieces go
+    straight there, and that result is a buffer over the file, or the array-like itself. A file
+    appears whole or not at all; a call that fails may leave an array-like partly written.
+
     >>> pool = ab.MemoryPool("1MiB")
     >>> x = pool.put(np.ones((4096, 256), np.float32), residency="host")  # 4 MiB
     >>> ab.jit(lambda x: (x * x).sum(0))(x)[0].item()
@@ -146,7 +160,7 @@ def jit(
     def wrap(function: Callable[..., Any]) -> Jitted:
         static = Chosen.of(function, static_argnums, static_argnames, "static_argnums/argnames")
         donate = Chosen.of(function, donate_argnums, donate_argnames, "donate_argnums/argnames")
-        return Jitted(function, static, donate, pool, inplace=False)
+        return Jitted(function, static, donate, pool, inplace=False, out=out)
 
     return wrap if fn is None else wrap(fn)
 
@@ -157,10 +171,14 @@ def inplace(
     static_argnums: Numbers = None,
     static_argnames: Names = None,
     pool: MemoryPool | None = None,
+    atomic: bool = True,
 ) -> Any:
     """`jit` for `fn(state, *args) -> (new_state, aux)`. Also a decorator.
 
     The call stores the new state in the same buffers, all or none, and returns `aux`.
+
+    So a call that does not fit holds the old state beside the new. With `atomic=False` it gives up
+    each old value as it goes. Then Ctrl-C lets it finish, and a failure may lose the state.
 
     >>> state = ab.MemoryPool("1MiB").put({"w": np.float32([1, 2])})
     >>> double = ab.inplace(lambda s: ({"w": 2 * s["w"]}, s["w"].sum()))
@@ -170,6 +188,6 @@ def inplace(
 
     def wrap(function: Callable[..., Any]) -> Jitted:
         static = Chosen.of(function, static_argnums, static_argnames, "static_argnums/argnames")
-        return Jitted(function, static, Chosen(), pool, inplace=True)
+        return Jitted(function, static, Chosen(), pool, inplace=True, atomic=atomic)
 
     return wrap if fn is None else wrap(fn)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.execution import slicing
+from accelbuf.hardware import Hardware
 from accelbuf.layout.lowering import Lowering
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
+from accelbuf.memory.limits import ENDLESS
 from accelbuf.memory.transports.choice import transport_for
 from accelbuf.planning import search
 from accelbuf.planning.ir.graph import Graph
@@ -25,6 +27,7 @@ from accelbuf.planning.rules.costs import Costs, compute_seconds
 from accelbuf.planning.rules.estimate import (
     estimated_cost,
     footprint,
+    has_half_products,
     largest_product,
     whole_peak,
 )
@@ -36,13 +39,13 @@ from accelbuf.run.compiler import Compiler, Request
 from accelbuf.run.tracing import Trace
 from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.clock import Clock, repeated
+from accelbuf.scheduling.commands import Tier
 from accelbuf.scheduling.device import SliceGrowth
 from accelbuf.scheduling.scheduler import Scheduler, Start
 from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import TensorType, local_devices, tensor_type
 from accelbuf.trees import call_site
 
-ENDLESS = 2**60
 _SLACK = 1.05  # for what the estimate cannot see
 
 
@@ -56,12 +59,21 @@ class Form(NamedTuple):
 class Programs:
     """The ways to run one trace."""
 
-    def __init__(self, trace: Trace, donated: Sequence[int], compiler: Compiler) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        donated: Sequence[int],
+        compiler: Compiler,
+        host_budget: int,
+        *,
+        atomic: bool,
+    ) -> None:
+        self.host_budget, self.atomic = host_budget, atomic
         self.trace, self.donated, self._compiler = trace, donated, compiler
         leaves = trace.leaves
         given = [*trace.updated, *(at for at in donated if leaves[at].role is Role.BUFFER)]
         order = {at: position for position, at in enumerate(trace.stored)}
-        self._donatable = tuple(order[at] for at in given if at in order)
+        self.given = tuple(order[at] for at in given if at in order)
         self.inputs = [value.type for value in trace.graph.inputs]
         self.plain_forms = tuple(map(Form, self.inputs[: len(trace.stored)]))
         self.has_views = any(leaves[at].role is Role.VIEW for at in trace.stored)
@@ -81,7 +93,7 @@ class Programs:
     def least_whole(self, forms: Sequence[Form]) -> int:
         """What the function needs as one call, before any temporaries."""
         inputs = [form.type for form in forms] + self.inputs[len(forms) :]
-        given = sum(inputs[position].device_bytes for position in self._donatable)
+        given = sum(inputs[position].device_bytes for position in self.given)
         made = sum(type.device_bytes for type in self.outputs)
         return sum(type.device_bytes for type in inputs) + max(made - given, 0)
 
@@ -92,15 +104,19 @@ class Programs:
 
     @property
     def resident_seconds(self) -> float:
-        """Only the opened graph says how each value is sharded."""
-        hardware, is_sharded = self._compiler.hardware, len(self.trace.base.device_set) > 1
+        return self.seconds_on(self._compiler.hardware)
+
+    def seconds_on(self, hardware: Hardware) -> float:
+        """If everything fitted. Only the opened graph says how each value is sharded."""
+        is_sharded = len(self.trace.base.device_set) > 1
         graph = self._opened if is_sharded else self.trace.graph
         return hardware.call_seconds + compute_seconds(graph, hardware)
 
     def filling_lines(self, budget: int) -> list[str]:
         """Where a gradient that is nearly all zero is made to change every row."""
         costs = Costs(self._compiler.hardware, budget)
-        return list(dict.fromkeys(op.place for op in filling(simplified(self._opened), costs)))
+        shapes, found = {x.shape for x in self.outputs}, filling(simplified(self._opened), costs)
+        return list(dict.fromkeys(op.place for op in found if op.outputs[0].shape in shapes))
 
     def whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
         """The function as one call, if it fits. Its last arguments are the views' positions."""
@@ -129,8 +145,9 @@ class Programs:
                 *types,
                 trace.base,
                 plain,
-                self._donatable,
+                self.given,
                 estimate=lambda: self.estimated_whole,
+                has_half_products=functools.partial(has_half_products, trace.graph),
             )
         )
         return executable if executable and executable.peak_bytes <= budget else None
@@ -155,13 +172,43 @@ class Programs:
         except Unfit as unfit:
             raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
 
+    @collector.paused()
+    def rough_seconds(self, budget: int) -> float:
+        """The modelled time of a repeated call, with no compiler asked."""
+        if self.estimated_whole <= budget:
+            return self.resident_seconds
+        with progress(f"Planning {self.trace.name}", unit=" steps") as bar:
+            judge = functools.partial(self._score, budget=budget, bar=bar)
+            return judge(search.best(self._plain(budget), judge, Candidate.program)).seconds
+
+    def imagined(self, host_room: int) -> list[Standing]:
+        """Where the inputs would lie before a first call, if nothing else is known of them.
+
+        If the host cannot hold them all, then state has spilled, and the rest is in files.
+        """
+        stored, hardware = len(self.trace.stored), self._compiler.hardware
+        state = self.given[: len(self.trace.updated)]
+        sizes = [type.nbytes for type in self.inputs[:stored]]
+        is_crowded = (
+            hardware.accelerator and sum(sizes) + sum(sizes[at] for at in state) > host_room
+        )
+        standings = [Standing(tier=Tier.LENT)] * len(self.inputs)
+        for at in reversed(range(stored)):
+            tier = Tier.DISK if at in self.given else Tier.FILE
+            if sizes[at] <= host_room and (at in self.given or not is_crowded):
+                tier, host_room = Tier.HOST, host_room - sizes[at]
+            standings[at] = Standing(tier=tier, forfeited=at in state and not self.atomic)
+        return standings
+
     def _score(self, program: Program, budget: int, bar: Any) -> Score:
         bar.update(0)
         # A judge compiles nothing, so it takes a view's copy to need no temporaries.
         scheduler = self.scheduler(program, lambda whole, part: part.type.device_bytes)
-        count = len(self.inputs)
-        standings, arrays = (Standing(),) * count, tuple(range(count))
-        start = Start(budget, ENDLESS, tuple(self.inputs), standings, arrays, (None,) * count)
+        # Only a known disk makes the host's budget a reason to cut differently.
+        host_room = self.host_budget if self._compiler.hardware.disk_bandwidth else ENDLESS
+        standings, count = tuple(self.imagined(host_room)), len(self.inputs)
+        arrays, layouts = tuple(range(count)), (None,) * count
+        start = Start(budget, host_room, tuple(self.inputs), standings, arrays, layouts)
         clock = repeated(scheduler, Clock(scheduler, scheduler.schedule(start)), 1)
         return Score(clock.streams.seconds, clock.to_device.total() + clock.from_device.total())
 
@@ -171,7 +218,7 @@ class Programs:
         state = [positions[at] for at in trace.updated]
         transport = transport_for(hardware, local_devices(trace.base)[0])
         slice_growth = slice_growth or functools.partial(slicing.slice_growth, transport)
-        return Scheduler(program, state, self._donatable, hardware, transport, slice_growth)
+        return Scheduler(program, state, self.given, hardware, transport, slice_growth)
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
         """Each refusal says what it lacked, so the search climbs from refusal to refusal."""
@@ -188,7 +235,7 @@ class Programs:
 
     def _plain(self, budget: int, refusal: Callable[[Unfit], str] | None = None) -> Candidate:
         planner = Planner(Costs(self._compiler.hardware, budget), estimated_cost, refusal)
-        return Candidate(planner, self._opened, self._donatable, try_whole=self.has_views)
+        return Candidate(planner, self._opened, self.given, try_whole=self.has_views)
 
     def _compiled(self, candidate: Candidate, bar: Any) -> Program:
         """Plans by the estimates, to set every step compiling, and then by what they take."""
@@ -252,7 +299,16 @@ def _request(graph: Graph, donatable: tuple[int, ...]) -> Request:
     base = graph.ops[-1].base
     estimate = functools.partial(whole_peak, graph)
     return Request(
-        graph_key(graph), name, graph.evaluate_raw, *types, base, (), donatable, True, estimate
+        graph_key(graph),
+        name,
+        graph.evaluate_raw,
+        *types,
+        base,
+        (),
+        donatable,
+        True,
+        estimate,
+        functools.partial(has_half_products, graph),
     )
 
 

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf.dtypes import is_number
 from accelbuf.errors import UsageError
 from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.importing import graph_of
@@ -18,7 +19,6 @@ from accelbuf.run.arguments import (
     Leaf,
     Role,
     in_equinox_module,
-    is_number,
     is_plain_array,
     without_statics,
 )

@@ -23,6 +23,8 @@ class Standing(NamedTuple):
     tier: Tier | None = Tier.HOST  # None if the device has the only copy
     pinned: bool = False
     wanted_whole: bool = False  # see `Storage.has_earned_upload`
+    spilled: bool = False  # its `FILE` is a part of the pool's own
+    forfeited: bool = False  # it is state that the call may give up as it goes
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +40,8 @@ class Cell:
     is_state: bool = False  # the caller's, which the call replaces
     pinned: bool = False
     read_only: bool = False  # the caller's, from a file, and not given up to this call
+    may_cache: bool = False  # the host is to keep what is read of its file
+    is_new_state: bool = False
     references: int = 1
 
     resident: bool = False  # whether it takes room on the device
@@ -45,6 +49,7 @@ class Cell:
     tier: Tier | None = None  # where it is certain to have a lower copy
     reading: bool = False  # whether a `Read` of it waits for its upload
     has_forked: bool = False  # so it may have copies that those two fields do not show
+    needs_lower: bool = False  # something relies on its lower copy, even while it is resident
 
     rank: tuple[int, int] = (0, 0)  # higher is needed later
     priority: int = 0  # of the cells that a call is not using, the highest stay for the next call

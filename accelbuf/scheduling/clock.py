@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from accelbuf.layout.strided import Layout
+from accelbuf.memory import limits
 from accelbuf.planning.ir.program import Compute
 from accelbuf.planning.rules.costs import compute_seconds
 from accelbuf.scheduling import commands as c
-from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.commands import Command, Part, Register, Tier
 from accelbuf.scheduling.scheduler import Schedule, Scheduler, Start
 from accelbuf.scheduling.streams import Stream, Streams
 from accelbuf.tensor_type import TensorType
 
+_ON_DISK = Tier.DISK, Tier.FILE, Tier.TARGET
 _SAMPLED = 2  # turns of a `Repeat` that are followed; the last of them stands for the rest
 
 
@@ -32,7 +34,7 @@ class _Dispatch:
 class _Slot:
     resident: bool = False
     tier: Tier | None = None
-    spilled: int = 0  # the bytes that its lower copy takes of the pool's own
+    held: int = 0  # the bytes that it takes of the host, or else of the pool's own file
     ready_at: float = 0.0
     written_at: float = 0.0
     staged_at: float | None = None
@@ -49,7 +51,9 @@ class Clock:
         self.streams = Streams(scheduler.hardware, has_link=self._has_link)
         self.to_device: Counter[int] = Counter()  # by the position of the outermost step
         self.from_device: Counter[int] = Counter()
-        self._spilled = self.peak_spilled = 0
+        self.disk: Counter[str] = Counter()  # bytes "read" and "written"
+        self._on_host = self._on_disk = self.peak_host = self.peak_disk = self.peak_spilled = 0
+        self._in_files = 0  # on disk too, but in no file of the pool's
         self._slots: defaultdict[Register, _Slot] = defaultdict(_Slot)
         self._running: deque[_Dispatch] = deque()
         self._fetched: dict[Register, int] = {}  # bytes
@@ -59,23 +63,44 @@ class Clock:
             zip(start.types, start.standings, strict=True), 1
         ):
             self._slots[register].resident = standing.resident
+            if standing.tier in (Tier.FILE, Tier.CACHED):
+                self._on_disk += type.nbytes
+                self._in_files += type.nbytes * (not standing.spilled)
             self._place(register, type, standing.tier)
         for row in start.rows:
             self._slots[schedule.rows[row]].resident = True
+        for row, type in schedule.apart.items():
+            tier = Tier.CACHED if row in start.cached_rows else Tier.FILE
+            self._place(schedule.rows[row], type, tier)
+        for at, register in schedule.targets.items():
+            type = scheduler.program.types[scheduler.program.outputs[at].index]
+            self._on_disk += type.nbytes
+            self._in_files += type.nbytes
+            self._place(register, type, Tier.TARGET)
+        free = limits.host_memory_on(scheduler.hardware)
+        kept = limits.page_locked_kept(limits.page_locked_limit(free, min(start.host_room, free)))
+        self._pageable = max(1 - kept / max(self._on_host, 1), 0)  # the share of the host tier
         self._follow(schedule.commands)
 
     def next_start(self) -> Start:
         """What the next call finds, if it is given the same arguments."""
-        start, outputs = self.schedule.start, self.schedule.outputs
+        start, outputs, slots = self.schedule.start, self.schedule.outputs, self._slots
         registers = list(range(1, len(start.types) + 1))
         for at, output in zip(self._scheduler.state, outputs, strict=False):
             registers[start.arrays[at]] = output
-        standings = []
-        for old, slot in zip(start.standings, map(self._slots.__getitem__, registers), strict=True):
-            now = Standing(slot.resident or old.pinned, slot.tier, old.pinned, old.wanted_whole)
+        standings, given = [], {start.arrays[at] for at in self._scheduler.given}
+        for number, (old, register) in enumerate(zip(start.standings, registers, strict=True)):
+            slot = slots[register]
+            now = old._replace(resident=slot.resident or old.pinned, tier=slot.tier)
+            if slot.tier is Tier.DISK and number not in given:
+                now = now._replace(tier=Tier.FILE, spilled=True)
             standings.append(old if old.tier is Tier.LENT else now)
-        rows = (row for row, at in self.schedule.rows.items() if self._slots[at].resident)
-        return start._replace(standings=tuple(standings), rows=frozenset(rows))
+        rows = self.schedule.rows.items()
+        return start._replace(
+            standings=tuple(standings),
+            rows=frozenset(row for row, at in rows if slots[at].resident),
+            cached_rows=frozenset(row for row, at in rows if slots[at].tier is Tier.CACHED),
+        )
 
     def _follow(self, commands: Sequence[Command]) -> None:
         slots, streams = self._slots, self.streams
@@ -120,6 +145,8 @@ class Clock:
         if slot.tier is None:
             self.from_device[position] += source.type.nbytes
             self.streams.wait(self.streams.download(_each(source.type), slot.ready_at))
+        elif slot.tier in _ON_DISK:
+            self.streams.wait(self._disk("read", slot, source.type.nbytes, slot.written_at))
 
     def _control(self, command: Command) -> None:
         match command:
@@ -133,11 +160,12 @@ class Clock:
             case c.Repeat(body, times, between):
                 for _ in range(min(times, _SAMPLED) - 1):
                     self._follow([*body, between])
-                before = self.streams.measure(), self.to_device.copy(), self.from_device.copy()
+                counters: list[Counter[Any]] = [self.to_device, self.from_device, self.disk]
+                since, before = self.streams.measure(), [each.copy() for each in counters]
                 self._follow(body)
                 more = max(times - _SAMPLED, 0)
-                self.streams.repeat(before[0], more)
-                for now, then in zip((self.to_device, self.from_device), before[1:], strict=True):
+                self.streams.repeat(since, more)
+                for now, then in zip(counters, before, strict=True):
                     now.update({at: nbytes * more for at, nbytes in (now - then).items()})
 
     def _keep_books(self, command: Command) -> None:
@@ -148,31 +176,56 @@ class Clock:
                     slots[target].resident = False
             case c.Drop(targets):
                 for target in targets:
-                    self._spilled -= slots.pop(target).spilled if target in slots else 0
+                    self._vacate(slot := slots[target], None)
+                    slot.staged_at = None
+                    if not slot.resident:
+                        del slots[target]
             case c.Blank(target, type, tier):
                 self._place(target, type, tier)
-            case c.Cache(target, type) if slots[target].tier is Tier.FILE:
+            case c.Cache(target, type) if (slot := slots[target]).tier is Tier.FILE:
+                slot.written_at = self._disk("read", slot, type.nbytes, slot.written_at)
                 self._place(target, type, Tier.CACHED)
             case c.Uncache(target):
-                self._spilled -= slots[target].spilled
-                slots[target].tier, slots[target].spilled = Tier.FILE, 0
+                self._vacate(slots[target], Tier.FILE)
             case c.Share(target, source):
                 slots[target].tier = slots[source].tier
+            case c.Recycle(target, source):
+                old, new = slots[source], slots[target]
+                new.tier, new.held, old.held = old.tier, old.held, 0
             case c.Patch(target, _, _, windows):
-                end = self.streams.copy(
-                    Stream.WRITER, 3 * self._fetched[windows], slots[target].written_at
-                )
-                self.streams.wait(end)  # it reads the old values, keeps them, and writes the new
+                slot, nbytes = slots[target], self._fetched[windows]
+                # It reads the old values, keeps them, and writes the new.
+                end = self._disk("read", slot, nbytes, slot.written_at)
+                end = self.streams.copy(Stream.WRITER, 3 * nbytes, end)
+                self.streams.wait(self._disk("written", slot, nbytes, end))
             case c.Copy(source, target):
-                after = slots[source.array].written_at
-                end = self.streams.copy(Stream.WRITER, source.type.nbytes, after)
-                slots[target.array].written_at = end
+                old, new, nbytes = slots[source.array], slots[target.array], source.type.nbytes
+                end = self._disk("read", old, nbytes, old.written_at)
+                end = self.streams.copy(Stream.WRITER, nbytes, end)
+                new.written_at = self._disk("written", new, nbytes, end)
+
+    def _disk(self, what: str, slot: _Slot, nbytes: int, after: float) -> float:
+        nbytes *= slot.tier in _ON_DISK
+        self.disk[what] += nbytes
+        return self.streams.disk(nbytes, after)
 
     def _place(self, register: Register, type: TensorType, tier: Tier | None) -> None:
         slot = self._slots[register]
-        slot.tier, slot.spilled = tier, type.nbytes * (tier in (Tier.HOST, Tier.DISK, Tier.CACHED))
-        self._spilled += slot.spilled
-        self.peak_spilled = max(self.peak_spilled, self._spilled)
+        slot.tier, slot.held = tier, type.nbytes * (tier in (Tier.HOST, Tier.DISK, Tier.CACHED))
+        self._count(slot, 1)
+        self.peak_host = max(self.peak_host, self._on_host)
+        self.peak_disk = max(self.peak_disk, self._on_disk)
+        self.peak_spilled = max(self.peak_spilled, self._on_host + self._on_disk - self._in_files)
+
+    def _vacate(self, slot: _Slot, left: Tier | None) -> None:
+        self._count(slot, -1)
+        slot.tier, slot.held = left, 0
+
+    def _count(self, slot: _Slot, sign: int) -> None:
+        if slot.tier is Tier.DISK:
+            self._on_disk += sign * slot.held
+        else:
+            self._on_host += sign * slot.held
 
     def _dispatch(
         self,
@@ -196,7 +249,11 @@ class Clock:
         slot, array = self._slots[target], self._slots[source.array]
         if slot.staged_at is None and not slot.resident:
             nbytes = source.type.nbytes * self._copies(array.tier, source)
-            slot.staged_at = self.streams.copy(Stream.READER, nbytes, array.written_at)
+            if array.tier in _ON_DISK and self._scheduler.hardware.disk_bandwidth:
+                self.streams.copy(Stream.READER, nbytes, 0.0)  # by a thread of the disk's own
+                nbytes = 0
+            read_at = self._disk("read", array, source.type.nbytes, array.written_at)
+            slot.staged_at = self.streams.copy(Stream.READER, nbytes, read_at)
         return slot.staged_at or 0.0
 
     def _upload(self, target: Register, source: Part, position: int) -> None:
@@ -222,17 +279,20 @@ class Clock:
             array = self._slots[target.array]
             self.streams.wait(end)
             nbytes = target.type.nbytes * min(self._copies(array.tier, target), 1)
-            array.written_at = self.streams.copy(Stream.WRITER, nbytes, array.written_at)
+            end = self.streams.copy(Stream.WRITER, nbytes, 0.0)
+            array.written_at = self._disk("written", array, target.type.nbytes, end)
             self.streams.wait(array.written_at * durable)
 
-    def _copies(self, tier: Tier | None, part: Part) -> int:
+    def _copies(self, tier: Tier | None, part: Part) -> float:
         """How often the host copies a part on its way up, XLA's own staging included.
 
-        The host tier is taken to be page-locked. With no link, the transfer itself is the copy.
+        With no link, the transfer itself is the copy.
         """
-        is_run = not part.rows and _is_run(part.layout)
-        if not self._has_link or (is_run and tier in (Tier.HOST, Tier.CACHED)):
+        if not self._has_link:
             return 0
+        is_run = not part.rows and _is_run(part.layout)
+        if is_run and tier in (Tier.HOST, Tier.CACHED):
+            return self._pageable
         return 1 if is_run and tier is Tier.LENT else 2
 
 

@@ -26,9 +26,10 @@ class Tier(enum.Enum):
 
     HOST = enum.auto()
     DISK = enum.auto()
-    FILE = enum.auto()  # a user's file
-    CACHED = enum.auto()  # a user's file, with a copy on the host that can simply be dropped
+    FILE = enum.auto()  # on disk since before the call, which does not change it
+    CACHED = enum.auto()  # the same, with a copy on the host that can simply be dropped
     LENT = enum.auto()  # memory that is not the pool's
+    TARGET = enum.auto()  # where the caller wants a result
 
     __hash__ = object.__hash__  # `Enum`'s own is Python code, and every call hashes a few hundred
 
@@ -107,6 +108,13 @@ class Share(NamedTuple):
     target: Register
     source: Register
     hands_over: bool = False  # it is the caller's state, and nothing needs the old values any more
+
+
+class Recycle(NamedTuple):
+    """Gives `target` the lower copy of `source`, to write over each part once it has been read."""
+
+    target: Register
+    source: Register
 
 
 class Patch(NamedTuple):
@@ -247,7 +255,7 @@ class Refuse(NamedTuple):
 
 
 Command = (
-    Read | Upload | Download | Finish | Blank | Copy | Share | Patch | Cache | Uncache | Free | Drop
-    | Run | Slice | Wait
+    Read | Upload | Download | Finish | Blank | Copy | Share | Recycle | Patch | Cache | Uncache
+    | Free | Drop | Run | Slice | Wait
     | Shift | Locate | Fetch | Seek | Rename | Repeat | While | Branch | Refuse
 )  # fmt: skip

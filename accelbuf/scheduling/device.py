@@ -57,11 +57,12 @@ class Device:
         self, cells: Cells, host_room: int, transport: Transport, slice_growth: SliceGrowth
     ) -> None:
         """`cells` has the caller's arrays, as they stand."""
-        self.cells, self.listing = cells, Listing(cells.room)
-        self.stores = Stores(cells, self.listing, host_room, keeps_files=transport.keeps_files)
+        self.cells, self.listing = cells, Listing(cells.room, host_room)
+        self.stores = Stores(cells, self.listing, host_room)
         self.flights = Flights(cells, self.listing, self.stores)
         self.outbox = Outbox(self.listing, self.stores, self.flights)
         self.eviction = Eviction(cells, self.flights, self.outbox, transport)
+        self.reads_ahead = transport.keeps_files
         self.lookups: dict[Register, Lookup] = {}
         self._slice_growth = slice_growth
         self._pinned = [cell for cell in cells.live if cell.pinned]
@@ -83,11 +84,14 @@ class Device:
             self.listing.add(Shift(cell.register, source.register))
         return cell
 
-    def foresee(self, cell: Cell) -> None:
-        """Says that a step will soon need the cell."""
+    def foresee(self, cell: Cell, *, is_far: bool = False) -> bool:
+        """Says that a step will need the cell. False if there is no room yet to read it ahead."""
         array = cell.array
-        if not (cell.resident or array.resident or self.flights.holds_back(array)):
-            self.stores.read_ahead(array if cell.brings_base else cell)
+        if cell.resident or array.resident or self.flights.holds_back(array):
+            return True
+        if is_far and array.tier not in (Tier.FILE, Tier.DISK):
+            return True  # only the disk is slow enough to need that
+        return self.stores.read_ahead(array if cell.brings_base else cell, is_far=is_far)
 
     def compute(self, step: Compute, inputs: list[Cell], types: list[TensorType]) -> list[Cell]:
         cells, flights, cost, inputs = self.cells, self.flights, step.cost, list(inputs)
@@ -199,6 +203,7 @@ class Device:
         if cell.tier is None and self.flights.holds_back(cell):
             self.flights.dispatch()
         self.stores.back_up(cell)
+        cell.needs_lower = True
 
     def _copy_what_must_survive(self, step: Compute, inputs: list[Cell]) -> list[Cell]:
         """Replaces those of the step's donated `inputs` with views, and returns the views."""

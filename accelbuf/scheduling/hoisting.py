@@ -7,23 +7,29 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from accelbuf.scheduling import commands as c
 from accelbuf.scheduling.commands import Command, Register
 
 _MOVABLE = (c.Run, c.Slice, c.Wait, c.Download, c.Finish, c.Free, c.Drop, c.Read, c.Shift, c.Locate)
+_OUTSIDE_BUDGETS = 8  # how much more a byte counts if it only passes through the host to the disk
 
 
 class Line(NamedTuple):
     command: Command
     change: int  # in the bytes held on each device
     level: int  # those bytes, once it has been issued
+    on_host: int
 
 
-def with_early_downloads(lines: list[Line], most_bytes: int) -> list[Line]:
+def with_early_downloads(lines: list[Line], most_bytes: int, host_room: int) -> list[Line]:
     """An array that will be evicted starts down as soon as it exists.
 
-    Its copy takes host memory from then on, so at most `most_bytes` are started ahead of need.
+    Its copy takes host memory from then on, so at most `most_bytes` are started ahead of need, and
+    none before the host has room.
     """
+    on_host = np.array([line.on_host for line in lines], np.int64)
     made: dict[Register, int] = {}
     waiting: deque[tuple[int, int]] = deque()  # where the latest downloads end, and their bytes
     placed: dict[int, list[Line]] = {-1: []}  # each line, and what has been moved to follow it
@@ -35,13 +41,22 @@ def with_early_downloads(lines: list[Line], most_bytes: int) -> list[Line]:
                 floor = at
             case c.Run() | c.Slice() | c.Upload():
                 made.update(dict.fromkeys(_written(line.command), at))
+            case c.Drop(targets):
+                made.update(dict.fromkeys(targets, at))
             case c.Download(source, target, _, tier) if tier is not None:
-                ahead += target.type.nbytes
+                weight = target.type.nbytes * (1 if tier is c.Tier.HOST else _OUTSIDE_BUDGETS)
+                ahead += weight
                 while waiting and ahead > most_bytes:
                     end, nbytes = waiting.popleft()
                     floor, ahead = max(floor, end), ahead - nbytes
-                waiting.append((at + 1, target.type.nbytes))  # its `Finish` is the next line
-                placed[max(floor, made.get(source, -1))].append(placed[at].pop())
+                waiting.append((at + 1, weight))  # its `Finish` is the next line
+                after = max(floor, made.get(source, -1))
+                if tier is c.Tier.HOST:
+                    first = max(after, 0)
+                    full = np.flatnonzero(on_host[first:at] > host_room - target.type.nbytes)
+                    after = first + int(full[-1]) + 1 if full.size else after
+                    on_host[max(after, 0) : at] += target.type.nbytes
+                placed[after].append(placed[at].pop())
     return _leveled([line for group in placed.values() for line in group], lines)
 
 
@@ -92,7 +107,7 @@ def _divided(lines: list[Line]) -> tuple[list[Line], list[Line]]:
 
 def _leveled(lines: list[Line], original: list[Line]) -> list[Line]:
     level = original[0].level - original[0].change if original else 0
-    return [Line(command, change, level := level + change) for command, change, _ in lines]
+    return [Line(x, change, level := level + change, on_host) for x, change, _, on_host in lines]
 
 
 def _written(command: c.Run | c.Slice | c.Upload) -> Iterable[Register]:

@@ -7,20 +7,20 @@ from accelbuf.scheduling.hoisting import Line, with_early_downloads, with_early_
 
 
 class Listing:
-    def __init__(self, room: int) -> None:
-        self._room = room
+    def __init__(self, room: int, host_room: int) -> None:
+        self._room, self._host_room = room, host_room
         self._lines: list[Line] = []
-        self.level = 0
+        self.level = self.on_host = 0
         self.position = 0  # of the outermost step that is being scheduled
         self.peaks: defaultdict[int, int] = defaultdict(int)  # by that position, in closed lists
 
     def add(self, command: Command, change: int = 0) -> None:
         self.level += change
-        self._lines.append(Line(command, change, self.level))
+        self._lines.append(Line(command, change, self.level, self.on_host))
 
     def add_since(self, command: Command, level: int) -> None:
         """Adds one that holds lists of its own, and that took the level from `level` to here."""
-        self._lines.append(Line(command, self.level - level, self.level))
+        self._lines.append(Line(command, self.level - level, self.level, self.on_host))
 
     def restart(self, level: int) -> None:
         self.level = level
@@ -39,9 +39,9 @@ class Listing:
 
     def close(self, mark: int) -> list[Command]:
         """Removes the lines since `mark`, and gives them as a finished list."""
-        lines = with_early_downloads(self.take(mark), self._room // 2)
+        lines = with_early_downloads(self.take(mark), self._room // 2, self._host_room)
         lines, position = with_early_uploads(lines, self._room), self.position
-        for command, _, level in reversed(lines):  # what leads up to a step is put down to it
+        for command, _, level, _ in reversed(lines):  # what leads up to a step is put down to it
             position = command.position if isinstance(command, Run) else position
             self.peaks[position] = max(self.peaks[position], level)
         return [line.command for line in lines]

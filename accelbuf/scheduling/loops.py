@@ -44,14 +44,14 @@ class Turns:
         frame: Frame,
         step: Loop,
         inputs: list[Cell],
-        types: list[TensorType],
-        into: Mapping[TensorId, Cell],
+        targets: list[Cell],
+        *,
+        is_nested: bool,
     ) -> None:
+        """It `is_nested` if it only writes parts of what an outer loop makes."""
         self._device, self._frame, self._step = device, frame, step
         self._carries, self._others = inputs[: step.carried], inputs[step.carried :]
-        written = list(zip(step.outputs, types, strict=True))[step.carried :]
-        self._targets = [into.get(id) or device.stores.blank(type) for id, type in written]
-        self._is_nested = bool(written) and all(id in into for id, _ in written)
+        self._targets, self._is_nested = targets, is_nested
         self._order = range(step.pieces)[:: -1 if step.reverse else 1]
         self._counter = device.cells.register()  # later registers are the turns' own
         self._coming: deque[list[Cell]] = deque()  # the operands of the next turns
@@ -166,7 +166,7 @@ class Turns:
         def names(cells: Iterable[Cell]) -> Hashable:
             return tuple(map(name, cells))
 
-        state: list[Hashable] = [device.cells.used, device.listing.level, device.stores.on_host]
+        state: list[Hashable] = [device.cells.used, device.listing.level, device.listing.on_host]
         state += map(names, (self._carries, self._others, self._targets, *self._coming))
         for flight in flights:
             state += map(names, (flight.cells, flight.frees, flight.drops))

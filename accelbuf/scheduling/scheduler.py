@@ -10,8 +10,8 @@ from accelbuf.hardware import Hardware
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.operations.reading import can_slice
 from accelbuf.memory.transports.base import Transport
-from accelbuf.planning.ir.program import Program, Row
-from accelbuf.scheduling import keeping
+from accelbuf.planning.ir.program import Join, Program, Row
+from accelbuf.scheduling import homes, keeping
 from accelbuf.scheduling.cells import STAYS, Cell, Cells, Standing
 from accelbuf.scheduling.commands import Command, Register, Tier
 from accelbuf.scheduling.device import Device, Lookup, SliceGrowth
@@ -36,6 +36,8 @@ class Start(NamedTuple):
     arrays: tuple[int, ...]  # for each input of the program, its array's number
     layouts: tuple[Layout | None, ...]  # and its raw layout there, from 0, if it is a view
     rows: frozenset[Row] = frozenset()  # those of the program's that are resident by themselves
+    cached_rows: frozenset[Row] = frozenset()  # and those that are on the host by themselves
+    targets: tuple[int, ...] = ()  # the positions of the outputs that go where the caller says
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +47,11 @@ class Schedule:
     registers: int
     outputs: tuple[Register, ...]
     rows: Mapping[Row, Register]  # those that may stay resident from call to call
+    apart: Mapping[Row, TensorType]  # those of them that are read from disk as arrays of their own
+    targets: Mapping[int, Register]
     lookups: Mapping[Register, Lookup]
     peaks: Mapping[int, int]  # bytes on each device, by the position of the outermost step
+    disk_growth: int
 
     @functools.cached_property
     def peak(self) -> int:
@@ -79,19 +84,50 @@ class Scheduler:
         rows = self._rows(device, start, inputs)
         inputs += rows.values()
         self._prioritise(cells, inputs)
+        self._share_host(device, start, inputs)
         device.recount()
-        pairs = zip(self.program.outputs, self.state, strict=False)
+        on_disk, program = device.stores.most_on_disk, self.program
+        into = {at: cells.new(program.types[program.outputs[at].index]) for at in start.targets}
+        for cell in into.values():
+            cell.tier = Tier.TARGET
+        pairs = zip(program.outputs, self.state, strict=False)
         walk = Walk(device, {id: inputs[at].priority for id, at in pairs})
-        results = walk.run(self.program, inputs)
+        results = walk.run(program, inputs, {program.outputs[at]: into[at] for at in into})
         if self.transport.has_link:
             self._send_down(device, results[: len(self.state)])
-        outputs = tuple(cell.register for cell in results)
-        kept = {row: cell.register for row, cell in rows.items() if not cell.owned}
-        listing = device.listing
-        commands = listing.close(0)
+        commands = device.listing.close(0)
         return Schedule(
-            start, commands, cells.registers, outputs, kept, device.lookups, listing.peaks
+            start,
+            commands,
+            cells.registers,
+            tuple(cell.register for cell in results),
+            {row: cell.register for row, cell in rows.items() if not cell.owned},
+            {row: cell.type for row, cell in rows.items() if not cell.owned and cell.base is None},
+            {at: cell.register for at, cell in into.items()},
+            device.lookups,
+            device.listing.peaks,
+            device.stores.most_on_disk - on_disk,
         )
+
+    @functools.cached_property
+    def written_in_parts(self) -> set[int]:
+        """The positions of the outputs that can be `Start.targets`."""
+        program = self.program
+        joined = {step.outputs[0] for step in program.work if isinstance(step, Join)}
+        ids = program.direct | joined.difference(*(step.inputs for step in program.work))
+        once = (at for at, id in enumerate(program.outputs) if program.outputs.count(id) == 1)
+        return {at for at in once if program.outputs[at] in ids}
+
+    def _share_host(self, device: Device, start: Start, inputs: list[Cell]) -> None:
+        state = {inputs[at] for at in self.state}
+        others = (cell for cell in device.cells.live if cell not in state)
+        room = start.host_room - sum(cell.type.nbytes for cell in others if cell.tier is Tier.HOST)
+        if any(not cell.owned for cell in state):
+            # Otherwise the old and the new state would take turns to fill the host.
+            device.stores.room_for_new_state = room // 2
+        if self.transport.keeps_files:
+            room -= sum(cell.type.nbytes * (1 if cell.owned else 2) for cell in state)
+            homes.assign(self.program, inputs, start.room, room)
 
     def _send_down(self, device: Device, state: list[Cell]) -> None:
         """New state that cannot stay goes down beside the last steps, while the link is free.
@@ -108,9 +144,11 @@ class Scheduler:
         arrays = [cells.new(type) for type in start.types]
         given = {start.arrays[at] for at in self.given}
         for number, (cell, standing) in enumerate(zip(arrays, start.standings, strict=True)):
-            cell.owned, cell.references, cell.untouched = False, 0, True
+            cell.owned, cell.references, cell.untouched = standing.forfeited, 0, True
             cell.tier, cell.pinned = standing.tier, standing.pinned
-            cell.read_only = standing.tier is Tier.FILE and number not in given
+            cell.read_only = standing.tier is Tier.FILE and not (
+                standing.spilled or number in given
+            )
             if standing.resident:
                 cells.arrive(cell)
         viewed: Counter[int] = Counter()
@@ -143,11 +181,19 @@ class Scheduler:
 
     def _rows(self, device: Device, start: Start, inputs: list[Cell]) -> dict[Row, Cell]:
         kept, cells = set(self.kept_rows(start.arrays, start.layouts)), {}
+        total = sum(type.nbytes for type in start.types)
+        is_crowded = self.transport.keeps_files and 0 < start.host_room < total
         for row, id in zip(self.program.rows, self.program.inputs[len(inputs) :], strict=True):
             stack, type = inputs[row.input], self.program.types[id.index]
             part = stack.part._replace(layout=stack.part.layout.indexed(row.number), type=type)
-            cell = cells[row] = device.view(stack, part)
-            if row in kept and stack.tier is not Tier.LENT:
+            is_kept = row in kept and stack.tier is not Tier.LENT
+            is_on_disk = stack.tier is Tier.FILE and not (stack.resident or type.is_sharded)
+            if is_kept and is_on_disk and is_crowded:
+                cell = cells[row] = device.cells.new(type)
+                cell.tier = Tier.CACHED if row in start.cached_rows else Tier.FILE
+            else:
+                cell = cells[row] = device.view(stack, part)
+            if is_kept:
                 cell.owned, cell.untouched = False, True
             if row in start.rows:
                 device.cells.arrive(cell)
@@ -171,14 +217,15 @@ class Scheduler:
         """
         is_small = sum(cell.type.device_bytes for cell in state) * _SMALL_STATE <= room
         for cell in state if is_small or self.transport.has_link else ():
-            cell.copied_before_write = cell.resident and cell.tier is None and can_slice(cell.type)
+            is_only_copy = cell.resident and cell.tier is None and not cell.owned
+            cell.copied_before_write = is_only_copy and can_slice(cell.type)
             cell.priority = STAYS if is_small else cell.priority
 
 
 def _drop_hopeless_priorities(arrays: list[Cell], state: set[Cell], room: int) -> None:
     """Stops trying to keep a state array resident if there is no room for its old and new value."""
     for cell in sorted((cell for cell in arrays if cell.priority), key=lambda c: -c.priority):
-        size = cell.type.device_bytes * (2 if cell in state else 1)
+        size = cell.type.device_bytes * (2 if cell in state and not cell.owned else 1)
         if size <= room:
             room -= size
         elif cell in state and cell.priority != STAYS:

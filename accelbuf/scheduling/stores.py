@@ -1,5 +1,9 @@
 """Decides where copies off the device go: to the host while it has room, and then to disk."""
 
+import contextlib
+from collections.abc import Iterator
+
+from accelbuf.memory.limits import ENDLESS
 from accelbuf.scheduling.cells import Cell, Cells
 from accelbuf.scheduling.commands import (
     Blank,
@@ -10,54 +14,77 @@ from accelbuf.scheduling.commands import (
     Load,
     Part,
     Read,
+    Recycle,
     Tier,
     Uncache,
 )
 from accelbuf.scheduling.listing import Listing
-from accelbuf.sizes import GiB
+from accelbuf.sizes import MiB
 from accelbuf.tensor_type import TensorType
 
-_MOST_READ_AHEAD = GiB
+_MOST_READ_AHEAD = 512 * MiB  # it lies outside both budgets
 
 
 class Stores:
-    def __init__(
-        self, cells: Cells, listing: Listing, host_room: int, *, keeps_files: bool
-    ) -> None:
-        self._cells, self._listing = cells, listing
-        self._host_room, self._keeps_files = host_room, keeps_files
+    def __init__(self, cells: Cells, listing: Listing, host_room: int) -> None:
+        self._cells, self._listing, self._host_room = cells, listing, host_room
         self._cached: dict[Cell, None] = {}
-        self.on_host = self._reading = 0
+        self._on_disk = self._reading = self._forks = 0
+        self.most_on_disk = 0
+        self.room_for_new_state = ENDLESS  # on the host
 
     def recount(self) -> None:
         """Takes its figures from the cells, after those have been set or restored."""
         live = self._cells.live
         self._cached = {cell: None for cell in live if cell.tier is Tier.CACHED}
-        self.on_host = sum(c.type.nbytes for c in live if c.tier in (Tier.HOST, Tier.CACHED))
+        on_host = (cell for cell in live if cell.tier in (Tier.HOST, Tier.CACHED))
+        self._listing.on_host = sum(cell.type.nbytes for cell in on_host)
+        self._on_disk = sum(cell.type.nbytes for cell in live if cell.tier is Tier.DISK)
+        self.most_on_disk = max(self.most_on_disk, self._on_disk)
         self._reading = sum(cell.type.nbytes for cell in live if cell.reading)
 
-    def blank(self, type: TensorType) -> Cell:
+    @contextlib.contextmanager
+    def forked(self) -> Iterator[None]:
+        """Surrounds commands that may run once, never or often. They take no lower copy away."""
+        self._forks += 1
+        yield
+        self._forks -= 1
+
+    def blank(self, type: TensorType, *, is_new_state: bool = False) -> Cell:
         cell = self._cells.new(type)
-        cell.tier = self._place(type)
+        cell.is_new_state = is_new_state
+        cell.tier = self._place(cell)
         self._listing.add(Blank(cell.register, type, cell.tier))
+        return cell
+
+    def recycled(self, old: Cell, type: TensorType) -> Cell:
+        """Like `blank`, but in the place of a value that dies as this one is written."""
+        cell = self._cells.new(type)
+        cell.tier, old.tier = old.tier, Tier.LENT
+        self._listing.add(Recycle(cell.register, old.register))
         return cell
 
     def back_up(self, cell: Cell) -> None:
         """Makes sure that an array, whose step has been dispatched, has a lower copy."""
         if cell.tier is not None:
             return
-        cell.tier, listing = self._place(cell.type), self._listing
+        cell.tier, listing = self._place(cell), self._listing
         position = listing.position if cell.made_at is None else cell.made_at
         listing.add(Download(cell.register, cell.whole, cell.register, cell.tier, position))
-        listing.add(Finish(cell.register, not cell.owned, cell.register))
+        listing.add(Finish(cell.register, cell.is_state or not cell.owned, cell.register))
 
-    def read_ahead(self, cell: Cell) -> None:
-        """Says that the cell is soon to be uploaded from the lower copy that its array has."""
-        most = min(self._cells.room // 2, _MOST_READ_AHEAD)
-        if not cell.reading and self._reading + cell.type.nbytes <= most:
+    def read_ahead(self, cell: Cell, *, is_far: bool = False) -> bool:
+        """Says that the cell is to be uploaded from its array's lower copy. False if it must wait.
+
+        What `is_far` from its use leaves half of the room to what is near.
+        """
+        most = min(self._cells.room // 8, _MOST_READ_AHEAD) // (1 + is_far)
+        fits = self._reading + cell.type.nbytes <= most or not (self._reading or is_far)
+        if fits and not cell.reading:
             cell.reading = True
             self._reading += cell.type.nbytes
             self._listing.add(Read(cell.register, self._source(cell)))
+        return cell.reading
 
     def load(self, cell: Cell, *, is_overwritten: bool) -> Load:
         self.stop_reading(cell)
@@ -67,7 +94,8 @@ class Stores:
         cells = [cell for cell in cells if cell.tier or cell.reading or cell.has_forked]
         for cell in cells:
             self.stop_reading(cell)
-            self.on_host -= cell.type.nbytes * (cell.tier is Tier.HOST)
+            self._listing.on_host -= cell.type.nbytes * (cell.tier is Tier.HOST)
+            self._on_disk -= cell.type.nbytes * (cell.tier is Tier.DISK)
             cell.tier = None
         if cells:
             self._listing.add(Drop(tuple(cell.register for cell in cells)))
@@ -78,25 +106,53 @@ class Stores:
 
     def _source(self, cell: Cell) -> Part:
         array = cell.array
-        fits = self.on_host + array.type.nbytes <= self._host_room > 0
-        if array.tier is Tier.FILE and self._keeps_files and fits:
+        is_wanted = array.tier is Tier.FILE and array.may_cache
+        if is_wanted and self._take_room(array.type.nbytes, is_for_file=True):
             array.tier, self._cached[array] = Tier.CACHED, None
-            self.on_host += array.type.nbytes
             self._listing.add(Cache(array.register, array.type))
         return cell.part
 
-    def _place(self, type: TensorType) -> Tier:
-        """A file's copy gives way, since reading it again is cheaper than a spill to disk."""
-        lacking = self.on_host + type.nbytes - self._host_room
-        if not self._host_room or (
-            lacking > 0 and lacking > sum(cell.type.nbytes for cell in self._cached)
-        ):
-            return Tier.DISK
-        while self.on_host + type.nbytes > self._host_room:
-            cell = max(self._cached, key=lambda cell: (not cell.reading, cell.rank))
-            del self._cached[cell]
-            cell.tier = Tier.FILE
-            self.on_host -= cell.type.nbytes
-            self._listing.add(Uncache(cell.register))
-        self.on_host += type.nbytes
-        return Tier.HOST
+    def _place(self, cell: Cell) -> Tier:
+        nbytes, is_allowed = cell.type.nbytes, not cell.is_new_state or self.room_for_new_state > 0
+        if is_allowed and self._take_room(nbytes, is_for_file=False):
+            self.room_for_new_state -= nbytes * cell.is_new_state
+            return Tier.HOST
+        self._on_disk += nbytes
+        self.most_on_disk = max(self.most_on_disk, self._on_disk)
+        return Tier.DISK
+
+    def _take_room(self, nbytes: int, *, is_for_file: bool) -> bool:
+        """Second copies give way, since to make one again is cheaper than a spill to disk."""
+        listing = self._listing
+        lacking = listing.on_host + nbytes - self._host_room
+        spare = self._second_copies(is_for_file=is_for_file) if lacking > 0 else []
+        if not self._host_room or lacking > sum(cell.type.nbytes for cell in spare):
+            return False
+        for cell in spare:
+            if listing.on_host + nbytes <= self._host_room:
+                break
+            if cell.tier is Tier.HOST:
+                self.drop([cell])
+            else:
+                del self._cached[cell]
+                cell.tier = Tier.FILE
+                listing.on_host -= cell.type.nbytes
+                listing.add(Uncache(cell.register))
+        listing.on_host += nbytes
+        return True
+
+    def _second_copies(self, *, is_for_file: bool) -> list[Cell]:
+        """Those whose values are also in a file or on the device, the cheapest to lose first."""
+        unwanted = [cell for cell in self._cached if not cell.may_cache]
+        if is_for_file:
+            return unwanted
+        viewed = {cell.base for cell in self._cells.live}
+        resident = [
+            cell
+            for cell in ([] if self._forks else self._cells.resident)
+            if cell.owned and cell.certain and cell.tier is Tier.HOST
+            if not (cell.needs_lower or cell.has_forked or cell in viewed)
+        ]
+        wanted = [cell for cell in self._cached if cell.may_cache]
+        wanted.sort(key=lambda cell: (not cell.reading, cell.rank), reverse=True)
+        return unwanted + sorted(resident, key=lambda cell: cell.rank) + wanted

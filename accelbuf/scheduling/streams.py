@@ -1,4 +1,4 @@
-"""A model of time: the calling thread, the two that copy, the device, and its link each way."""
+"""A model of time: the calling thread, those that copy, the device, its link, and the disk."""
 
 import enum
 
@@ -16,6 +16,7 @@ class Stream(enum.IntEnum):
     COMPUTE = 3
     UP = 4
     DOWN = 5
+    DISK = 6
 
 
 class Streams:
@@ -55,6 +56,10 @@ class Streams:
     def copy(self, stream: Stream, nbytes: float, after: float) -> float:
         return self._use(stream, nbytes / self._hardware.copy_bandwidth, after) if nbytes else after
 
+    def disk(self, nbytes: float, after: float) -> float:
+        rate = self._hardware.disk_bandwidth
+        return self._use(Stream.DISK, nbytes / rate, after) if rate and nbytes else after
+
     def wait(self, moment: float) -> None:
         self._free[Stream.HOST] = max(self._free[Stream.HOST], moment)
 
@@ -72,7 +77,7 @@ class Streams:
     def _use(self, stream: Stream, seconds: float, after: float = 0.0) -> float:
         free = self._free
         start = max(free[Stream.HOST], free[stream], after)
-        if not self._has_link and stream is not Stream.COMPUTE:
+        if not self._has_link and stream not in (Stream.COMPUTE, Stream.DISK):
             free[Stream.COMPUTE] = max(free[Stream.COMPUTE], start) + seconds * _SHARE_OF_CORES
         self.busy[stream] += seconds
         free[stream] = start + seconds

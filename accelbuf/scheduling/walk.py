@@ -20,7 +20,7 @@ from accelbuf.planning.ir.program import (
 )
 from accelbuf.scheduling import forks, patching
 from accelbuf.scheduling.cells import Cell, share
-from accelbuf.scheduling.commands import NOTHING, Seek, Shift
+from accelbuf.scheduling.commands import NOTHING, Seek, Shift, Tier
 from accelbuf.scheduling.device import Device
 from accelbuf.scheduling.loops import LOOKAHEAD, Turns
 from accelbuf.tensor_type import TensorType
@@ -28,12 +28,14 @@ from accelbuf.tensor_type import TensorType
 
 class Walk:
     def __init__(self, device: Device, priorities: Mapping[TensorId, int]) -> None:
-        """`priorities` are those of the outermost program's outputs. See `Cell.priority`."""
+        """`priorities` are those of the new state. See `Cell.priority`."""
         self._device, self._priorities = device, priorities
 
-    def run(self, program: Program, inputs: Sequence[Cell]) -> list[Cell]:
+    def run(
+        self, program: Program, inputs: Sequence[Cell], into: Mapping[TensorId, Cell]
+    ) -> list[Cell]:
         """The outputs, each an array of its own. Takes one reference to each input."""
-        outputs = self._frame(program, inputs, depth=0)
+        outputs = self._frame(program, inputs, into, depth=0)
         types = [program.types[id.index] for id in program.outputs]
         return forks.owned(self._device, outputs, types, may_share=False)
 
@@ -53,6 +55,7 @@ class Walk:
             cell.next_needed((-depth, use))
         release(cells.pop(id) for id in program.unused)
         position, work = 0, program.work
+        far = 0 if device.reads_ahead and not depth else len(work)
         for step in program.steps:
             if isinstance(step, FreeOp):
                 release(cells.pop(id) for id in step.targets if id in cells)
@@ -61,9 +64,10 @@ class Walk:
                 device.listing.position = position
             device.eviction.at((-depth, position), (-depth, len(work)))
             for coming in work[position : position + LOOKAHEAD + 1]:
-                for id in coming.inputs if isinstance(coming, Compute) else ():
-                    if id in cells:
-                        device.foresee(cells[id])
+                self._foresee(coming, cells)
+            far = max(far, position + LOOKAHEAD + 1)
+            while far < len(work) and self._foresee(work[far], cells, is_far=True):
+                far += 1
             position += 1
             operands = [cells[id] for id in step.inputs]
             types = [program.types[id.index] for id in step.outputs]
@@ -77,11 +81,15 @@ class Walk:
             for id, cell in zip(step.inputs + step.outputs, operands + results, strict=True):
                 cell.next_needed((-depth, program.next_use[step][id]))
                 cell.untouched = cell.array.untouched = False
-                if not depth:
-                    cell.priority = self._priorities.get(id, cell.priority)
+                if not depth and id in self._priorities:
+                    cell.priority, cell.is_new_state = self._priorities[id], True
         outputs = share([cells[id] for id in program.outputs])
         release(cells.values())
         return outputs
+
+    def _foresee(self, step: Step, cells: Mapping[TensorId, Cell], *, is_far: bool = False) -> bool:
+        wanted = [cells[id] for id in step.inputs if id in cells and isinstance(step, Compute)]
+        return sum(self._device.foresee(cell, is_far=is_far) for cell in wanted) == len(wanted)
 
     def _other_step(
         self,
@@ -93,15 +101,23 @@ class Walk:
     ) -> list[Cell]:
         device, frame = self._device, functools.partial(self._frame, depth=depth)
         if isinstance(step, Loop):
-            return Turns(device, frame, step, inputs, types, into).run()
-        if isinstance(step, While):
-            return forks.repeat_while(device, frame, step, inputs, types)
-        if isinstance(step, Branch):
-            return forks.branch(device, frame, step, inputs, types)
+            written = step.outputs[step.carried :]
+            targets = [
+                into.get(id) or self._target(step, at, inputs, types[at], depth)
+                for at, id in enumerate(written, step.carried)
+            ]
+            is_nested = depth > 1 and bool(written) and all(id in into for id in written)
+            return Turns(device, frame, step, inputs, targets, is_nested=is_nested).run()
+        if isinstance(step, While | Branch):
+            with device.stores.forked():
+                if isinstance(step, While):
+                    return forks.repeat_while(device, frame, step, inputs, types)
+                return forks.branch(device, frame, step, inputs, types)
         if isinstance(step, Put):
             return patching.put(device, step, inputs, types)
         if isinstance(step, Join):
-            return [self._join(step, inputs, types[0])]
+            target = into.get(step.outputs[0]) or self._target(step, 0, inputs, types[0], depth)
+            return [self._join(step, inputs, target)]
         (type,), source = types, inputs[0]
         if isinstance(step, Reshape):
             viewed = source.part.layout.reshaped(type.raw_shape)
@@ -127,9 +143,22 @@ class Walk:
                 device.listing.add(Seek(view.register, number, most, stride))
         return view
 
-    def _join(self, step: Join, inputs: list[Cell], type: TensorType) -> Cell:
-        device = self._device
-        target, start = device.stores.blank(type), 0
+    def _target(
+        self, step: Step, output: int, inputs: list[Cell], type: TensorType, depth: int
+    ) -> Cell:
+        """Where an output is to be written in parts: over forfeited state, or in a new place."""
+        stores = self._device.stores
+        if depth > 1 or step.outputs[output] not in self._priorities:
+            return stores.blank(type)
+        for cell in map(inputs.__getitem__, _read_in_step(step, output)):
+            is_forfeited = cell.is_state and cell.owned and cell.tier in (Tier.HOST, Tier.DISK)
+            is_alone = cell.references == 1 and not (cell.needs_lower or cell.has_forked)
+            if is_forfeited and is_alone and cell.type.kind is type.kind:
+                return stores.recycled(cell, type)
+        return stores.blank(type, is_new_state=True)
+
+    def _join(self, step: Join, inputs: list[Cell], target: Cell) -> Cell:
+        device, type, start = self._device, target.type, 0
         for cell in inputs:
             size = cell.type.shape[step.axis]
             layout = type.raw_layout.narrowed(step.axis, start, size)
@@ -137,3 +166,24 @@ class Walk:
             start += size
         device.outbox.store()
         return target
+
+
+def _read_in_step(step: Step, output: int) -> list[int]:
+    """The inputs of a loop of which each turn uploads just the part that it then writes."""
+    if not isinstance(step, Loop):
+        return []
+    axis, starts = step.writes[output - step.carried]
+    found = [
+        at
+        for at, pieces in enumerate(step.reads, step.carried)
+        if pieces and pieces.axis == axis and list(pieces.starts) == list(starts)
+    ]
+    for body in step.programs:
+        made, work = body.outputs[output], body.work
+        if len(work) != 1 or not isinstance(work[0], Compute) or made not in work[0].outputs:
+            return []
+        shape = body.types[made.index].shape
+        found = [at for at in found if body.types[body.inputs[at].index].shape == shape]
+        found = [at for at in found if body.inputs[at] in work[0].inputs]
+        found = [at for at in found if body.inputs[at] not in body.outputs]
+    return found

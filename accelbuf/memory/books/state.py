@@ -32,7 +32,8 @@ from accelbuf.memory.transports.choice import transport_for
 from accelbuf.tensor_type import TensorType
 
 DROPPED = "was dropped"
-_IN_ITS_STACK = Source(lambda box, out: None)  # a row's lower copy, which is never read
+_IN_ITS_STACK = Source(lambda box, out: None)  # a row's lower copy, which only a call reads
+_IN_ITS_STACK.fleeting = False
 _array_of = attrgetter("array")
 _bytes_of = attrgetter("device_bytes")
 
@@ -185,13 +186,19 @@ class Memory:
             self.host.order.pop(storage, None)
         storage.drop_lower(host=host, disk=disk)
 
+    def disown_lower(self, storage: Storage) -> None:
+        """Takes away its lower copies, which the caller now has to release."""
+        self.host.order.pop(storage, None)
+        storage.host = storage.disk = None
+
     def row_of(self, stack: Storage, number: int, type: TensorType) -> Storage:
-        """The record of one layer's own copy on the device. Evicting that costs nothing."""
+        """The record of one layer's own copies. To give them up costs nothing."""
         rows = stack.rows = stack.rows or {}
         row = rows.get(number)
         if row is None or row.version != stack.version or row.type is not type:
             if row is not None:
                 self.detach(row, reuse=False)
+                self.drop_lower(row, disk=False)
             row = rows[number] = Storage(self, type, f"{stack.name or 'layers'}[{number}]")
             row.version, row.disk = stack.version, _IN_ITS_STACK
         return row
@@ -199,6 +206,7 @@ class Memory:
     def drop_rows(self, stack: Storage) -> None:
         for row in (stack.rows or {}).values():
             self.detach(row, reuse=False)
+            self.drop_lower(row, disk=False)
         stack.rows = None
 
     def touch(self, storages: Sequence[Storage]) -> None:

@@ -36,7 +36,7 @@ class Boxed(Sequential):
         """Copies the box, which has a start and a stop on every axis, into `out`."""
 
     def read(self, layout: Layout, out: HostArray) -> None:
-        box = self._box_of(layout) if layout.size else None
+        box = self.box_of(layout) if layout.size else None
         if box is None:
             return super().read(layout, out)
         units: Any = [None if part.stop - part.start == 1 else slice(None) for part in box]
@@ -51,7 +51,7 @@ class Boxed(Sequential):
         for at in np.argsort(rows).tolist():  # neighbours share chunks
             self.read(layout.narrowed(0, int(rows[at]), 1), out[at : at + 1])
 
-    def _box_of(self, layout: Layout) -> Box | None:
+    def box_of(self, layout: Layout) -> Box | None:
         """The box that holds just the elements of `layout`, if there is one."""
         sizes, box = {stride: size for size, stride in layout.core()}, []
         for size, stride in self.whole.axes:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import weakref
 from pathlib import Path
 from typing import Any
@@ -33,30 +34,36 @@ def write_at(descriptor: int, position: int, values: HostArray) -> None:
         data, position = data[count:], position + count
 
 
+def uncache(descriptor: int, position: int, nbytes: int) -> None:
+    """Has the kernel drop those bytes from its cache, and start to write any that are new."""
+    if nbytes and sys.platform == "linux":
+        os.posix_fadvise(descriptor, position, nbytes, os.POSIX_FADV_DONTNEED)
+
+
 class OpenFile:
     """A user's file, held open: it still reads after it is replaced or deleted."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             cause = "is a link to a file that is gone" if path.is_symlink() else "does not exist"
             raise MissingFileError(f"{path} {cause}. Check the path.") from None
         except OSError as error:
             raise StorageError(f"Cannot open {path}: {error.strerror}.") from error
-        weakref.finalize(self, os.close, self._descriptor)
-        status = os.fstat(self._descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise StorageError(f"{path} is not a regular file.")
         self.size, self._modified = status.st_size, status.st_mtime_ns
 
     def read(self, position: int, out: HostArray) -> None:
         try:
-            read_at(self._descriptor, position, out, str(self.path))
+            read_at(self.descriptor, position, out, str(self.path))
         finally:
             # After the read: a writer stamps the file before its bytes show.
-            status = os.fstat(self._descriptor)
+            status = os.fstat(self.descriptor)
             if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
                 change = "truncated" if status.st_size < self.size else "overwritten"
                 raise StorageError(
@@ -80,6 +87,10 @@ class FileRegion(Sequential):
     def read_run(self, start: int, out: HostArray) -> None:
         self._file.read(self._position + start * self.dtype.itemsize, out)
 
+    def uncache(self, start: int, count: int) -> None:
+        width = self.dtype.itemsize
+        uncache(self._file.descriptor, self._position + start * width, count * width)
+
 
 class Cast(Sequential):
     """Another medium's elements as `dtype`, converted as they are read."""
@@ -95,3 +106,6 @@ class Cast(Sequential):
             part = stored[: out.size - at]
             self._source.read_run(start + at, part)
             narrow_into(out[at : at + step], part, self._what)
+
+    def uncache(self, start: int, count: int) -> None:
+        self._source.uncache(start, count)

@@ -77,6 +77,9 @@ class Medium(abc.ABC):
         """`write_rows`, for a caller who knows that no upload is reading this copy."""
         self.write_rows(layout, rows, values)
 
+    def uncache(self, start: int, count: int) -> None:  # noqa: B027 (only a file has a cache)
+        """Says that the host has its own copy of these elements, so the kernel needs none."""
+
     def release(self, *, reuse: bool) -> None:  # noqa: B027 (a borrowed copy has nothing to return)
         """Gives its space back. Called under the pool's lock, so it does no I/O."""
 
@@ -127,6 +130,21 @@ class InMemory(Medium):
 
     def write_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
         layout.over(self.flat)[rows] = values
+
+
+class Shifted(Medium):
+    """What lies in a medium on disk from one element on, for reading."""
+
+    on_disk = True
+
+    def __init__(self, source: Medium, start: int) -> None:
+        self._source, self._start = source, start
+
+    def read(self, layout: Layout, out: HostArray) -> None:
+        self._source.read(Layout(layout.shape, layout.strides, layout.offset + self._start), out)
+
+    def uncache(self, start: int, count: int) -> None:
+        self._source.uncache(self._start + start, count)
 
 
 class Sequential(Medium):

@@ -3,7 +3,6 @@
 XLA has one allocator of it for the whole process, so the allowance here is the process's too.
 """
 
-import functools
 import os
 import threading
 import weakref
@@ -17,8 +16,6 @@ from accelbuf.memory import limits
 from accelbuf.sizes import GiB
 from accelbuf.tensor_type import TensorType
 
-_KEPT_SHARE = 0.75  # the rest is for transfers on their way
-
 
 class Allowance:
     """Counts page-locked arrays until Python drops them."""
@@ -27,12 +24,13 @@ class Allowance:
         self._used = 0
         self._dropped: deque[int] = deque()  # finalisers touch only this
         self._lock = threading.Lock()
+        self.leave_room(0)
 
-    @functools.cached_property
-    def limit(self) -> int:
-        # The allocator grows by doubling and never shrinks, so it may hold twice what is in use.
+    def leave_room(self, promised: int) -> None:
+        """Sets the limit, given the bytes that the host budgets of all pools may yet take."""
         allocator = float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "64")) * GiB
-        return int(min(limits.host_memory() / 2, allocator) / 2)
+        own = limits.page_locked_limit(limits.host_memory() + self.used, promised)
+        self.limit = min(own, int(allocator / 2))
 
     @property
     def used(self) -> int:
@@ -41,7 +39,7 @@ class Allowance:
 
     def may_keep(self, more: int = 0) -> bool:
         """Whether there is room for what exists, and `more`, to stay beyond its transfer."""
-        return self.used + more <= self.limit * _KEPT_SHARE
+        return self.used + more <= limits.page_locked_kept(self.limit)
 
     def allocate(self, type: TensorType, make: Callable[[], jax.Array]) -> jax.Array | None:
         """The page-locked array that `make` gives. None if there is no room for it."""

@@ -165,6 +165,7 @@ class Segments(Medium):
         new = _Segment(start, end, np.empty(end - start, self._type.raw_dtype))
         if self.source is not None:
             self.source.read(Layout.dense(new.data.shape, start), new.data)
+            self.source.uncache(start, end - start)
         self._insert([empty], new)
         return new
 

@@ -1,7 +1,9 @@
 """The disk tier: extents of one private file that has no name, so it cannot outlive the process."""
 
 import ctypes
+import errno
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -15,7 +17,7 @@ import psutil
 
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import StorageError
-from accelbuf.memory.tiers.files import read_at, write_at
+from accelbuf.memory.tiers.files import read_at, uncache, write_at
 from accelbuf.memory.tiers.media import Sequential
 from accelbuf.sizes import format_size
 
@@ -77,6 +79,19 @@ class SpillFile:
                 raise self.failure(nbytes, error) from error
             raise
         return extent
+
+    def check_room(self, nbytes: int, what: str, disk_bytes: int | None) -> None:
+        """Refuses a call that would add `nbytes` to the file. `disk_bytes` may limit its size."""
+        self.sweep()
+        free = shutil.disk_usage(self.folder).free
+        if nbytes > (free := min(free, max(disk_bytes - self.used, 0) if disk_bytes else free)):
+            error = StorageError(
+                f"{what} needs {format_size(nbytes)} more of the disk at {self.folder}, which has "
+                f"{format_size(free)} free. Nothing has run. Free some disk space or buffers, or "
+                "give the pool another spill_dir or a larger host_budget."
+            )
+            error.errno = errno.ENOSPC
+            raise error
 
     def sweep(self) -> None:
         with self._lock:
@@ -147,6 +162,10 @@ class Extent(Sequential):
             write_at(self._file.descriptor, self.position + start * self.dtype.itemsize, values)
         except OSError as error:
             raise self._file.failure(values.nbytes, error) from error
+
+    def uncache(self, start: int, count: int) -> None:
+        width = self.dtype.itemsize
+        uncache(self._file.descriptor, self.position + start * width, count * width)
 
     def release(self, *, reuse: bool) -> None:
         self._file.released.append(self)

@@ -48,7 +48,8 @@ class AcceleratorTransport(Transport):
     def read(self, crew: Crew, region: Region) -> Staged:
         if (ready := _ready(region)) is not None:
             return region, ready
-        return region, crew.read([region.medium], functools.partial(stage, region))
+        job = functools.partial(stage, region)
+        return region, crew.read([region.medium], job, is_far=region.medium.on_disk)
 
     def upload(
         self, crew: Crew, staged: Sequence[Staged], landings: Sequence[Landing | None]

@@ -20,7 +20,7 @@ class _Job(NamedTuple):
 
 
 class Crew:
-    """One reader and one writer, each taking its jobs in order. Neither starts until it has one.
+    """Two readers and a writer, each taking its jobs in order. None starts until it has one.
 
     Only the thread that made the crew calls its methods.
     """
@@ -28,6 +28,7 @@ class Crew:
     def __init__(self, most_held: int) -> None:
         """`most_held` bounds the host memory that waits to be written."""
         self._reader = ThreadPoolExecutor(1, "accelbuf-read")
+        self._far_reader = ThreadPoolExecutor(1, "accelbuf-disk")
         self._writer = ThreadPoolExecutor(1, "accelbuf-write")
         self._reads: deque[_Job] = deque()
         self._writes: deque[_Job] = deque()
@@ -37,11 +38,17 @@ class Crew:
     def is_idle(self) -> bool:
         return not (self._writes or self._reads)
 
-    def read(self, media: Collection[Medium], job: Callable[[], Result]) -> Future[Result]:
-        """Starts a job that reads `media`, once what is being written to them is there."""
+    def read(
+        self, media: Collection[Medium], job: Callable[[], Result], *, is_far: bool = False
+    ) -> Future[Result]:
+        """Starts a job that reads `media`, once what is being written to them is there.
+
+        Jobs that may be far ahead of need have their own queue. A medium's all go in the same one.
+        """
         while self._reads and self._reads[0].future.done():
             self._reads.popleft()
-        future = self._reader.submit(_work, job, _last_with(self._writes, media))
+        reader = self._far_reader if is_far else self._reader
+        future = reader.submit(_work, job, _last_with(self._writes, media))
         self._reads.append(_Job(future, media))
         return future
 
@@ -73,8 +80,10 @@ class Crew:
     def close(self) -> None:
         """Cancels what has not begun, and waits for the rest."""
         self._reader.shutdown(wait=False, cancel_futures=True)
+        self._far_reader.shutdown(wait=False, cancel_futures=True)
         self._writer.shutdown(cancel_futures=True)
         self._reader.shutdown()
+        self._far_reader.shutdown()
         self._reads.clear()
         self._writes.clear()
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from accelbuf.planning.ir import primitives
 from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value, identity
@@ -13,6 +14,7 @@ from accelbuf.planning.ir.keys import literal_key, operation_key
 from accelbuf.planning.ir.nodes import Node
 from accelbuf.planning.rules.splits import RULES
 
+_KEEPS_DECODING = {"convert_element_type", "transpose"}  # even a narrow type is wider than packed
 _MOST_REMADE = 16  # operations behind one free value
 _MOST_FOLDED = 32  # elements of an index that is worked out while planning
 
@@ -103,7 +105,7 @@ def _forwarded(graph: Graph, same: Callable[[Op], tuple[Value, ...] | None]) -> 
 
 
 def with_known_starts(graph: Graph) -> Graph:
-    """Gives updates of a window their constant starts as literals, where a rule can see them."""
+    """Gives windows their constant starts as literals, where a rule can see them."""
     known: dict[Value, Any] = {}
 
     def number(value: Value) -> Any:
@@ -124,10 +126,24 @@ def with_known_starts(graph: Graph) -> Graph:
                 found = _INDEX_ARITHMETIC[op.name](*numbers, **op.params)
                 if found is not None:
                     known[op.outputs[0]] = np.asarray(found).astype(op.outputs[0].dtype)
+        if op.name == "dynamic_slice" and all(number(v) is not None for v in op.inputs[1:]):
+            ops.append(_as_slice(op, [int(number(value)) for value in op.inputs[1:]]))
+            continue
         starts = op.inputs[2:] if op.name == "dynamic_update_slice" else ()
         starts = op.inputs[1:2] if op.name.startswith("scatter") else starts
         ops.append(op.reading({v: replace(v, literal=known[v]) for v in starts if v in known}))
     return Graph(graph.inputs, ops, graph.outputs)
+
+
+def _as_slice(op: Op, starts: list[int]) -> Op:
+    """Older versions of JAX trace a constant index as a dynamic slice."""
+    (table, *_), sizes = op.inputs, op.outputs[0].shape
+    first = [
+        min(max(x, 0), n - size) for x, n, size in zip(starts, table.shape, sizes, strict=True)
+    ]
+    limits = tuple(start + size for start, size in zip(first, sizes, strict=True))
+    params = {"start_indices": tuple(first), "limit_indices": limits, "strides": None}
+    return replace(op, name="slice", primitive=lax.slice_p, inputs=(table,), params=params)
 
 
 def with_free_marked(graph: Graph) -> Graph:
@@ -140,16 +156,20 @@ def with_free_marked(graph: Graph) -> Graph:
     stored, constant = set(outputs), set[Value]()
     stored.update(value for op in graph.ops if isinstance(op, Node) for value in op.inputs)
     history: Counter[Value] = Counter()
-    ops = []
+    ops, decoded = [], set[Value]()
     for op in (*graph.ops, *copies.values()):
         is_constant = all(v.literal is not None or v in constant for v in op.inputs)
         length = 1 + sum(history[value] for value in op.inputs)
         cheap = _only_rearranges(op) or (is_constant and op.name in primitives.LIGHT)
-        free = cheap and length <= _MOST_REMADE and len(op.outputs) == 1
+        is_decoding = op.name == "decode_blocks" or (
+            op.name in _KEEPS_DECODING and op.inputs[0] in decoded
+        )
+        free = (cheap or is_decoding) and length <= _MOST_REMADE and len(op.outputs) == 1
         free = free and op.outputs[0] not in stored
         if free:
             history[op.outputs[0]] = length
             constant.update(op.outputs if is_constant else ())
+            decoded.update(op.outputs if is_decoding else ())
         ops.append(op if op.free == free else replace(op, free=free))
     return Graph(graph.inputs, ops, outputs)
 

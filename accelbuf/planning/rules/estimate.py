@@ -13,6 +13,7 @@ from accelbuf.planning.ir.program import Cost
 Size = Callable[[Value], int]
 _nbytes: Size = attrgetter("nbytes")
 _FUSED = LIGHT - HASHES
+_PRODUCTS = ("conv_general_dilated", "dot_general", "shifted_dot")
 
 
 class Lifetimes:
@@ -27,8 +28,7 @@ class Lifetimes:
         self.decoded: dict[Op, list[Value]] = {}  # the packed weights that each product reads
         if any(op.name == "decode_blocks" for op in ops):
             for op in (op for op in self.ops if op.name == "dot_general"):
-                behind = with_free([op], self.producer)
-                self.decoded[op] = [x.outputs[0] for x in behind if x.name == "decode_blocks"]
+                self.decoded[op] = [v for v in op.inputs if _is_decoded(v, self.producer)]
         fusing = (op for op in self.ops if op.name in _FUSED or op.name in REDUCTIONS)
         readers = {value for op in fusing for value in self.reads[op]}
         # XLA computes these inside their one reader, if both are in one program.
@@ -51,6 +51,14 @@ class Lifetimes:
                     live -= value.nbytes
             profile.append(live)
         return profile
+
+
+def _is_decoded(value: Value, producer: Mapping[Value, Op]) -> bool:
+    while (op := producer.get(value)) is not None and op.free and op.inputs:
+        if op.name == "decode_blocks":
+            return True
+        value = op.inputs[0]
+    return False
 
 
 class Tally:
@@ -156,6 +164,16 @@ def largest_product(graph: Graph) -> int:
         elif op.name == "conv_general_dilated" or (op.name == "dot_general" and _sums(op)):
             largest = max(largest, op.outputs[0].nbytes)
     return largest
+
+
+def has_half_products(graph: Graph) -> bool:
+    """Whether it multiplies matrices of 16-bit numbers."""
+    return any(
+        any(map(has_half_products, graphs_in(op)))
+        if op.name in CONTROL
+        else op.name in _PRODUCTS and op.inputs[0].dtype.itemsize == 2
+        for op in without_calls(graph).ops
+    )
 
 
 def _sums(product: Op) -> bool:

@@ -81,7 +81,7 @@ def tall_qr(a: Any, height: int) -> list[Any]:
     """
     rows, columns = a.shape
     count = rows // height - bool(rows % height)
-    parts = [a[: count * height].reshape(count, height, columns), a[None, count * height :]]
+    parts = [a[: count * height].reshape(count, height, columns), a[count * height :][None]]
     blocks = [linalg.qr(part, full_matrices=False) for part in parts if part.size]
     triangles = jnp.concatenate([triangle.reshape(-1, columns) for _, triangle in blocks])
     outer, r = linalg.qr(triangles, full_matrices=False)

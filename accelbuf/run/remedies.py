@@ -1,0 +1,150 @@
+"""Finds the one change that would speed a call up most, by planning the likely ones."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Sharding
+
+from accelbuf.buffers.quantizing import PackedShape
+from accelbuf.dtypes import is_float
+from accelbuf.hardware import Hardware
+from accelbuf.layout.blocks import FORMATS
+from accelbuf.memory import limits
+from accelbuf.run.binding import Binding, Tree
+from accelbuf.run.compiler import Compiler
+from accelbuf.run.plan_record import Estimate, duration
+from accelbuf.run.programs import Programs
+from accelbuf.sizes import suggest_size
+
+_WORTH_SAYING = 0.9  # of the time
+_MOST_OF_CARD = 0.95  # that JAX can be told to take
+_FEWEST_WEIGHTS = 3  # fewer large arrays are more likely data, which nobody wants rounded
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a plan is made from."""
+
+    binding: Binding
+    tree: Tree
+    base: Sharding
+    budget: int
+    host_budget: int
+    hardware: Hardware
+    has_pool: bool
+
+    def programs(self) -> Programs:
+        compiler = Compiler(self.hardware, is_for_plan=True, is_rehearsed=self.has_pool)
+        budgets = self.budget, self.host_budget
+        return self.binding.programs(self.tree, self.base, *budgets, compiler, spill_dir=None)
+
+
+class _Change(NamedTuple):
+    words: str
+    job: Job
+    least: float  # the seconds that it cannot beat
+    calls: int = 1  # how many of the present calls one then stands for
+
+
+def best(job: Job, programs: Programs, now: Estimate, planned: Callable[[Job], Estimate]) -> str:
+    """Ranks the changes by rough plans, and gives the winner's time from a full one.
+
+    A change is skipped if it raises, as the user's function may when given other shapes or types.
+    """
+    disk = job.hardware.disk_bytes or limits.ENDLESS
+    found, bar = None, now.total * _WORTH_SAYING
+    for change in _changes(job, programs, now):
+        with contextlib.suppress(Exception):
+            if now.peak_disk > disk:
+                if (then := planned(change.job)).peak_disk <= disk:
+                    return (
+                        f"To make it fit: {change.words}. A call then takes {duration(then.total)}."
+                    )
+            elif change.least < bar:
+                seconds = change.job.programs().rough_seconds(change.job.budget) / change.calls
+                found, bar = (change, seconds * _WORTH_SAYING) if seconds < bar else (found, bar)
+    with contextlib.suppress(Exception):
+        if (
+            found
+            and (seconds := planned(found.job).total) / found.calls < now.total * _WORTH_SAYING
+        ):
+            return f"What would help most: {found.words}. A call then takes {duration(seconds)}."
+    return ""
+
+
+def _changes(job: Job, programs: Programs, now: Estimate) -> Iterator[_Change]:
+    """The easiest to make come first, and a later one has to be clearly better."""
+    hardware, least = job.hardware, programs.resident_seconds
+    if programs.trace.updated and job.binding.atomic and now.to_disk:
+        binding = replace(job.binding, atomic=False)
+        yield _Change("ab.inplace(..., atomic=False)", replace(job, binding=binding), least)
+    host = limits.default_host_budget_on(hardware)
+    if now.from_disk and hardware.host_bytes and job.host_budget < host * _WORTH_SAYING:
+        yield _Change(f"host_budget={suggest_size(host)}", replace(job, host_budget=host), least)
+    yield from _larger_budgets(job, programs.estimated_whole, least)
+    fastest = hardware.rate("float16")
+    slow = [name for name in ("float32", "bfloat16") if hardware.rate(name) * 2 <= fastest]
+    if slow and now.compute > now.total * (1 - _WORTH_SAYING):
+        quick = replace(hardware, flops={**hardware.flops, **dict.fromkeys(slow, fastest)})
+        if (floor := programs.seconds_on(quick)) < least * _WORTH_SAYING:
+            yield _Change("multiplying in float16", replace(job, hardware=quick), floor)
+    if now.limit != "Compute":
+        yield from _larger_batch(job, programs, least)
+    if now.to_device:
+        yield from _four_bits(job, programs, least)
+
+
+def _larger_budgets(job: Job, enough: int, least: float) -> Iterator[_Change]:
+    hardware = job.hardware
+    usual = limits.default_budget_on(hardware)
+    if job.budget < usual * _WORTH_SAYING:
+        budget, how = min(usual, enough), ""
+    else:
+        larger = replace(hardware, allocator_share=max(hardware.allocator_share, _MOST_OF_CARD))
+        budget = min(limits.default_budget_on(larger), enough)
+        how = f", with XLA_PYTHON_CLIENT_MEM_FRACTION={_MOST_OF_CARD} set before JAX starts"
+    if job.budget < budget * _MOST_OF_CARD:
+        yield _Change(f"budget={suggest_size(budget)}{how}", replace(job, budget=budget), least)
+
+
+def _larger_batch(job: Job, programs: Programs, least: float) -> Iterator[_Change]:
+    """The batch is taken to be the last positional argument, if that is small beside the others."""
+    trace, last = programs.trace, len(job.tree[0]) - 1
+    batch = {at: x.type for at, x in enumerate(trace.leaves) if x.argument == last and x.type}
+    sizes = {type.shape[:1] for type in batch.values()}
+    total = sum(type.nbytes for type in programs.inputs)
+    if len(sizes) != 1 or () in sizes or sum(t.nbytes for t in batch.values()) * 8 > total:
+        return
+    ((size,),) = sizes
+    doubled = {at: type.resized(0, 2 * size).struct() for at, type in batch.items()}
+    words = f"a batch of {2 * size:,}, for half as many calls"
+    yield _Change(words, _with_leaves(job, doubled), least, calls=2)
+
+
+def _four_bits(job: Job, programs: Programs, least: float) -> Iterator[_Change]:
+    """Weights are taken to be the matrices of the largest argument that the call only reads."""
+    trace, block = programs.trace, FORMATS["Q4_0"].size
+    groups: dict[int | str, dict[int, Any]] = {}
+    for position, at in enumerate(trace.stored):
+        type = trace.leaves[at].type
+        assert type is not None
+        is_matrix = len(type.shape) > 1 and not type.shape[-1] % block and not type.element.format
+        if is_matrix and is_float(type.element.dtype) and position not in programs.given:
+            groups.setdefault(trace.leaves[at].argument, {})[at] = type
+    weights = max(groups.values(), key=lambda g: sum(t.nbytes for t in g.values()), default={})
+    nbytes = sum(type.nbytes for type in weights.values())
+    is_trained = sum(type.nbytes for type in programs.outputs) * 2 > nbytes
+    if len(weights) >= _FEWEST_WEIGHTS and not is_trained:
+        packed = {at: PackedShape(type.shape, "Q4_0") for at, type in weights.items()}
+        words = "four-bit weights, from ab.quantize(weight, 'Q4_0', pool)"
+        yield _Change(words, _with_leaves(job, packed), least)
+
+
+def _with_leaves(job: Job, new: dict[int, Any]) -> Job:
+    leaves, structure = jax.tree.flatten(job.tree)
+    return replace(
+        job, tree=jax.tree.unflatten(structure, [new.get(*x) for x in enumerate(leaves)])
+    )

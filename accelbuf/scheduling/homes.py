@@ -1,0 +1,79 @@
+"""Shares the arguments that lie on disk between the two memories, so that each is read once.
+
+Left to itself the device keeps whatever is needed soonest, so everything leaves it at some time and
+needs a copy on the host. If the host is too small for that, some arguments stay on the device for
+good, and the host keeps the others.
+"""
+
+from collections.abc import Sequence
+
+from accelbuf.planning.ir.program import Compute, FreeOp, Loop, Program, Put, Take, TensorId
+from accelbuf.scheduling.cells import STAYS, Cell
+from accelbuf.scheduling.commands import Tier
+
+_PIPELINED = 2  # steps whose memory is taken at once
+
+
+def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) -> None:
+    """Sets `may_cache` and `priority`. `host_room` is what the other arguments leave."""
+    whole, read = _used_whole(program), _used_in_full(program)
+    arrays: dict[Cell, bool] = {}  # and whether a step brings it to the device as it is
+    for id, cell in zip(program.inputs, inputs, strict=True):
+        if id in read and cell.array.tier in (Tier.FILE, Tier.CACHED) and not cell.array.owned:
+            arrays[cell.array] = arrays.get(cell.array) or (id in whole and cell.base is None)
+    if not arrays or host_room <= 0:
+        return
+    working, total = _working_bytes(program), sum(cell.type.nbytes for cell in arrays)
+    if total + working > host_room:
+        # Halfway between too few for the host and too many for the device, in case either is wrong.
+        most = room - working
+        wanted = min((max(total - host_room, 0) + most) // 2, most)
+        for cell in sorted(arrays, key=lambda cell: (cell.tier is Tier.CACHED, -cell.priority)):
+            if arrays[cell] and room // 1024 < cell.type.device_bytes <= wanted:
+                cell.priority, wanted = STAYS, wanted - cell.type.device_bytes
+                del arrays[cell]
+    # By priority, what is left on disk is spread through the call, and so hides behind compute.
+    for cell in sorted(arrays, key=lambda c: (c.tier is Tier.FILE, arrays[c], -c.priority)):
+        cell.may_cache = cell.type.nbytes <= host_room
+        host_room -= cell.type.nbytes * cell.may_cache
+
+
+def _used_in_full(program: Program) -> set[TensorId]:
+    """A table is not, if the program only looks up or changes some of its rows."""
+    return {id for s in program.work for id in s.inputs[isinstance(s, Take | Put) :]}
+
+
+def _used_whole(program: Program) -> set[TensorId]:
+    found: set[TensorId] = set()
+    for step in program.work:
+        if isinstance(step, Compute):
+            found.update(step.inputs)
+        elif isinstance(step, Loop):
+            inner = _used_whole(step.body)
+            others = (each[step.carried :] for each in (step.inputs, step.body.inputs))
+            for id, own, pieces in zip(*others, step.reads, strict=True):
+                found.update([id] if pieces is None and own in inner else [])
+    return found
+
+
+def _working_bytes(program: Program) -> int:
+    """The most that the call would have on the device, beside the arguments that stay there."""
+    inputs, whole = set(program.inputs), _used_whole(program)
+    sizes: dict[TensorId, int] = {}
+    live = most = 0
+    recent = [0] * _PIPELINED
+    for step in program.steps:
+        if isinstance(step, FreeOp):
+            live -= sum(sizes.pop(id, 0) for id in step.targets)
+            continue
+        if isinstance(step, Compute):
+            given = sum(program.types[id.index].device_bytes for id in inputs & set(step.inputs))
+            recent = [*recent[1:], given + step.cost.growth]
+        elif peaks := [s.peak_bytes for inner in step.programs for s in inner.computes()]:
+            recent = [max(peaks)] * _PIPELINED
+        most = max(most, live + sum(recent))
+        for id in step.outputs:
+            is_resident = isinstance(step, Compute) or id in whole
+            sizes[id] = program.types[id.index].device_bytes * is_resident
+            live += sizes[id]
+    return most
