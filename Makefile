@@ -9,7 +9,7 @@ WITH_POOLS := $(patsubst %,--ignore=tests/test_%.py,decompositions passes rules 
 GPU_COMPILER_JAX := 0.10.2
 
 .PHONY: demo finetune test test-long lint test-modes test-oldest test-newest test-gpu-compiler test-tpu
-.PHONY: gpu-report soak bench bench-files bench-finetune peers
+.PHONY: gpu-report soak bench bench-files bench-finetune bench-machine peers
 
 demo: .venv/examples
 	.venv/bin/python -m examples.demo $(ARGS)
@@ -64,6 +64,9 @@ bench-files: .venv/test
 
 bench-finetune: .venv/examples
 	.venv/bin/python -m benchmarks.finetune $(ARGS)
+
+bench-machine: .venv/test
+	.venv/bin/python -m benchmarks.machine $(ARGS)
 
 peers: .venv/peers
 

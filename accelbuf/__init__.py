@@ -17,6 +17,7 @@ from accelbuf.formats.load import load
 from accelbuf.formats.orbax import orbax_handler
 from accelbuf.formats.save import save
 from accelbuf.hardware import Hardware
+from accelbuf.integrations.keras import keras
 from accelbuf.layout.blocks import BlockQuantFact
 from accelbuf.memory.books.storage import Residency
 from accelbuf.notebook.extension import load_ipython_extension
@@ -53,6 +54,7 @@ __all__ = [
     "inplace",
     "is_array",
     "jit",
+    "keras",
     "load",
     "load_ipython_extension",
     "orbax_handler",

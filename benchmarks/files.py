@@ -57,10 +57,10 @@ def opened(kind, path, shape=None, dtype=None):
 def with_accelbuf(kind, source, target, dtype):
     with ab.MemoryPool("64MiB", host_budget="64MiB") as pool:
         if kind == "npy":
-            ab.save(target, ab.jit(standardise)(ab.load(source, pool)))
+            ab.jit(standardise, out=target)(ab.load(source, pool))
             return
         with opened(kind, source) as x, opened(kind, target, x.shape, dtype) as out:
-            ab.jit(standardise, pool=pool)(x).to_host(out=out)
+            ab.jit(standardise, pool=pool, out=out)(x)
 
 
 def with_dask(kind, source, target, dtype):
@@ -122,7 +122,7 @@ def standardising(report, kind, options):
     what = f"Standardising {options.rows * COLUMNS * 8 // MiB:,} MiB, {kind}, as {options.dtype}"
     report.target(f"{what}: growth", grown, most=256, unit=" MiB", detail=f"Dask {dask_grown:.0f}")
     detail = f"{ours:.1f} s / {theirs:.1f} s"
-    report.target(f"{what}: time against Dask", ours / theirs, most=1, detail=detail)
+    report.target(f"{what}: time against Dask", ours / theirs, most=0.9, detail=detail)
 
 
 def opening(report):

@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2-135M beside `jax.jit`, and plans 7 billion parameters for a T4."""
+"""Fine-tunes SmolLM2-135M beside `jax.jit`."""
 
 import argparse
 import functools
@@ -11,21 +11,7 @@ import numpy as np
 
 import accelbuf as ab
 from benchmarks.harness import Report
-from examples import finetune, llama, llama_files
-
-GiB = 2**30
-
-
-def planned(report, small):
-    config, tokens = (llama_files.SMALL, 16) if small else (llama.SEVEN_BILLION, 4096)
-    plan = finetune.plan_lora(config, tokens, budget="12GiB", hardware="T4")
-    print(plan)
-    what = "LoRA on 7 billion parameters, planned for a T4"
-    repeated = plan._estimate()  # noqa: SLF001 (a plan prints these figures, but has no name for them)
-    report.target(f"{what}: up in a repeated step", repeated.to_device / GiB, most=20, unit=" GiB")
-    report.target(f"{what}: down", repeated.from_device / GiB, most=2, unit=" GiB")
-    detail = f"{plan.seconds:.1f} s / {plan.resident_seconds:.1f} s, modelled"
-    report.target(f"{what}: time", plan.seconds / plan.resident_seconds, most=1.6, detail=detail)
+from examples import finetune, llama_files
 
 
 def losses_of(label, step, ids, count):
@@ -78,7 +64,6 @@ def main(arguments=None):
     known = {
         "lora": functools.partial(trained, full=False),
         "full": functools.partial(trained, full=True),
-        "plan": planned,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(known)}")

@@ -116,7 +116,7 @@ def test_one_element_acts_as_a_number(pool):
     assert (loss.item(), float(loss), int(loss), f"{loss:.2f}") == (2.5, 2.5, 2, "2.50")
     assert loss == 2.5 and loss < 3 and loss > pool.zeros(()) and 1 + loss == 3.5
     assert many == many and many != many.clone() and many != "text" and many in {many}
-    for misuse in (lambda: many + 1, lambda: many == 0, lambda: np.ones(3) * many, many.item):
+    for misuse in (lambda: bool(many), lambda: many == 0, many.item):
         with pytest.raises(ab.DTypeError, match=r"ab\.jit"):
             misuse()
 

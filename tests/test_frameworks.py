@@ -1,6 +1,7 @@
 """Unchanged training steps, in a budget that they fit and in a quarter of their state."""
 
 import importlib
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import optax
 import pytest
 
 import accelbuf as ab
-from support import assert_close, live_peak, random
+from support import assert_close, host, live_peak, random
 
 WIDTH, DEPTH, STEPS = 64, 8, 20
 OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
@@ -127,11 +128,76 @@ def test_training_follows_jax_jit(make_pool, monkeypatch, model, share):
     assert losses[-1] < losses[0] and max(live) <= pool.budget
 
 
-def test_nnx_updates_that_would_be_lost_are_refused(pool):
-    (model, optimiser), step = nnx()
-    state = pool.put((model, optimiser))
+def test_an_update_that_would_be_lost_is_refused(pool):
     with pytest.raises(ab.AccelbufError, match="does not return it"):
-        ab.jit(lambda state: step(state, *BATCH)[1])(state)
+        ab.jit(lambda state: state.update(w=state["w"] + 1))(pool.put({"w": BATCH[0]}))
+
+
+NNX_SCRIPT = """
+import jax.numpy as jnp, numpy as np, optax, orbax.checkpoint as ocp
+from flax import nnx
+
+def build():
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(64, 256, rngs=rngs), nnx.BatchNorm(256, rngs=rngs), nnx.relu
+    model = nnx.Sequential(*layers, nnx.Dropout(0.2, rngs=rngs), nnx.Linear(256, 4, rngs=rngs))
+    return model, nnx.Optimizer(model, optax.adam(1e-2, eps=1e-3), wrt=nnx.Param)
+
+def loss_of(model, x, y):
+    logits = model(x)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), logits
+
+@nnx.jit
+def train_step(model, optimizer, metrics, x, y):
+    (loss, logits), grads = nnx.value_and_grad(loss_of, has_aux=True)(model, x, y)
+    metrics.update(loss=loss, logits=logits, labels=y)
+    optimizer.update(model, grads)
+
+@nnx.jit
+def eval_step(model, x, y):
+    return loss_of(model, x, y)[0]
+
+x, y = np.random.default_rng(0).standard_normal((32, 64), np.float32), np.arange(32) % 4
+metrics = nnx.MultiMetric(loss=nnx.metrics.Average("loss"), accuracy=nnx.metrics.Accuracy())
+(model, optimizer), history = build(), []
+for epoch in range(2):
+    model.train()
+    for _ in range(2):
+        train_step(model, optimizer, metrics, x, y)
+    history += [float(value) for value in metrics.compute().values()]
+    metrics.reset()
+    model.eval()
+    history.append(float(eval_step(model, x, y)))
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        checkpointer.save(folder / str(epoch), nnx.state((model, optimizer)))
+        model, optimizer = build()
+        state = checkpointer.restore(folder / str(epoch), nnx.state((model, optimizer)))
+    nnx.update((model, optimizer), state)
+"""
+
+
+@pytest.mark.slow
+def test_an_nnx_script_converts_in_five_lines(make_pool, tmp_path):
+    framework("flax.nnx")
+    converted = NNX_SCRIPT.replace("@nnx.jit", "@ab.jit(pool=pool)")
+    converted = converted.replace("ocp.PyTreeCheckpointHandler()", "ab.orbax_handler(pool)")
+    plain = {"folder": tmp_path / "plain"}
+    ours = {"folder": tmp_path / "ours", "ab": ab, "pool": make_pool("192KiB")}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sharding info not provided")
+        exec(NNX_SCRIPT, plain)
+        exec(converted, ours)
+    np.testing.assert_allclose(ours["history"], plain["history"], 1e-3)
+    assert ours["pool"].stats().bytes_from_device > 0
+
+
+def test_a_snapshot_of_an_nnx_model_does_not_change(pool):
+    (model, optimiser), step = nnx()
+    run = ab.jit(lambda state: step(state, *BATCH)[1], pool=pool)
+    first, snapshot = run((model, optimiser)), jax.tree.leaves(model)
+    before = host(snapshot)
+    assert run((model, optimiser)) < first
+    assert_close(snapshot, before, 0)
 
 
 def test_train_state_step_must_be_a_buffer(pool):

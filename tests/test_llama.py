@@ -99,7 +99,7 @@ def test_four_bits_in_float16_train_and_skip_a_step_that_overflows(make_pool, sm
     config, state, frozen = finetune.start(small, pool, full=False, bits=4, dtype="float16")
     function = functools.partial(finetune.train_step, config=config, rate=0.01, dtype="float16")
     step, ids = ab.inplace(function), llama_files.encode(small, TEXT[:33])[None]
-    plain = jax.jit(function)(*jax.tree.map(np.asarray, (state, frozen)), ids)[1]
+    plain = jax.jit(function)(*jax.tree.map(np.asarray, (state, frozen)), ids)[1].item()
     losses = [step(state, frozen, ids).item() for _ in range(3)]
     assert losses[0] == pytest.approx(plain, 1e-2) and losses == sorted(losses, reverse=True)
     state[1][1][...], before = 2.0**40, jax.tree.map(np.asarray, state[0])

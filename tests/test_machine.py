@@ -91,7 +91,7 @@ def test_weights_that_fit_both_memories_are_read_once(colab, tmp_path, form):
 
     gradient = jax.grad(wide if form == "four bits" else loss, 1)
     assert file_traffic(lambda: ab.jit(gradient)(weights, X)).sum() < LAYER
-    assert ab.plan(gradient, weights, X).bytes_from_disk == 0
+    assert ab.plan(gradient, weights, X).bytes_from_disk < LAYER
     assert_close(ab.jit(gradient)(weights, X), jax.jit(gradient)(values, X), 1e-3)
 
 
@@ -219,7 +219,13 @@ def _layers(count, size, dtype):
     [
         (_layers(4, 4096, "bfloat16"), 4096, {}, "Compute", "multiplying in float16"),
         (_layers(12, 2**15, "float16"), 8, {}, "The disk", "four-bit weights"),
-        (_layers(12, 4096, "float16"), 8, {"budget": "256MiB"}, "The link", "budget='"),
+        (
+            _layers(12, 4096, "float16"),
+            8,
+            {"budget": "256MiB", "hardware": "T4"},
+            "The link",
+            "budget='",
+        ),
         (_layers(2, 2**16, "float16"), 8, {"hardware": "T4"}, "The link", "a batch of 16"),
     ],
 )

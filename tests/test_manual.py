@@ -131,6 +131,9 @@ def test_the_benchmarks_of_files_and_fine_tuning_run(monkeypatch):
     files = run_python(script.format("files"), "--small", "--rounds", 1, "--formats", "zarr")
     assert "time against Dask" in files
     assert "resumed losses differ by | 0 |" in run_python(script.format("finetune"), "--small")
+    assert "planned upload" in run_python(
+        script.format("machine"), "--small", "slow_disk", "real_step"
+    )
 
 
 @pytest.mark.once

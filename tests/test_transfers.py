@@ -159,9 +159,14 @@ def test_without_room_on_the_host_a_thread_reads_ahead(make_pool, tmp_path, read
     args[1].move_to("disk")
     reads.clear()
     got = function(*args)
-    ahead = sum(size for thread, size in reads if thread.startswith("accelbuf-read"))
+    ahead = sum(
+        size for thread, size in reads if thread.startswith(("accelbuf-read", "accelbuf-disk"))
+    )
     assert ahead >= 0.95 * sum(size for _, size in reads) > 0
-    assert not any(thread.name.startswith("accelbuf-read") for thread in threading.enumerate())
+    assert not any(
+        thread.name.startswith(("accelbuf-read", "accelbuf-disk"))
+        for thread in threading.enumerate()
+    )
     assert_close(got, mlp(*jax.tree.map(np.asarray, args)))
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Sharding
 
+from accelbuf.buffers.computing import Computing
 from accelbuf.buffers.intake import tracing
-from accelbuf.buffers.number_like import NumberLike
 from accelbuf.buffers.scope import note, open_scopes
 from accelbuf.dtypes import Shape, TPUDataType
 from accelbuf.errors import BufferFreedError, DTypeError, LayoutError, UsageError
@@ -28,7 +28,15 @@ if TYPE_CHECKING:
 _ids = itertools.count(1)
 
 
-class Handle(NumberLike):
+class _WithRemedy(type):
+    """JAX's functions refuse an array that is not JAX's or NumPy's, and print only its type."""
+
+    def __repr__(cls) -> str:
+        remedy = "use ab.jit(function)(buffer), or function(buffer.device_buffer())"
+        return f"<class 'accelbuf.{cls.__name__}' (with JAX's functions, {remedy})>"
+
+
+class Handle(Computing, metaclass=_WithRemedy):
     __slots__ = ("__weakref__", "_ended", "_id", "_layout", "_pool", "_storage")
 
     def __init__(self, pool: MemoryPool, storage: Storage, layout: Layout | None = None) -> None:
@@ -92,6 +100,11 @@ class Handle(NumberLike):
         """Of its elements as stored, with no padding."""
         element = self._storage.type.element
         return math.prod(element.raw_shape(self.shape)) * element.raw_dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """Of its values, as `to_host` gives them."""
+        return self.size * 4 if self.opaque_fact else self.size_bytes
 
     @property
     def opaque_fact(self) -> BlockQuantFact | None:
@@ -220,6 +233,12 @@ class Handle(NumberLike):
         if self._ended:
             raise BufferFreedError(f"This view of buffer {self._storage} {self._ended}.")
         self._storage.check()
+
+    def _is_readable(self) -> bool:
+        storage = self._storage
+        is_gone = self._ended or storage.fate or storage.stale or storage.memory.forked
+        is_plain = storage.type.is_complete and not storage.type.element.is_key
+        return is_plain and not (is_gone or tracing.get())
 
     def _use(self) -> Storage:
         """The storage, for reading or changing its values."""

@@ -1,4 +1,4 @@
-"""What a buffer does in Python's operators: act as a number if it is one, or name the remedy."""
+"""A buffer of one element converts to a number, and equals it."""
 
 import numbers
 import operator
@@ -9,18 +9,6 @@ import jax
 import numpy as np
 
 from accelbuf.errors import DTypeError
-
-
-def _binary(
-    function: Callable[[Any, Any], Any], *, swapped: bool = False
-) -> Callable[[Any, Any], Any]:
-    def method(self: "NumberLike", other: Any) -> Any:
-        what = f"'{function.__name__.strip('_')}'"
-        mine = self._number(what)
-        theirs = other._number(what) if isinstance(other, NumberLike) else other
-        return function(theirs, mine) if swapped else function(mine, theirs)
-
-    return method
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,8 +38,8 @@ class NumberLike:
         self._use()
         if self.size != 1:
             raise DTypeError(
-                f"{what} needs a buffer of one element, not {self!r}. Buffers are not arrays: "
-                "compute with ab.jit(fn)(buffer), or take the values with buffer.to_host()."
+                f"{what} needs a buffer of one element, not {self!r}. Reduce it, as with .any(); "
+                "compute with ab.jit(fn)(buffer); or take the values with buffer.to_host()."
             )
         return self.to_host().item()
 
@@ -71,16 +59,4 @@ class NumberLike:
         return format(self._number("Formatting"), spec) if spec or self.size == 1 else str(self)
 
     __bool__, __int__, __float__, __complex__ = map(_unary, (bool, int, float, complex))
-    __index__, __neg__ = _unary(operator.index), _unary(operator.neg)
-    __abs__, __round__ = _unary(abs), _unary(round)
-    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
-    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
-    __add__, __radd__ = _binary(operator.add), _binary(operator.add, swapped=True)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, swapped=True)
-    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, swapped=True)
-    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, swapped=True)
-    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, swapped=True)
-    __matmul__, __rmatmul__ = _binary(operator.matmul), _binary(operator.matmul, swapped=True)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, swapped=True)
-    __floordiv__ = _binary(operator.floordiv)
-    __rfloordiv__ = _binary(operator.floordiv, swapped=True)
+    __index__, __round__ = _unary(operator.index), _unary(round)

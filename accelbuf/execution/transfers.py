@@ -187,6 +187,8 @@ class Transfers:
         if tier is not None:
             slot.lower = region.medium
         self.record.downloaded += region.type.nbytes
+        if not self._transport.reuses_blocks:
+            self._passed(region.type.nbytes)
         end = self.log("download", label, start, region.type.nbytes)
         self.record.waited += end - before
 
@@ -285,7 +287,7 @@ class Transfers:
     def _passed(self, nbytes: int) -> None:
         """Beside a full host tier there is no room for what staging leaves in the heaps."""
         host, self._untrimmed = self._memory.host, self._untrimmed + nbytes
-        if self._untrimmed > max(host.budget // 16, _LEAST_TRIMMED) and host.used * 2 > host.budget:
+        if self._untrimmed > max(host.budget // 16, _LEAST_TRIMMED) and host.peak * 2 > host.budget:
             self._untrimmed = 0
             limits.trim()
 

@@ -36,6 +36,7 @@ class Specialised:
     def __init__(self, programs: Programs, budget: int) -> None:
         trace, donated = programs.trace, programs.donated
         self._trace, self._budget, self._programs = trace, budget, programs
+        self.changed = trace.changed
         roles = [leaf.role for leaf in trace.leaves]
         self._donated = [at for at in donated if roles[at] in (Role.BUFFER, Role.VIEW)]
         self._given = trace.updated + [at for at in self._donated if roles[at] is Role.BUFFER]

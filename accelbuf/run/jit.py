@@ -11,15 +11,18 @@ import jax
 
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf.buffers.computing import Computing
 from accelbuf.cache import Cache
 from accelbuf.compat import jaxprs
 from accelbuf.errors import UsageError
+from accelbuf.memory.interrupts import deferred
 from accelbuf.pool import MemoryPool
-from accelbuf.run.arguments import Chosen, signature
+from accelbuf.run.arguments import Chosen, Role, signature
 from accelbuf.run.binding import Binding
 from accelbuf.run.call import Specialised
 from accelbuf.run.compiler import Compiler
 from accelbuf.run.out import check_out
+from accelbuf.run.variables import Unpooled, assign
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -28,7 +31,7 @@ _MOST_SIGNATURES = 64
 _flatten = jax.tree_util.default_registry.flatten
 
 # As in `jax.jit`, wrapping the same function again finds what was traced before.
-_caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Cache[Hashable, Specialised]]]
+_caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Cache[Hashable, Specialised | Unpooled]]]
 _caches = weakref.WeakKeyDictionary()
 
 
@@ -55,7 +58,7 @@ class Jitted:
         self.binding = Binding(function, name, static, donate, inplace, bool(atomic))
         self._pool, self.out = pool, out
         self._has_statics = bool(static)
-        self._cache: Cache[Hashable, Specialised] = Cache(_MOST_SIGNATURES)
+        self._cache: Cache[Hashable, Specialised | Unpooled] = Cache(_MOST_SIGNATURES)
         with contextlib.suppress(TypeError):  # it is not hashable, or takes no weak reference
             shared = _caches.setdefault(function, {})
             self._cache = shared.setdefault((donate, inplace, bool(atomic)), self._cache)
@@ -90,15 +93,26 @@ class Jitted:
                 return self._inline(args, kwargs, leaves)
             made = self._specialise(pool, tree)
             specialised = self._cache.get(key, lambda: made)
-        return specialised(pool, leaves, self.out)
+        if isinstance(specialised, Unpooled):
+            specialised.remedy(tree, pool)
+            return self(*args, **kwargs)
+        if not specialised.changed:
+            return specialised(pool, leaves, self.out)
+        with deferred:
+            result, values = specialised(pool, leaves, (self.out, None))
+            assign(tree, specialised.changed, values)
+            return result
 
-    def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised:
+    def _specialise(self, pool: MemoryPool, tree: tuple[Any, Any]) -> Specialised | Unpooled:
         pool._memory.check_open()
         base = self.binding.base(tree, pool._placement)
         compiler, folder = Compiler(pool.hardware), pool._memory.spill.folder
         programs = self.binding.programs(
             tree, base, pool.budget, pool.host_budget, compiler, spill_dir=folder
         )
+        trace = programs.trace
+        if plain := [at for at in trace.changed if trace.leaves[at].role is Role.PLAIN]:
+            return Unpooled(plain)
         return Specialised(programs, pool.budget)
 
     def _inline(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
@@ -147,6 +161,9 @@ def jit(
     One that does not fit is cut into steps that do. It returns when its results are finished, and
     they may lie in any tier. Until then, other threads wait to use its arguments.
 
+    Flax NNX variables that the function changes, and does not return, take their new values as
+    buffers, as under `nnx.jit`.
+
     `out` is a tree like the results, of None, `.npy` paths and writable array-likes. Pieces go
     straight there, and that result is a buffer over the file, or the array-like itself. A file
     appears whole or not at all; a call that fails may leave an array-like partly written.
@@ -191,3 +208,6 @@ def inplace(
         return Jitted(function, static, Chosen(), pool, inplace=True, atomic=atomic)
 
     return wrap if fn is None else wrap(fn)
+
+
+Computing._jit = staticmethod(jit)  # noqa: SLF001

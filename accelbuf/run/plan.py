@@ -88,7 +88,7 @@ def plan(
         machine,
         has_pool=pool is not None and pool.hardware == machine,
     )
-    return _plan(job, out=jitted.out, moved=moved)
+    return _plan(job, out=jax.tree.map(lambda _: True, jitted.out), moved=moved)
 
 
 def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
@@ -113,7 +113,7 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
         else:
             uploads[at] = 0 if isinstance(value, int | float) else type.upload_bytes
     stored = tuple(forms[: len(trace.stored)])
-    resident_seconds = programs.resident_seconds
+    resident_seconds, job = programs.resident_seconds, remedies.of_shapes(job, trace)
     make = functools.partial(
         Plan,
         trace.name,
@@ -125,7 +125,10 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
             job, programs, estimate, lambda other: repeated_call(_plan(other, out=out, moved=moved))
         ),
     )
-    start, targets = _start(programs, buffers, budget), wanted(out, trace)
+    start, targets = (
+        _start(programs, buffers, budget),
+        wanted((out, None) if trace.changed else out, trace),
+    )
     written = {at: programs.outputs[at].nbytes for at in targets}
     if (whole := programs.whole(stored, budget)) is not None:
         ids = list(map(TensorId, range(len(values) + len(programs.outputs))))

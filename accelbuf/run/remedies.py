@@ -13,10 +13,12 @@ from accelbuf.dtypes import is_float
 from accelbuf.hardware import Hardware
 from accelbuf.layout.blocks import FORMATS
 from accelbuf.memory import limits
+from accelbuf.run.arguments import Role
 from accelbuf.run.binding import Binding, Tree
 from accelbuf.run.compiler import Compiler
 from accelbuf.run.plan_record import Estimate, duration
 from accelbuf.run.programs import Programs
+from accelbuf.run.tracing import Trace
 from accelbuf.sizes import suggest_size
 
 _WORTH_SAYING = 0.9  # of the time
@@ -141,6 +143,16 @@ def _four_bits(job: Job, programs: Programs, least: float) -> Iterator[_Change]:
         packed = {at: PackedShape(type.shape, "Q4_0") for at, type in weights.items()}
         words = "four-bit weights, from ab.quantize(weight, 'Q4_0', pool)"
         yield _Change(words, _with_leaves(job, packed), least)
+
+
+def of_shapes(job: Job, trace: Trace) -> Job:
+    """The job without its data, which a plan must not keep alive."""
+    shapes = {
+        at: PackedShape(type.shape, type.element.format) if type.element.format else type.struct()
+        for at, leaf in enumerate(trace.leaves)
+        if leaf.role is not Role.PLAIN and (type := leaf.type) is not None
+    }
+    return _with_leaves(job, shapes)
 
 
 def _with_leaves(job: Job, new: dict[int, Any]) -> Job:

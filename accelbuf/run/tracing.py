@@ -23,6 +23,7 @@ from accelbuf.run.arguments import (
     without_statics,
 )
 from accelbuf.run.constants import lifted
+from accelbuf.run.variables import variables_in
 from accelbuf.tensor_type import TensorType, tensor_type
 from accelbuf.trees import dotted
 
@@ -31,7 +32,8 @@ from accelbuf.trees import dotted
 class Trace:
     """The graph's inputs are the leaves at `stored`, then those at `plain`, then `constants`.
 
-    Its outputs are the new values of the leaves at `updated`, then the result's arrays.
+    Its outputs are the new values of the leaves at `updated`, then the result's arrays. If leaves
+    in NNX variables are `changed`, the result is a pair: the function's own, and their new values.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Trace:
     template: list[Any]  # the result's leaves, with a gap at each of `slots`
     slots: list[int]
     names: list[str]
+    changed: list[int]
 
 
 @dataclass
@@ -58,6 +61,7 @@ class _Observed:
     slots: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     state: list[int] = field(default_factory=list)  # leaves of the state that it may have changed
+    changed: list[int] = field(default_factory=list)
     mutated: list[tuple[str, int | None]] = field(default_factory=list)  # path, and its old leaf
 
 
@@ -89,15 +93,25 @@ def trace_call(
         new_state: list[Any] = []
         if inplace:
             new_state, result = _split_state(name, result, state, inputs, leaves, seen)
-        outputs = _flatten_result(name, result, seen)
-        returned = {id(leaf) for leaf in jax.tree.leaves(whole)}
-        mutated = []
+        returned, variables = {id(leaf) for leaf in jax.tree.leaves(whole)}, variables_in(tree)
+        mutated, changed = [], {}
         for path, leaf in jax.tree.flatten_with_path(arguments)[0]:
             old = before.get(path)
             is_value = is_plain_array(leaf) or is_number(leaf)
-            if is_value and id(leaf) not in returned and (old is None or leaf is not inputs[old]):
+            if not is_value or (old is not None and leaf is inputs[old]):
+                continue
+            if old in variables and leaves[old].type is not None and old not in seen.state:
+                changed[old] = leaf
+            elif id(leaf) not in returned:
                 seen.mutated.append((dotted(path[1:]) if old is None else leaves[old].path, old))
                 mutated.append(leaf)
+        if not (returned.issuperset(map(id, changed.values())) or variables_in(result)):
+            seen.changed, result = list(changed), (result, list(changed.values()))
+        else:  # it gives its variables back, so the caller's are to stay as they are
+            lost = {at: leaf for at, leaf in changed.items() if id(leaf) not in returned}
+            seen.mutated += [(leaves[at].path, at) for at in lost]
+            mutated += lost.values()
+        outputs = _flatten_result(name, result, seen)
         return new_state + outputs + mutated
 
     traced.__name__ = name
@@ -139,7 +153,7 @@ def trace_call(
     graph, constants = lifted(graph)
     return Trace(
         name, graph, leaves, stored, plain, constants, updated, windows, base,
-        seen.structure, seen.template, seen.slots, seen.names,
+        seen.structure, seen.template, seen.slots, seen.names, seen.changed,
     )  # fmt: skip
 
 

@@ -76,9 +76,10 @@ class Stores:
     def read_ahead(self, cell: Cell, *, is_far: bool = False) -> bool:
         """Says that the cell is to be uploaded from its array's lower copy. False if it must wait.
 
-        What `is_far` from its use leaves half of the room to what is near.
+        What `is_far` from its use leaves most of the room to what is near.
         """
-        most = min(self._cells.room // 8, _MOST_READ_AHEAD) // (1 + is_far)
+        most = min(self._cells.room // 2, _MOST_READ_AHEAD)
+        most = min(most // 2, self._cells.room // 16) if is_far else most
         fits = self._reading + cell.type.nbytes <= most or not (self._reading or is_far)
         if fits and not cell.reading:
             cell.reading = True

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from accelbuf.dtypes import HostArray, Shape, narrow_into
+from accelbuf.dtypes import HostArray, Shape, canonical, narrow_into
 from accelbuf.errors import DTypeError, LayoutError, UsageError
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.tiers.boxed import (
@@ -63,7 +63,8 @@ class ArrayTarget(Boxed):
 
     def __init__(self, target: Any, shape: Shape, dtype: np.dtype[Any], what: str) -> None:
         super().__init__(shape, dtype)
-        is_array = hasattr(target, "shape") and declared_dtype(target) is not None
+        with alone(target):
+            is_array = hasattr(target, "shape") and declared_dtype(target) is not None
         if not (is_array and hasattr(target, "__setitem__")) or isinstance(target, jax.Array):
             raise UsageError(
                 f"{what} is a {type(target).__name__}. Give a NumPy array or a writable "
@@ -73,7 +74,9 @@ class ArrayTarget(Boxed):
             raise UsageError(f"{what} is read-only. Open a memmap with mode 'r+' or 'w+'.")
         if (own := shape_of(target, what)) != shape:
             raise LayoutError(f"{what} has shape {own}, but the values have {shape}.")
-        self._target, self._stored = target, np.dtype(dtype_of(target))
+        with alone(target):
+            self._target, self._stored = target, np.dtype(dtype_of(target))
+        canonical(self._stored)  # it refuses what does not hold numbers
         self._tile = tile_of(target, 2 * CHUNK, writing=True)
         self._waiting: dict[Shape, tuple[HostArray, int]] = {}  # by corner, with what it lacks
         self._crowded_out: set[Shape] = set()

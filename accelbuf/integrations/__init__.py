@@ -1,0 +1,1 @@
+"""Other libraries' own loops, run in a pool."""

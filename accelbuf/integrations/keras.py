@@ -1,0 +1,163 @@
+"""`ab.keras`: Keras 3's own `fit`, `evaluate` and `predict`, with the variables in a pool."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accelbuf.errors import UsageError
+from accelbuf.pool import MemoryPool
+from accelbuf.run.jit import inplace
+
+Model = TypeVar("Model")
+
+_GROUPS = ("trainable_variables", "non_trainable_variables", "optimizer_variables")
+
+
+def keras(model: Model, pool: MemoryPool) -> Model:
+    """Moves a Keras 3 model's variables and optimiser into the pool, and returns the model.
+
+    Its own `fit`, `evaluate`, `predict` and `save` then run within the budget. It may be compiled,
+    or be given LoRA's adapters, before or after. Keras must use its JAX backend.
+    """
+    import keras
+
+    if not isinstance(model, keras.Model) or not isinstance(pool, MemoryPool):
+        raise UsageError(f"ab.keras takes a keras.Model and a pool, not {model!r} and {pool!r}.")
+    if keras.backend.backend() != "jax":
+        raise UsageError("Keras is not using JAX. Set KERAS_BACKEND=jax before importing it.")
+    if keras.distribution.distribution() is not None or keras.config.is_nnx_enabled():
+        raise UsageError(
+            "ab.keras works without a keras.distribution, and without Keras's NNX mode."
+        )
+    if any(getattr(v, "_pool", pool) is not pool for v in model.variables):
+        raise UsageError(f"{model.name} is in another pool. Save it, and load it again.")
+    _Trainer(model, pool).install()
+    return model
+
+
+class _Trainer:
+    """Replaces the model's steps, and has Keras call them as they are rather than compile them."""
+
+    def __init__(self, model: Any, pool: MemoryPool) -> None:
+        self._model, self._pool = model, pool
+
+    def install(self) -> None:
+        model, kind = self._model, type(self._model)
+        for name in ("train", "test", "predict"):
+            setattr(model, f"make_{name}_function", functools.partial(self._make_function, name))
+            setattr(model, f"{name}_function", None)
+
+        def compile(*args: Any, **kwargs: Any) -> None:
+            kind.compile(model, *args, **kwargs)
+            self._adopt()
+
+        model.compile, model._get_jax_state = compile, self._state
+        self._adopt()
+
+    def _adopt(self) -> None:
+        optimiser = getattr(self._model, "optimizer", None)
+        for variable in self._variables(*_GROUPS):
+            _move(variable, self._pool)
+        while optimiser is not None:
+            # Each moment moves as it is made, since together they may be larger than the device.
+            optimiser.add_variable = functools.partial(self._add_variable, optimiser)
+            optimiser = getattr(optimiser, "inner_optimizer", None)
+
+    def _add_variable(self, optimiser: Any, *args: Any, **kwargs: Any) -> Any:
+        return _move(type(optimiser).add_variable(optimiser, *args, **kwargs), self._pool)
+
+    def _variables(self, *groups: str) -> list[Any]:
+        model, found = self._model, list[Any]()
+        for group in groups:
+            is_optimisers = group == "optimizer_variables"
+            owner = getattr(model, "optimizer", None) if is_optimisers else model
+            found += getattr(owner, "variables" if is_optimisers else group, [])
+        return found
+
+    def _state(self, **wanted: bool) -> tuple[list[Any], ...]:
+        """What Keras hands to a step. Metrics are a few numbers, and stay as they are."""
+        groups = [self._variables(group) for group in _GROUPS if wanted.get(group)]
+        state = [[_move(variable, self._pool)._value for variable in group] for group in groups]
+        if wanted.get("metrics_variables"):
+            state.append([variable.value for variable in self._model.metrics_variables])
+        return tuple(state)
+
+    def _make_function(self, name: str, force: bool = False) -> None:
+        model = self._model
+        if getattr(model, f"{name}_function") is not None and not force:
+            return
+        own = functools.partial(getattr(type(model), f"{name}_step"), model)
+        step = self._predicting(own) if name == "predict" else self._measuring(own)
+        setattr(model, f"{name}_step", step)
+        compiles, model.jit_compile = model.jit_compile, False
+        try:
+            getattr(type(model), f"make_{name}_function")(model, force)
+        finally:
+            model.jit_compile = compiles
+
+    def _measuring(self, own: Callable[..., Any]) -> Callable[..., Any]:
+        def keras_step(variables: Any, metrics: Any, data: Any) -> Any:
+            logs, (*variables, metrics) = own((*variables, metrics), data)
+            return list(map(list, variables)), (logs, metrics)
+
+        def step(state: Any, data: Any) -> Any:
+            logs, metrics = jax.tree.map(np.asarray, run(list(state[:-1]), state[-1], data))
+            return logs, (*state[:-1], metrics)
+
+        run = inplace(keras_step, pool=self._pool)
+        return step
+
+    def _predicting(self, own: Callable[..., Any]) -> Callable[..., Any]:
+        def keras_step(others: Any, trainable: Any, data: Any) -> Any:
+            outputs, others = own((trainable, others), data)
+            return list(others), outputs
+
+        def step(state: Any, data: Any) -> Any:
+            return jax.tree.map(np.asarray, run(state[1], state[0], data)), state[1]
+
+        run = inplace(keras_step, pool=self._pool)
+        return step
+
+
+def _move(variable: Any, pool: MemoryPool) -> Any:
+    if not hasattr(variable, "_pool"):
+        value = np.asarray(variable.value)
+        tier = "host" if 0 < value.nbytes <= pool.host_budget else "disk"
+        variable._value = pool.put(value, name=variable.path, residency=tier)
+        variable._pool, variable.__class__ = pool, _pooled(variable.__class__)
+    return variable
+
+
+@functools.cache
+def _pooled(base: type) -> type:
+    """Keras has no public way to store a variable elsewhere, so this uses its backends' hooks."""
+    from keras.src.backend.common import stateless_scope, symbolic_scope
+
+    class Variable(base):  # type: ignore[misc]
+        """Its `_value` is one buffer for life. Outside a step, `value` is a passing copy."""
+
+        @property
+        def value(self) -> Any:
+            scope = stateless_scope.get_stateless_scope()
+            value = scope.get_current_value(self) if scope else None
+            if value is None and symbolic_scope.in_symbolic_scope():
+                value = jnp.zeros(self._shape, self._dtype)  # Keras is only finding shapes
+            return self._maybe_autocast(jnp.asarray(self.numpy()) if value is None else value)
+
+        def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+            return np.asarray(self._value, dtype)
+
+        def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Any:
+            if value is self._value or stateless_scope.in_stateless_scope():
+                return value if value is self._value else super()._convert_to_tensor(value, dtype)
+            return np.asarray(value).astype(dtype or self._dtype, copy=False)
+
+        def _direct_assign(self, value: Any) -> None:
+            if value is not self._value:
+                self._value[...] = value
+
+    return Variable

@@ -1,0 +1,92 @@
+"""`ab.keras`, against the same model under Keras alone."""
+
+import gc
+import os
+
+import jax
+import numpy as np
+import pytest
+from test_frameworks import framework
+
+import accelbuf as ab
+from support import assert_close, random
+
+pytestmark = pytest.mark.slow
+X, Y = random(48, 32), np.arange(48) % 3
+
+
+@pytest.fixture(scope="module")
+def keras(tmp_path_factory):
+    os.environ.update(KERAS_BACKEND="jax", KERAS_HOME=str(tmp_path_factory.mktemp("keras")))
+    return framework("keras")
+
+
+def small(keras):
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    hidden = [layers.Dense(160, "gelu"), layers.BatchNormalization(), layers.Dropout(0.1)]
+    return keras.Sequential([keras.Input((32,)), *hidden, layers.Dense(160), layers.Dense(3)])
+
+
+def outside_the_pool(pool):
+    gc.collect()
+    return sum(x.nbytes for x in jax.live_arrays()) - pool.stats().device_bytes
+
+
+def trained(keras, model, folder, **options):
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(1e-2, epsilon=1e-3), loss, metrics=["acc"], **options)
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2),
+        keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
+        keras.callbacks.ModelCheckpoint(folder / "best.weights.h5", save_weights_only=True),
+    ]
+    fitted = model.fit(X, Y, 16, 2, 0, callbacks, validation_data=(X, Y), shuffle=False)
+    model.save(folder / "model.keras")
+    found = fitted.history, model.evaluate(X, Y, 16, verbose=0), model.predict(X, 16, verbose=0)
+    return jax.tree.map(np.float32, (found, model.get_weights(), np.asarray(model(X[:2]))))
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_execution": 3}], ids=str)
+def test_fit_evaluate_predict_and_save(keras, make_pool, tmp_path, options):
+    wanted, pool = trained(keras, small(keras), tmp_path, **options), make_pool("256KiB")
+    before, model = outside_the_pool(pool), ab.keras(small(keras), pool)
+    found = trained(keras, model, tmp_path, **options)
+    assert_close(found, wanted, 2e-3)
+    assert pool.stats().bytes_from_device > 0 and outside_the_pool(pool) - before < 16 * 1024
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(loaded.get_weights(), found[1], 0)
+    assert loaded.optimizer.iterations.numpy() == 6
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("lora", [False, True])
+def test_an_application(keras, make_pool, lora):
+    images, labels = random(4, 32, 32, 3), np.eye(8, dtype="f")[:4]
+
+    def losses(pool):
+        keras.utils.set_random_seed(0)
+        options = {"alpha": 0.25, "weights": None, "classes": 8, "dropout": 0}
+        whole = keras.applications.MobileNet((32, 32, 3), **options)
+        features = whole.get_layer("conv_pw_5_relu").output
+        top = keras.layers.Dense(8, "softmax", name="top")(keras.layers.Flatten()(features))
+        model = keras.Model(whole.input, top)
+        model = ab.keras(model, pool) if pool else model
+        for layer in model.layers if lora else ():
+            if layer.name == "top" or isinstance(layer, keras.layers.Conv2D):
+                layer.enable_lora(2)
+            else:
+                layer.trainable = False
+        model.compile(keras.optimizers.SGD(1e-3, 0.9), "categorical_crossentropy")
+        return model.fit(images, labels, 4, 3, 0, shuffle=False).history["loss"]
+
+    pool = make_pool("192KiB")
+    np.testing.assert_allclose(losses(pool), losses(None), 5e-3)
+    assert pool.stats().bytes_to_device > 3 * pool.budget // 2
+
+
+def test_misuse_is_named(keras, make_pool):
+    with pytest.raises(ab.AccelbufError, match=r"takes a keras\.Model"):
+        ab.keras(len, make_pool())
+    with pytest.raises(ab.AccelbufError, match="another pool"):
+        ab.keras(ab.keras(small(keras), make_pool()), make_pool())
