@@ -5,10 +5,9 @@ NEWER_PYTHON = $(shell .venv-uv/bin/uv python find --system '>=3.12' 2>/dev/null
 	ls -d $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python 2>/dev/null | tail -n 1)
 PYTEST := -m pytest -n 2 --dist worksteal
 QUICK := -m 'not slow'
-WITH_POOLS := $(patsubst %,--ignore=tests/test_%.py,decompositions passes rules tpu_lowering)
 GPU_COMPILER_JAX := 0.10.2
 
-.PHONY: demo finetune test test-long lint test-modes test-oldest test-newest test-gpu-compiler test-tpu
+.PHONY: demo finetune test test-long lint test-oldest test-newest test-gpu-compiler test-tpu
 .PHONY: gpu-report soak bench bench-files bench-finetune bench-machine peers
 
 demo: .venv/examples
@@ -29,12 +28,11 @@ lint: .venv/lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-test-modes: .venv/test
-	.venv/bin/python $(PYTEST) $(WITH_POOLS) --always-spill
-	.venv/bin/python $(PYTEST) $(WITH_POOLS) --staged
-
+# Each also runs in one of the two special modes, so that no run merely repeats another.
+test-oldest: MODE = --always-spill
+test-newest: MODE = --staged
 test-oldest test-newest: test-%: .venv-%/ready
-	.venv-$*/bin/python $(PYTEST) -m 'not once'
+	.venv-$*/bin/python $(PYTEST) -m 'every_jax or not slow' $(MODE) $(ARGS)
 
 test-gpu-compiler: .venv-gpu-compiler/ready
 	JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_enable_cub_radix_sort=false \

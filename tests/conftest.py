@@ -14,6 +14,7 @@ from accelbuf.memory.books.state import everywhere
 from accelbuf.memory.device import moves
 from support import ROOT
 
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # accelerators round more by default
 
@@ -43,12 +44,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    unwanted = set()
-    if config.getoption("--always-spill"):
-        unwanted |= {"residency", "slow"}
-    if config.getoption("--staged"):
-        unwanted |= {"slow"}
-    left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
+    spills = config.getoption("--always-spill")
+    left_out = [item for item in items if spills and item.get_closest_marker("residency")]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 

@@ -146,11 +146,14 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_programs(name):
     check(*PROGRAMS[name])
 
 
 @pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.slow
 def test_a_value_that_is_made_again_still_equals_its_own_largest(make_pool, count):
     def function(x, y):
         scores = x @ y.T

@@ -95,6 +95,7 @@ POINTS = {
 @pytest.mark.residency
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
 @pytest.mark.parametrize("point", POINTS)
+@pytest.mark.slow
 def test_each_failure_in_turn_loses_nothing(workload, monkeypatch, point, lasting):
     owner, name, error = POINTS[point]
     real, live = getattr(owner, name), LiveBytes()
@@ -226,7 +227,6 @@ def test_a_short_read_of_the_spill_file_raises(pool):
 
 
 @pytest.mark.slow
-@pytest.mark.once
 def test_a_really_full_disk(tmp_path):
     script = """
         import resource, sys, numpy as np, pytest, accelbuf as ab

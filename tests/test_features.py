@@ -132,6 +132,8 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_it_runs_in_pieces(make_pool, name):
     try:
         jax.jit(FUNCTIONS[name])(X, W)

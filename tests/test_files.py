@@ -286,7 +286,6 @@ def test_fuzzed_files_load_or_raise_storage_error(tmp_path, data):
 
 
 @pytest.mark.slow
-@pytest.mark.once
 def test_a_killed_save_leaves_the_old_file_whole(pool, path):
     script = f"""
         import os, sys, numpy as np, accelbuf as ab

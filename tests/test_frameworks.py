@@ -177,6 +177,7 @@ for epoch in range(2):
 
 
 @pytest.mark.slow
+@pytest.mark.every_jax
 def test_an_nnx_script_converts_in_five_lines(make_pool, tmp_path):
     framework("flax.nnx")
     converted = NNX_SCRIPT.replace("@nnx.jit", "@ab.jit(pool=pool)")

@@ -17,7 +17,7 @@ X, Y = random(48, 32), np.arange(48) % 3
 
 @pytest.fixture(scope="module")
 def keras(tmp_path_factory):
-    os.environ.update(KERAS_BACKEND="jax", KERAS_HOME=str(tmp_path_factory.mktemp("keras")))
+    os.environ["KERAS_HOME"] = str(tmp_path_factory.mktemp("keras"))
     return framework("keras")
 
 
@@ -48,6 +48,7 @@ def trained(keras, model, folder, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 3}], ids=str)
+@pytest.mark.every_jax
 def test_fit_evaluate_predict_and_save(keras, make_pool, tmp_path, options):
     wanted, pool = trained(keras, small(keras), tmp_path, **options), make_pool("256KiB")
     before, model = outside_the_pool(pool), ab.keras(small(keras), pool)
@@ -59,7 +60,6 @@ def test_fit_evaluate_predict_and_save(keras, make_pool, tmp_path, options):
     assert loaded.optimizer.iterations.numpy() == 6
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("lora", [False, True])
 def test_an_application(keras, make_pool, lora):
     images, labels = random(4, 32, 32, 3), np.eye(8, dtype="f")[:4]

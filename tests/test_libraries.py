@@ -84,9 +84,7 @@ def solve_decay(y, rate=1.0):
     return dfx.diffeqsolve(term, dfx.Tsit5(), 0.0, 1.0, 0.1, y, **options).ys[-1]
 
 
-@pytest.mark.parametrize(
-    "case", ["many solves", "a large state", pytest.param("its gradient", marks=pytest.mark.once)]
-)
+@pytest.mark.parametrize("case", ["many solves", "a large state", "its gradient"])
 def test_diffrax(make_pool, case):
     function = {
         "many solves": jax.vmap(solve_decay),

@@ -48,7 +48,6 @@ LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_positi
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
@@ -75,7 +74,6 @@ def test_the_family_gives_the_logits_of_transformers(pool, tmp_path, family, fie
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @pytest.mark.parametrize("form", ["folder", "GGUF"])
 def test_peft_loads_the_adapters(pool, small, tmp_path, form):
     torch, transformers, peft = map(pytest.importorskip, ["torch", "transformers", "peft"])
@@ -92,7 +90,6 @@ def test_peft_loads_the_adapters(pool, small, tmp_path, form):
 
 
 @pytest.mark.slow
-@pytest.mark.once
 def test_four_bits_in_float16_train_and_skip_a_step_that_overflows(make_pool, small):
     pool = make_pool("256KiB", hardware="colab")
     assert finetune.quickest_dtype(pool.hardware) == "float16"
@@ -112,9 +109,10 @@ def test_four_bits_in_float16_train_and_skip_a_step_that_overflows(make_pool, sm
     ("model", "budget", "context"),
     [
         (None, "256KiB", 4096),
-        pytest.param(llama_files.MODEL, "64MiB", 2048, marks=[pytest.mark.slow, pytest.mark.once]),
+        (llama_files.MODEL, "64MiB", 2048),
     ],
 )
+@pytest.mark.slow
 def test_a_cache_beyond_the_budget_gives_the_resident_tokens(
     make_pool, small, model, budget, context
 ):
@@ -180,7 +178,6 @@ def test_a_model_that_it_would_get_wrong_is_refused(pool, small, change):
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @pytest.mark.parametrize("kind", ["lora", "full"])
 def test_fine_tuning_follows_jax_and_resumes_exactly(pool, small, tmp_path, kind):
     (tmp_path / "my text.txt").write_text(TEXT[:32] * 9, encoding="utf-8-sig")
@@ -209,7 +206,6 @@ def test_fine_tuning_follows_jax_and_resumes_exactly(pool, small, tmp_path, kind
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @pytest.mark.parametrize("kind", [None, "Q8_0"])
 def test_lora_never_writes_the_frozen_weights(make_pool, small, kind):
     pool = make_pool("128KiB")

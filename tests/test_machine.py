@@ -268,7 +268,6 @@ def test_colabs_defaults_use_its_memory_and_leave_room_for_the_allocator():
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @counts_files
 @pytest.mark.parametrize("machine", ["cpu", "colab"])
 def test_the_defaults_keep_within_a_real_memory_limit(tmp_path, machine):

@@ -42,7 +42,6 @@ def run_page(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
@@ -56,7 +55,13 @@ def test_the_reference_lists_every_public_name():
     assert [name for name in sorted(names) if not re.search(rf"\b{name}\b", text)] == []
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [  # That one depends on IPython's version too.
+        pytest.param(path, id=path.stem, marks=[pytest.mark.every_jax] * ("memory" in path.stem))
+        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+    ],
+)
 def test_notebooks_run_in_a_real_kernel(path, monkeypatch):
     monkeypatch.setenv("ACCELBUF_SMALL", "1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -73,7 +78,6 @@ def test_notebooks_run_in_a_real_kernel(path, monkeypatch):
     assert ("Delete what you no longer need" in str(outputs)) == (path.stem == "out_of_memory")
 
 
-@pytest.mark.once
 def test_the_demo_gives_one_text_however_it_is_run(capsys):
     from examples import demo
 
@@ -85,7 +89,6 @@ def test_the_demo_gives_one_text_however_it_is_run(capsys):
     assert re.search(r"Q8_0 changes the logits by at most 0\.0", capsys.readouterr().out)
 
 
-@pytest.mark.once
 def test_the_examples_work_with_the_installed_tokenizer():
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -97,7 +100,6 @@ def test_the_examples_work_with_the_installed_tokenizer():
     assert (model.encode("more memory"), model.decode([1, 0])) == ([0, 1], "memory more")
 
 
-@pytest.mark.once
 def test_the_demo_says_when_there_is_no_network(tmp_path):
     script = """
         from examples import checkpoint, demo, gpt2
@@ -108,7 +110,6 @@ def test_the_demo_says_when_there_is_no_network(tmp_path):
     assert "no network" in printed and "tokens per second" in printed
 
 
-@pytest.mark.once
 def test_k_means_converges():
     from examples import kmeans
 
@@ -116,7 +117,6 @@ def test_k_means_converges():
     assert errors[2] <= errors[1] < errors[0]
 
 
-@pytest.mark.once
 def test_the_benchmarks_run(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     run_python("from benchmarks.__main__ import main; main()", "--small", "--out", tmp_path)
@@ -124,7 +124,6 @@ def test_the_benchmarks_run(tmp_path, monkeypatch):
     assert (tmp_path / "budget.png").stat().st_size
 
 
-@pytest.mark.once
 def test_the_benchmarks_of_files_and_fine_tuning_run(monkeypatch):
     monkeypatch.chdir(ROOT)
     script = "from benchmarks.{} import main; main()"
@@ -136,7 +135,6 @@ def test_the_benchmarks_of_files_and_fine_tuning_run(monkeypatch):
     )
 
 
-@pytest.mark.once
 def test_the_gpu_report_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     options = "--backend=cpu", "--only-jobs", "--patience=20", "--out", tmp_path
@@ -148,7 +146,6 @@ def test_the_gpu_report_runs(tmp_path, monkeypatch):
     assert report.count("speed-up, by hand") == 2
 
 
-@pytest.mark.once
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     script = """
         import subprocess, sys, zipfile, os, glob

@@ -213,4 +213,4 @@ class Pool(RuleBasedStateMachine):
         assert stats.disk_bytes <= spill_file_bytes(self.pool) <= stats.disk_bytes + slack
 
 
-TestPool = Pool.TestCase
+TestPool = pytest.mark.slow(Pool.TestCase)

@@ -264,6 +264,8 @@ def test_a_tall_qr_takes_two_passes(make_pool, rows):
     ("sizes", "rows"),
     [([3, 13] * 16, 256), ([0] * 9 + [200] + [0] * 20 + [7, 30], 256), ([0] * 31 + [3000], 4096)],
 )
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_ragged_products_and_their_gradients(make_pool, sizes, rows):
     def loss(x, w, sizes):
         return jnp.tanh(lax.ragged_dot(x, w, sizes)).var()

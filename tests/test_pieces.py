@@ -174,6 +174,8 @@ LARGE = {
 
 @pytest.mark.filterwarnings("ignore:Input type is incompatible:DeprecationWarning")
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_arrays_larger_than_the_budget(make_pool, name):
     function, *args = LARGE[name]
     tolerance = {"bfloat16": 2**-7, "elementwise": 2**-9}.get(name, 1e-4)
@@ -212,6 +214,7 @@ def test_a_tied_embedding_moves_its_rows_and_is_never_transposed(make_pool):
     assert pool.stats().bytes_to_device < 1.02 * X.nbytes and pool.stats().bytes_from_device < KiB
 
 
+@pytest.mark.slow
 def test_a_scanned_transformer_trains_in_a_quarter_of_its_size(make_pool):
     def block(x, p):
         h = jax.nn.standardize(x)

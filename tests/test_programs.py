@@ -36,6 +36,7 @@ def test_equal_steps_compile_once_and_runs_repeat_exactly(make_pool, monkeypatch
 @pytest.mark.parametrize(
     "key_of", [lambda key, n: jax.random.split(key, 24)[n], jax.random.fold_in]
 )
+@pytest.mark.slow
 def test_layers_with_keys_of_their_own_compile_once(make_pool, key_of):
     def noisy(key, weights, x):
         for n, w in enumerate(weights):
@@ -238,6 +239,7 @@ SEEDS = range(2, 2002) if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else [*
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_random_programs(make_pool, seed):
     function, args = random_program(seed, [601, 1024, 333][seed % 5 % 3])
     pool = make_pool([24, 40, 64, 100][seed // 2 % 4] * KiB, hardware=["cpu", "T4"][seed % 7 % 2])

@@ -20,7 +20,6 @@ PAGES = sorted(Path(__file__).absolute().parent.glob("release_*/*.md"))
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}-{page.name}")
 def test_its_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

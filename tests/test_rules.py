@@ -80,6 +80,7 @@ def in_pieces(op, draw):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(GENERATED))
+@pytest.mark.every_jax
 def test_pieces_equal_the_whole(name):
     own = name in ("identity", "shifted_sum", "shifted_dot", "centred_squares")
     if not own and name not in installed():

@@ -99,7 +99,6 @@ def test_no_two_threads_are_inside_array_likes_at_once(make_pool):
 
 
 @pytest.mark.slow
-@pytest.mark.once
 def test_netcdf_variables_in_several_threads_do_not_kill_the_process(tmp_path):
     script = """
         import sys, netCDF4, numpy as np, accelbuf as ab

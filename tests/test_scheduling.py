@@ -69,6 +69,7 @@ def controlled(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_any_start_and_any_course_give_the_answer_in_the_budget(
     make_pool, monkeypatch, tmp_path, seed
 ):

@@ -30,7 +30,6 @@ def worst_step(function, arguments, seed, least, most):
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs_have_no_cliffs(seed):
     function, small = random_program(seed, rows := 2**21)
@@ -63,7 +62,6 @@ def _convolutions():
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @pytest.mark.parametrize("model", [_lora, _attention, _convolutions])
 def test_models_have_no_cliffs(model):
     assert worst_step(*model(), 0, 256 * MiB, 2048 * MiB) <= 1.15
@@ -133,6 +131,7 @@ QUICK = dataclasses.replace(T4, call_seconds=1e-7, transfer_seconds=1e-7)  # as 
 @pytest.mark.residency
 @pytest.mark.parametrize("model", [scanned, indexed, mlp])
 @pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.slow
 def test_some_layers_of_a_stack_stay_resident(make_pool, monkeypatch, model, backward):
     def traffic(model, weights):
         function = jax.grad(lambda w, x: model(w, x).var(), 1) if backward else model

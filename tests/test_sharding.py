@@ -160,6 +160,7 @@ def spill_activations(pool, mesh):
         values = new, values[1]
 
 
+@pytest.mark.slow
 def test_sharded_training(make_pool, devices, monkeypatch):
     train_both_ways(make_pool("48KiB"), Mesh(devices, ("x",)))
 
@@ -180,6 +181,8 @@ def _tensor_parallel(x, w):
 
 
 @pytest.mark.parametrize("checked", [True, False])
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_the_body_of_shard_map_runs_in_pieces(make_pool, on, checked):
     pool, mesh = make_pool("96KiB"), on().mesh
     mapping = functools.partial(jax.shard_map, mesh=mesh, check_vma=checked)
@@ -209,6 +212,7 @@ def _attention(q, k):
     return jax.nn.softmax(q @ k.T) @ k
 
 
+@pytest.mark.slow
 def test_sharded_programs_recompute_and_stream_too(make_pool, on):
     pool = make_pool("128KiB", hardware="T4")
     cases = [

@@ -44,6 +44,7 @@ def spread(state):
 
 
 @pytest.mark.parametrize("host_budget", [0, "24KiB"])
+@pytest.mark.slow
 def test_sixteen_threads_share_a_pool(make_pool, monkeypatch, restless, host_budget):
     monkeypatch.setattr(ledger, "SMALLEST_REUSED", 4 * KiB)
     pool, rounds = make_pool(24 * KiB, host_budget=host_budget), 12
@@ -145,7 +146,6 @@ def test_a_forked_worker_harms_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.once
 def test_nothing_grows_in_100_000_steps():
     script = """
         import gc, resource, jax.numpy as jnp, numpy as np, psutil, accelbuf as ab
@@ -171,7 +171,6 @@ def test_nothing_grows_in_100_000_steps():
 
 
 @pytest.mark.slow
-@pytest.mark.once
 def test_the_process_holds_little_more_than_the_budget_while_it_trains():
     script = """
         import threading, jax, jax.numpy as jnp, numpy as np, optax, psutil, accelbuf as ab

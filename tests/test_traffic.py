@@ -65,6 +65,7 @@ def test_a_search_in_a_long_table_looks_up_only_what_it_compares(make_pool):
     assert_close(found, np.searchsorted(table, queries).astype(np.int32))
 
 
+@pytest.mark.slow
 def test_what_the_host_has_no_room_for_is_recomputed_and_the_plan_says_so():
     def loss(weights, x):  # the mean ties the examples together, so they cannot run in groups
         for w in weights:

@@ -166,6 +166,8 @@ class _Search:
         scores = [trial.score for trial in self.trials if trial.candidate.graph is graph]
         if not any(trial.candidate.graph is graph for trial in self.trials[since:]):
             return False
+        if Costs.is_unnoticed(self._planned):  # one budget can be unlucky
+            return False
         best, last = min(scores), scores[-1]
         return last.seconds > best.seconds * Costs.NEAR_LEAST and last.moved >= best.moved
 

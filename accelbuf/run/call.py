@@ -41,7 +41,7 @@ class Specialised:
         self._donated = [at for at in donated if roles[at] in (Role.BUFFER, Role.VIEW)]
         self._given = trace.updated + [at for at in self._donated if roles[at] is Role.BUFFER]
         stored = set(trace.stored)
-        # Launching checks the storages that it is given. These leaves it would not see.
+        # `launch` checks that its storages are alive, but never sees views or unused buffers.
         self._unseen = [
             at
             for at, role in enumerate(roles)
@@ -76,7 +76,7 @@ class Specialised:
             executable = self._variants.get(
                 forms, lambda: self._programs.whole(forms, self._budget)
             )
-        # Only a cut call keeps what it was given until its results have been looked at.
+        # A NaN check must leave donated arguments intact, which only a cut call can do.
         cut = self._cut if executable is None or (is_checked and self._given) else None
         fate = f"was donated to {trace.name} at {call_site()}" if self._donated else None
         with deferred, contextlib.ExitStack() as files:

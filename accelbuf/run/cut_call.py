@@ -207,7 +207,7 @@ class CutCall:
         name, hardware = self._trace.name, self._scheduler.hardware
         if schedule.disk_growth:
             memory.spill.check_room(schedule.disk_growth, name, hardware.disk_bytes)
-        # A function that is called once, or that ran out of memory, keeps no rows.
+        # Hot rows are kept only after a call has succeeded: one call would gain nothing from them.
         slabs = lease.hold_slabs(schedule) if schedule.lookups and self._has_succeeded else {}
         beside = sum(slab.type.device_bytes + scratch for _, slab, scratch in slabs.values())
         self._has_succeeded, types = False, self._programs.outputs

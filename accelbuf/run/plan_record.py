@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from accelbuf.hardware import Hardware
-from accelbuf.planning.ir.graph import Spared, sources
+from accelbuf.planning.ir.graph import Recomputed, sources
 from accelbuf.planning.ir.program import (
     Branch,
     Compute,
@@ -225,7 +225,7 @@ def _recomputation(steps: Sequence[Step], hardware: Hardware) -> list[str]:
     ]
 
 
-def _spared(steps: Sequence[Step], times: int) -> Iterator[Spared]:
+def _spared(steps: Sequence[Step], times: int) -> Iterator[Recomputed]:
     for step in steps:
         yield from (
             x._replace(nbytes=x.nbytes * times, seconds=x.seconds * times) for x in step.recomputes

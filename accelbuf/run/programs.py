@@ -202,7 +202,7 @@ class Programs:
 
     def _score(self, program: Program, budget: int, bar: Any) -> Score:
         bar.update(0)
-        # A judge compiles nothing, so it takes a view's copy to need no temporaries.
+        # Scoring must not compile, so it assumes that slicing on the device needs no temporaries.
         scheduler = self.scheduler(program, lambda whole, part: part.type.device_bytes)
         # Only a known disk makes the host's budget a reason to cut differently.
         host_room = self.host_budget if self._compiler.hardware.disk_bandwidth else ENDLESS

@@ -233,7 +233,7 @@ class Device:
             return []
         views = [cell for cell in missing if cell.base is not None]
         cuts, bases = self._cuts(views, inputs, growth) if views else ([], {})
-        # Those copies are made when their step is dispatched, so that more bases stay resident.
+        # Views of such a base are sliced just before their step, so they take no room until then.
         late = [cut for cut in cuts if cut.array in bases]
         growth += sum(cut.target.missing_bytes for cut in late)
         growth += sum(cut.temporaries for cut in cuts)
@@ -268,7 +268,7 @@ class Device:
         bases: dict[Cell, None] = {}
         for view in views:
             base = view.array
-            # Windows and broadcasts are far larger than what they view.
+            # A window or a broadcast is larger than its base, so upload the base and expand there.
             unfolds = base.type.nbytes < min(view.type.nbytes, room // 8)
             is_wanted = view.brings_base or unfolds or (base.copied_before_write and base.resident)
             if not ((is_wanted or base.resident) and can_slice(base.type)):

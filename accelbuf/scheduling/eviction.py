@@ -49,7 +49,7 @@ class Eviction:
             return
         # These uploads could not start before the dispatched steps end, so waiting costs nothing.
         self._outbox.store(PIPELINE_DEPTH - 1)
-        # With no upload to hide, to wait for any step costs a dispatch, and an eviction far more.
+        # If everything is resident, waiting for all the steps is much cheaper than evicting.
         can_drain = self._shortage(request) <= flights.draining and self._is_all_resident()
         while len(flights) > flights.held * (not can_drain) and self._shortage(request) > 0:
             flights.wait_for_oldest()
@@ -123,9 +123,9 @@ class Eviction:
         far = (0, self._outer_now[1] + _SOON)
 
         def order(cell: Cell) -> tuple[Any, ...]:
-            # An input that is yet to be used costs one upload, like one that the next call needs.
+            # To evict an unused input costs one upload, as for one that the next call needs.
             is_idle = (cell.untouched and cell.rank >= far) or cell.rank >= self._outer_end
-            # Those that cannot stay go oldest first, which is the order of their downloads.
+            # What will not stay for the next call leaves oldest first, as it downloads.
             rank = (0, 0) if is_idle and not cell.priority else cell.rank
             is_kept = cell in fresh or cell in donors
             return is_idle and not is_kept, is_idle, -cell.priority * is_idle, rank

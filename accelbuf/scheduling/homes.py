@@ -25,7 +25,7 @@ def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) 
         return
     working, total = _working_bytes(program), sum(cell.type.nbytes for cell in arrays)
     if total + working > host_room:
-        # Halfway between too few for the host and too many for the device, in case either is wrong.
+        # Keep more on the device than the host needs it to, and less than fits: both are estimates.
         most = room - working
         wanted = min((max(total - host_room, 0) + most) // 2, most)
         for cell in sorted(arrays, key=lambda cell: (cell.tier is Tier.CACHED, -cell.priority)):

@@ -59,7 +59,7 @@ class Turns:
     def run(self) -> list[Cell]:
         device, step, order = self._device, self._step, self._order
         device.listing.add(Shift(self._counter, NOTHING, order.start))
-        # Up to here, a turn and those that it looks ahead to have pieces of full size.
+        # Only turns before `regular` can repeat: later ones look ahead to the short last piece.
         regular = (step.pieces if step.reverse else step.count) - LOOKAHEAD
         period, turn = _period(step), 0
         seen: dict[Hashable, _Visit] = {}
@@ -70,7 +70,7 @@ class Turns:
                 turn = self._fold(seen.setdefault(state, visit), visit, regular)
             self._turn(turn)
             turn += 1
-        if not self._is_nested:  # or the last downloads overlap the outer loop's next turn
+        if not self._is_nested:  # a nested loop's last downloads overlap the next outer turn
             device.outbox.store()
         device.flights.release(self._others)
         return self._carries + self._targets

@@ -207,7 +207,7 @@ class Scheduler:
         for cell in state:
             cell.is_state = True
         self._protect(state, cells.room)
-        # The steps and their transfers take at least the rest of the room.
+        # A quarter of the room is left for the running steps and their transfers.
         _drop_hopeless_priorities(list(cells.live), set(state), cells.room * 3 // 4)
 
     def _protect(self, state: list[Cell], room: int) -> None:

@@ -51,7 +51,7 @@ class Walk:
         device, release = self._device, self._device.flights.release
         cells = dict(zip(program.inputs, inputs, strict=True))
         for cell, use in sorted(zip(inputs, program.first_use, strict=True), key=lambda p: -p[1]):
-            # What an outer frame holds is needed later than any of ours.
+            # Ranks start with the depth, so an outer program's values are evicted before these.
             cell.next_needed((-depth, use))
         release(cells.pop(id) for id in program.unused)
         position, work = 0, program.work

@@ -53,7 +53,7 @@ class Policy:
                     hot[storage] = cold.pop(storage)
             else:
                 continue
-            storage.last_use, storage.spared = now, 0
+            storage.last_use, storage.passed_over = now, 0
 
     def _displace(self, storage: Storage) -> bool:
         """Turns cold what was last used before `storage` was. Returns whether that made room."""
@@ -87,9 +87,9 @@ class Policy:
         spared: list[Storage] = []
         for storage in filter(is_free, self):
             size = storage.type.device_bytes
-            if size <= OVERSIZE * wanted or storage.spared >= OVERSIZE * size:
+            if size <= OVERSIZE * wanted or storage.passed_over >= OVERSIZE * size:
                 for larger in spared:
-                    larger.spared += size
+                    larger.passed_over += size
                 return storage
             spared.append(storage)
             if len(spared) == _MOST_SPARED:

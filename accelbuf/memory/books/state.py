@@ -420,7 +420,7 @@ class Memory:
     def withdraw(self, call: Call, inputs: Sequence[Storage] = ()) -> None:
         """Ends a call that runs nothing on the device."""
         call.dispatched, call.given = True, ()
-        # Otherwise it stands for the earlier calls that use those inputs, and waits its turn.
+        # If it is an input's latest call, it stays queued, so that earlier users are awaited too.
         if not call.done and all(storage.call is not call for storage in inputs):
             self.running.remove(call)
             self._retire(call)

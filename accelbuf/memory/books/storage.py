@@ -29,10 +29,32 @@ class Storage:
     """One array, and the tiers that hold a valid copy of it. Changed under the pool's lock."""
 
     __slots__ = (
-        "__weakref__", "array", "borrowed", "busy", "call", "cold_hits", "disk", "excerpted",
-        "fate", "host", "last_use", "mapped", "memory", "name", "pins", "producer",
-        "read_only", "readers", "references", "reusable", "rows", "shared", "spared", "stale",
-        "type", "version",
+        "__weakref__",
+        "array",
+        "borrowed",
+        "busy",
+        "call",
+        "cold_hits",
+        "disk",
+        "excerpted",
+        "fate",
+        "host",
+        "last_use",
+        "mapped",
+        "memory",
+        "name",
+        "passed_over",
+        "pins",
+        "producer",
+        "read_only",
+        "readers",
+        "references",
+        "reusable",
+        "rows",
+        "shared",
+        "stale",
+        "type",
+        "version",
     )  # fmt: skip
 
     def __init__(
@@ -69,7 +91,7 @@ class Storage:
         self.shared = False  # code outside the pool has seen `array`, and may still hold its memory
         self.borrowed = False  # `array` is the caller's, never to be deleted or reused
         self.mapped = False  # `array` cannot be donated; see `transfer.blank`
-        self.last_use = self.cold_hits = self.spared = 0  # the eviction policy's
+        self.last_use = self.cold_hits = self.passed_over = 0  # the eviction policy's
         self.excerpted = 0  # bytes of it that views have uploaded since it was last resident
 
     @property

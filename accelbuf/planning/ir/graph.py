@@ -47,7 +47,7 @@ class Value:
         return Value(self.type, opaque=self.opaque)
 
 
-class Spared(NamedTuple):
+class Recomputed(NamedTuple):
     """A value that is computed again, for the printed plan."""
 
     name: str
@@ -72,7 +72,7 @@ class Op:
     recomputed: bool = False  # it repeats earlier work, so running it early would gain nothing
     free: bool = False  # each step that reads its result makes it anew, so that is never stored
     needs_same_bits: bool = False  # as an earlier operation saw, so its operands are not remade
-    spares: tuple[Spared, ...] = ()  # what the planner has it recompute
+    spares: tuple[Recomputed, ...] = ()  # what the planner has it recompute
 
     @property
     def line(self) -> str:

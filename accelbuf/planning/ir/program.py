@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from accelbuf.errors import UsageError
-from accelbuf.planning.ir.graph import Graph, Spared
+from accelbuf.planning.ir.graph import Graph, Recomputed
 from accelbuf.tensor_type import TensorType
 
 
@@ -64,7 +64,7 @@ class Step:
     outputs: tuple[TensorId, ...]
     label: str  # what it does, and where in the user's code
     line: str = field(default="", kw_only=True)  # that place alone
-    recomputes: tuple[Spared, ...] = field(default=(), kw_only=True, repr=False)
+    recomputes: tuple[Recomputed, ...] = field(default=(), kw_only=True, repr=False)
 
     @property
     def programs(self) -> Sequence[Program]:

@@ -100,11 +100,11 @@ def _fill(lifetimes: Lifetimes, start: int, size: StepSize, budget: int) -> list
     tally.add(ops[start])
     # A large operation may take small neighbours along.
     need = max(size.need, min(budget, tally.need + size.need // 4), 1)
-    streamed = max(size.streamed, tally.streamed + size.streamed // 16, 1)
-    fullness = [min(1, max(tally.need / need, tally.streamed / streamed))]
+    streamed = max(size.streamed, tally.brought + size.streamed // 16, 1)
+    fullness = [min(1, max(tally.need / need, tally.brought / streamed))]
     for at in range(start + 1, len(ops)):
         if isinstance(ops[start], Node) or isinstance(ops[at], Node) or fullness[-1] > 1:
             break
         tally.add(ops[at])
-        fullness.append(max(tally.need / need, tally.streamed / streamed))
+        fullness.append(max(tally.need / need, tally.brought / streamed))
     return fullness

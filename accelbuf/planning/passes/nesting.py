@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from accelbuf.planning.ir.control import Scan, While, graphs_in, while_loop
-from accelbuf.planning.ir.graph import Graph, Op, Spared, Value, identity, operands
+from accelbuf.planning.ir.graph import Graph, Op, Recomputed, Value, identity, operands
 from accelbuf.planning.ir.opening import without_calls
 from accelbuf.planning.ir.primitives import CONTROL
 from accelbuf.planning.passes.splicing import spliced
@@ -68,7 +68,7 @@ def _sunk(op: Op, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None
     return _sparing(spliced(repeat, [*tested, *given, *others], op.outputs, op), spares)
 
 
-def _sparing(ops: list[Op], spares: Sequence[Spared]) -> list[Op]:
+def _sparing(ops: list[Op], spares: Sequence[Recomputed]) -> list[Op]:
     """The operations, with the last loop among them saying what it recomputes."""
     loop = next((op for op in reversed(ops) if op.name in CONTROL), None)
     return [replace(op, spares=tuple(spares)) if op is loop else op for op in ops]

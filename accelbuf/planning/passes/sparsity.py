@@ -30,7 +30,7 @@ def filling(graph: Graph, costs: Costs) -> Iterator[Op]:
         is_added = follower.follow(op)[-1] is not op
         if op.name in ELEMENTWISE and op.outputs[0] not in follower.sparse:
             is_filling = not is_added and any(value in follower.sparse for value in op.inputs)
-            # To add it to an array that has just been changed all over is no better.
+            # A sparse update saves nothing if every row of its target has just been changed.
             is_filling |= is_added and not changed.isdisjoint(op.inputs)
             changed.update(() if is_added and not is_filling else op.outputs)
             yield from [op] * is_filling

@@ -14,7 +14,7 @@ from typing import ClassVar
 from accelbuf.hardware import Hardware
 from accelbuf.planning.ir import primitives
 from accelbuf.planning.ir.control import graphs_in, inner
-from accelbuf.planning.ir.graph import Graph, Op, Spared, Value
+from accelbuf.planning.ir.graph import Graph, Op, Recomputed, Value
 from accelbuf.planning.rules.collectives import exchanged
 from accelbuf.sizes import KiB, MiB
 
@@ -119,8 +119,8 @@ class Costs:
     def running(self, op: Op) -> float:
         return operation_seconds(op, self.hardware)
 
-    def spared(self, op: Op, nbytes: int) -> Spared:
-        return Spared(op.name, op.place, nbytes, self.running(op))
+    def spared(self, op: Op, nbytes: int) -> Recomputed:
+        return Recomputed(op.name, op.place, nbytes, self.running(op))
 
     def moving(self, nbytes: float) -> float:
         return nbytes / self.hardware.link_bandwidth
@@ -158,6 +158,11 @@ class Costs:
         """Whether to try another plan, after `planned` operations. None can beat `least`."""
         patience = min(_CALLS_A_PLAN * (best - least), _PATIENCE * best / max(least, 1e-9))
         return best > _NEAR_LEAST * least and planned * _PLANNING_SECONDS < patience + _UNNOTICED
+
+    @staticmethod
+    def is_unnoticed(planned: int) -> bool:
+        """Whether planning so many operations is quick beside compiling even a few steps."""
+        return planned * _PLANNING_SECONDS < 5 * _UNNOTICED
 
     @staticmethod
     def is_settled(compiled: Sequence[float], estimate: float) -> bool:

@@ -12,6 +12,7 @@ from accelbuf.planning.ir.program import Cost
 
 Size = Callable[[Value], int]
 _nbytes: Size = attrgetter("nbytes")
+_DECODED_FOR_AN_UPLOAD = 2  # bytes; two steps' uploads are held at once, but one step's decodings
 _FUSED = LIGHT - HASHES
 _PRODUCTS = ("conv_general_dilated", "dot_general", "shifted_dot")
 
@@ -76,6 +77,11 @@ class Tally:
     @property
     def need(self) -> int:
         return self.inputs + self._decoded + max(self._peak, self._live)
+
+    @property
+    def brought(self) -> int:
+        """What a step holds that might otherwise stay resident: uploads, and decoded weights."""
+        return self.streamed + self._decoded // _DECODED_FOR_AN_UPLOAD
 
     def add(self, op: Op) -> int:
         """Returns what the values made so far take while it runs."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from accelbuf.planning.ir.graph import Op, Spared, Value, sources
+from accelbuf.planning.ir.graph import Op, Recomputed, Value, sources
 from accelbuf.planning.passes.splitting.agenda import Agenda
 from accelbuf.planning.passes.splitting.chains import Chain, chains
 from accelbuf.planning.rules.costs import Costs
@@ -25,7 +25,7 @@ class Choice:
     assembled: frozenset[Value]  # those of them that are put together on the device
     folded: list[Op]  # whose folds are needed
     deferred: list[Op]  # cheaper to compute again, where they are read, than to store
-    spares: tuple[Spared, ...]  # what it makes that an earlier loop deferred
+    spares: tuple[Recomputed, ...]  # what it makes that an earlier loop deferred
     fixed: int
     pieces: float
     seconds: float  # beyond the arithmetic itself
