@@ -183,3 +183,16 @@ def test_a_stack_is_trained(make_pool):
         ab.inplace(step)(stack, X)
         values, _ = step(values, X)
     assert_close(stack, values, 1e-3)
+
+
+@pytest.mark.slow
+def test_sharded_weights_are_not_gathered_for_every_few_examples(devices):
+    rows = functools.partial(
+        jax.ShapeDtypeStruct,
+        dtype="float32",
+        sharding=jax.NamedSharding(jax.sharding.Mesh(devices[:2], "d"), jax.P("d")),
+    )
+    gradient = jax.grad(lambda weights, x: mlp(weights, x).var())
+    args = [rows((8192, 8192))] * 8, rows((2**16, 8192))
+    plan = ab.plan(gradient, *args, budget="2GiB", hardware="T4")
+    assert plan.seconds < 1.4 * plan.resident_seconds

@@ -154,6 +154,18 @@ class Costs:
         each += self.moving(evicted) + steps * self.hardware.call_seconds
         return self.moving(fixed - evicted) + pieces * each
 
+    def exchanging(self, whole: Sequence[Value]) -> float:
+        """Each turn of a loop gathers the sharded arrays that it reads whole, or sums into."""
+        others = (value.type.nbytes - value.nbytes for value in whole if value.type.is_sharded)
+        return sum(others) / self.hardware.peer_bandwidth
+
+    def most_exchanges(self, running: float, exchanging: float, largest: int) -> float:
+        """Pieces stay so few that collectives add little, even if a body must then be cut.
+
+        But a piece of the `largest` value must fit, or a loop inside would exchange as often.
+        """
+        return max(2, running * (_NEAR_LEAST - 1) / exchanging, largest / max(self.segment, 1))
+
     def is_worth_searching(self, best: float, least: float, planned: int) -> bool:
         """Whether to try another plan, after `planned` operations. None can beat `least`."""
         patience = min(_CALLS_A_PLAN * (best - least), _PATIENCE * best / max(least, 1e-9))

@@ -74,6 +74,11 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     if is_dominant and not any(op.name == "gather" for op in chain.owned):
         working = min(working, 4 * nbytes)  # that operand is split inside each piece
     pieces = costs.pieces(fixed, working, nbytes)
+    whole = [value for value, axis in chain.taken if axis is None]
+    exchanging = costs.exchanging([*whole, *(v for _, v, axis in results if axis is None)])
+    if exchanging and not by_turns:
+        running, largest = sum(map(costs.running, chain.owned)), max(swept.values(), default=0)
+        pieces = min(pieces, costs.most_exchanges(running, exchanging, largest))
     if by_turns and (costs.is_tight(fixed) or not moved):
         pieces = chain.extent  # only with one turn to a piece can the body be cut
     is_coarse = pieces * chain.totals.smallest > 3 * chain.extent
@@ -81,7 +86,7 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     nested = min(nbytes * chain.totals.smallest // chain.extent, costs.large) if is_coarse else 0
     outside = [(v, axis) for v, axis in (*chain.taken, *stored) if v.outside]
     reread = sum(value.type.device_bytes for value, axis in outside if axis is None)
-    seconds = later + costs.turning(pieces, fixed, nested + reread)
+    seconds = later + costs.turning(pieces, fixed, nested + reread) + pieces * exchanging
     sliced = sum(value.type.device_bytes for value, axis in outside if axis is not None)
     if sliced * chain.totals.smallest > costs.segment * chain.extent:
         seconds += costs.moving(sliced)  # even its smallest piece is a large temporary
