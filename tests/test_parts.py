@@ -266,6 +266,7 @@ def test_a_tall_qr_takes_two_passes(make_pool, rows):
 )
 @pytest.mark.slow
 @pytest.mark.every_jax
+@pytest.mark.residency
 def test_ragged_products_and_their_gradients(make_pool, sizes, rows):
     def loss(x, w, sizes):
         return jnp.tanh(lax.ragged_dot(x, w, sizes)).var()
