@@ -30,7 +30,8 @@ def check(function, *args, around=lambda f: f, budget=BUDGET, own=0):
     compiled, plain = lowered.compile(), jax.jit(around(function)).lower(*args).compile()
     assert "callback" not in lowered.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes <= budget + own
-    assert plain.memory_analysis().temp_size_in_bytes > budget + own
+    if jax.__version_info__ < (0, 11):  # later compilers fuse some of these away by themselves
+        assert plain.memory_analysis().temp_size_in_bytes > budget + own
     assert_close(found := compiled(*args), wanted := plain(*args), 1e-3)
     return found, wanted
 

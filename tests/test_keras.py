@@ -12,7 +12,7 @@ import accelbuf as ab
 from support import assert_close, random
 
 pytestmark = pytest.mark.slow
-X, Y = random(48, 32), np.arange(48) % 3
+X, Y = random(48, 32), np.arange(48, dtype=np.int32) % 3
 
 
 @pytest.fixture(scope="module")

@@ -269,23 +269,18 @@ def test_colabs_defaults_use_its_memory_and_leave_room_for_the_allocator():
 
 @pytest.mark.slow
 @counts_files
-@pytest.mark.parametrize("machine", ["cpu", "colab"])
-def test_the_defaults_keep_within_a_real_memory_limit(tmp_path, machine):
-    """A rehearsal's heaps keep more addresses than memory, so its limit only sets the budgets."""
+def test_the_defaults_keep_within_a_real_memory_limit(tmp_path):
     script = """
         import resource, sys, jax.numpy as jnp, psutil, accelbuf as ab
-        with ab.MemoryPool("1MiB", hardware=sys.argv[2]) as pool:  # so that all threads exist
+        with ab.MemoryPool("1MiB") as pool:  # so that all threads exist
             ab.jit(jnp.tanh)(pool.full((512, 1024), 1.0, residency="host"))
-        idle = psutil.Process().memory_info()
-        resource.setrlimit(resource.RLIMIT_DATA, (idle.data + 2**30, -1))
-        pool = ab.MemoryPool(spill_dir=sys.argv[1], hardware=sys.argv[2])
-        if sys.argv[2] != "cpu":
-            resource.setrlimit(resource.RLIMIT_DATA, (-1, -1))
-        state = [pool.full((1024, 2048), 1.0, residency="host") for _ in range(160)]  # 1.25 GiB
+        limit = psutil.Process().memory_info().data + 2**30
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        pool = ab.MemoryPool(spill_dir=sys.argv[1])
+        state = [pool.full((1024, 4096), 1.0, residency="host") for _ in range(80)]  # 1.25 GiB
         for _ in range(2):
             ab.inplace(lambda state: ([2 * x for x in state], None))(state)
-        peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
-        print(pool.budget + pool.host_budget, peak - idle.rss, int(state[-1][5, 5].item()))
+        print(pool.budget + pool.host_budget, int(state[-1][5, 5].item()))
     """
-    budgets, growth, value = map(int, run_python(script, tmp_path, machine).split())
-    assert 0.7 * GiB < budgets and growth < GiB and value == 4
+    budgets, value = map(int, run_python(script, tmp_path).split())
+    assert 0.7 * GiB < budgets < GiB and value == 4

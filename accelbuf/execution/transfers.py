@@ -287,7 +287,8 @@ class Transfers:
     def _passed(self, nbytes: int) -> None:
         """Beside a full host tier there is no room for what staging leaves in the heaps."""
         host, self._untrimmed = self._memory.host, self._untrimmed + nbytes
-        if self._untrimmed > max(host.budget // 16, _LEAST_TRIMMED) and host.peak * 2 > host.budget:
+        most = min(max(host.budget // 16, _LEAST_TRIMMED), _MOST_UNWRITTEN)
+        if self._untrimmed > most and host.peak * 2 > host.budget:
             self._untrimmed = 0
             limits.trim()
 

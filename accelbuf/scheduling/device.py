@@ -291,7 +291,8 @@ class Device:
         """Makes room for the cuts and for `growth`, and gives a flight that makes the cuts."""
         used = dict.fromkeys([*inputs, *(cell for cut in cuts for cell in cut[:2])])
         nbytes = sum(cut.target.missing_bytes + cut.temporaries for cut in cuts)
-        if cuts and self.cells.used + self.flights.draining + growth + nbytes > self.cells.room:
+        is_short = self.cells.used + self.flights.draining + growth + nbytes > self.cells.room
+        if is_short and any(cut.target.brings_base for cut in cuts):
             self.flights.dispatch()  # so that earlier steps' copies end, and nothing is evicted
         self.eviction.make_room([], growth + nbytes, set(used))
         flight = Flight([], used, [], sum(cut.temporaries for cut in cuts))

@@ -3,6 +3,7 @@
 It changes only the order, so the same bytes move.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -60,7 +61,7 @@ def with_early_downloads(lines: list[Line], most_bytes: int, host_room: int) -> 
     return _leveled([line for group in placed.values() for line in group], lines)
 
 
-def with_early_uploads(lines: list[Line], room: int) -> list[Line]:
+def with_early_uploads(lines: list[Line], room: int, host_room: int) -> list[Line]:
     """An upload waits for every step that was dispatched before it.
 
     So of several steps that the host would wait out before an upload, the last goes after it
@@ -74,13 +75,21 @@ def with_early_uploads(lines: list[Line], room: int) -> list[Line]:
             window = done[start:]
             before, after = _divided(window)
             moved = _leveled(before + after, window) if after else window
-            if max(each.level for each in moved) <= room:
+            is_host_tight = line.on_host + room > host_room and _delays_a_drop(window, after)
+            if max(each.level for each in moved) <= room and not is_host_tight:
                 done[start:] = moved
                 start = len(done) - len(after)
                 continue
         if not isinstance(line.command, _MOVABLE):
             start = len(done)
     return done
+
+
+def _delays_a_drop(lines: list[Line], late: list[Line]) -> bool:
+    """Whether a download would now come before the drop that makes room for it on the host."""
+    drops = {id(line) for line in late if isinstance(line.command, c.Drop)}
+    rest = itertools.dropwhile(lambda line: id(line) not in drops, lines)
+    return any(isinstance(x := line.command, c.Download) and x.tier is c.Tier.HOST for line in rest)
 
 
 def _divided(lines: list[Line]) -> tuple[list[Line], list[Line]]:

@@ -40,7 +40,7 @@ class Listing:
     def close(self, mark: int) -> list[Command]:
         """Removes the lines since `mark`, and gives them as a finished list."""
         lines = with_early_downloads(self.take(mark), self._room // 2, self._host_room)
-        lines, position = with_early_uploads(lines, self._room), self.position
+        lines, position = with_early_uploads(lines, self._room, self._host_room), self.position
         for command, _, level, _ in reversed(lines):  # what leads up to a step is put down to it
             position = command.position if isinstance(command, Run) else position
             self.peaks[position] = max(self.peaks[position], level)
