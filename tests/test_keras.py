@@ -9,6 +9,7 @@ import pytest
 from test_frameworks import framework
 
 import accelbuf as ab
+from accelbuf.compat import backend
 from support import assert_close, random
 
 pytestmark = pytest.mark.slow
@@ -30,7 +31,8 @@ def small(keras):
 
 def outside_the_pool(pool):
     gc.collect()
-    return sum(x.nbytes for x in jax.live_arrays()) - pool.stats().device_bytes
+    arrays = [x for x in jax.live_arrays() if x.sharding.memory_kind != backend.PAGE_LOCKED]
+    return sum(x.nbytes for x in arrays) - pool.stats().device_bytes
 
 
 def trained(keras, model, folder, **options):
