@@ -1,16 +1,14 @@
 """Fine-tunes SmolLM2-135M beside `jax.jit`."""
 
-import argparse
 import functools
 import tempfile
 import time
-import warnings
 
 import jax
 import numpy as np
 
 import accelbuf as ab
-from benchmarks.harness import Report
+from benchmarks.harness import run_named
 from examples import finetune, llama_files
 
 
@@ -65,16 +63,7 @@ def main(arguments=None):
         "lora": functools.partial(trained, full=False),
         "full": functools.partial(trained, full=True),
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(known)}")
-    parser.add_argument("--small", action="store_true", help="only show that they run")
-    options = parser.parse_args(arguments)
-    if unknown := set(options.names) - set(known):
-        parser.error(f"no benchmark is named {', '.join(unknown)}")
-    warnings.filterwarnings("ignore", "This loop spends")
-    report = Report()
-    for name in options.names or known:
-        known[name](report, options.small)
+    run_named(known, __doc__, arguments)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Times contenders in turn, so that each sees the same machine, and collects the report."""
 
+import argparse
 import statistics
 import time
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -75,6 +77,20 @@ class Report:
     def markdown(self):
         targets = _markdown(("measure", "result", "target", "from"), self.targets)
         return "\n\n".join([*self.tables, targets]) + "\n"
+
+
+def run_named(known, description, arguments):
+    """A command line that runs some or all of the `known` benchmarks."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(known)}")
+    parser.add_argument("--small", action="store_true", help="only show that they run")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no benchmark is named {', '.join(unknown)}")
+    warnings.filterwarnings("ignore", "This loop spends")
+    report = Report()
+    for name in options.names or known:
+        known[name](report, options.small)
 
 
 def _markdown(columns, rows):

@@ -1,6 +1,5 @@
 """The whole machine: a slow disk, the process's memory, and large models on a free Colab."""
 
-import argparse
 import dataclasses
 import functools
 import os
@@ -8,7 +7,6 @@ import resource
 import tempfile
 import threading
 import time
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +19,7 @@ import accelbuf as ab
 from accelbuf.sizes import format_size
 from benchmarks import plans
 from benchmarks.files import apart
-from benchmarks.harness import MiB, Report
+from benchmarks.harness import MiB, run_named
 from examples import finetune, llama, llama_files
 
 
@@ -158,16 +156,7 @@ def real_step(report, small):
 
 def main(arguments=None):
     known = {each.__name__: each for each in (slow_disk, memory, on_colab, real_step)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(known)}")
-    parser.add_argument("--small", action="store_true", help="only show that they run")
-    options = parser.parse_args(arguments)
-    if unknown := set(options.names) - set(known):
-        parser.error(f"no benchmark is named {', '.join(unknown)}")
-    warnings.filterwarnings("ignore", "This loop spends")
-    report = Report()
-    for name in options.names or known:
-        known[name](report, options.small)
+    run_named(known, __doc__, arguments)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,6 @@ class Config:
         return self.head_size or self.width // self.heads
 
 
-SEVEN_BILLION = Config(32, 4096, 11008, 32, 32, 32000)  # Llama 2
 EIGHT_BILLION = Config(32, 4096, 14336, 32, 8, 128256)  # Llama 3
 ADAPTED = ("self_attn.q_proj", "self_attn.v_proj")
 

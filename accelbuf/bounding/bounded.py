@@ -20,6 +20,7 @@ from accelbuf.run.arguments import (
     Chosen,
     in_equinox_module,
     is_plain_array,
+    name_of,
     with_statics,
     without_statics,
 )
@@ -140,7 +141,6 @@ def bounded(
     """
     if not callable(fn):
         raise UsageError(f'ab.bounded takes a function, as in ab.bounded(fn, "2GiB"), not {fn!r}.')
-    named = fn.func if isinstance(fn, functools.partial) else fn
     record = None if hardware is None else hardware_for(hardware, None)
 
     def total() -> int:
@@ -152,6 +152,4 @@ def bounded(
     if nbytes == 0:
         raise UsageError("ab.bounded needs a budget of more than 0 bytes.")
     static = Chosen.of(fn, static_argnums, static_argnames, "static_argnums/argnames")
-    return Bounded(
-        fn, Bound(getattr(named, "__name__", type(named).__name__), nbytes, record), static
-    )
+    return Bounded(fn, Bound(name_of(fn), nbytes, record), static)

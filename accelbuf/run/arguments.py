@@ -107,6 +107,11 @@ def in_equinox_module(structure: Any) -> tuple[bool, ...]:
     )
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    named = function.func if isinstance(function, functools.partial) else function
+    return getattr(named, "__name__", type(named).__name__)
+
+
 def is_plain_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype != jax.dtypes.float0
 

@@ -17,7 +17,7 @@ from accelbuf.compat import jaxprs
 from accelbuf.errors import UsageError
 from accelbuf.memory.interrupts import deferred
 from accelbuf.pool import MemoryPool
-from accelbuf.run.arguments import Chosen, Role, signature
+from accelbuf.run.arguments import Chosen, Role, name_of, signature
 from accelbuf.run.binding import Binding
 from accelbuf.run.call import Specialised
 from accelbuf.run.compiler import Compiler
@@ -52,10 +52,8 @@ class Jitted:
         if pool is not None and not isinstance(pool, MemoryPool):
             raise UsageError(f"pool must be an ab.MemoryPool, not {pool!r}.")
         functools.update_wrapper(self, function, updated=())
-        named = function.func if isinstance(function, functools.partial) else function
-        name = getattr(named, "__name__", type(named).__name__)
         check_out(out)
-        self.binding = Binding(function, name, static, donate, inplace, bool(atomic))
+        self.binding = Binding(function, name_of(function), static, donate, inplace, bool(atomic))
         self._pool, self.out = pool, out
         self._has_statics = bool(static)
         self._cache: Cache[Hashable, Specialised | Unpooled] = Cache(_MOST_SIGNATURES)

@@ -23,7 +23,7 @@ def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) 
             arrays[cell.array] = arrays.get(cell.array) or (id in whole and cell.base is None)
     if not arrays or host_room <= 0:
         return
-    working, total = _working_bytes(program), sum(cell.type.nbytes for cell in arrays)
+    working, total = _working_bytes(program, whole), sum(cell.type.nbytes for cell in arrays)
     if total + working > host_room:
         # Keep more on the device than the host needs it to, and less than fits: both are estimates.
         most = room - working
@@ -56,9 +56,9 @@ def _used_whole(program: Program) -> set[TensorId]:
     return found
 
 
-def _working_bytes(program: Program) -> int:
+def _working_bytes(program: Program, whole: set[TensorId]) -> int:
     """The most that the call would have on the device, beside the arguments that stay there."""
-    inputs, whole = set(program.inputs), _used_whole(program)
+    inputs = set(program.inputs)
     sizes: dict[TensorId, int] = {}
     live = most = 0
     recent = [0] * _PIPELINED

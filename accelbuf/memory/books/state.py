@@ -32,7 +32,7 @@ from accelbuf.memory.transports.choice import transport_for
 from accelbuf.tensor_type import TensorType
 
 DROPPED = "was dropped"
-_IN_ITS_STACK = Source(lambda box, out: None)  # a row's lower copy, which only a call reads
+_IN_ITS_STACK = Source(lambda box, out: None)  # a row's lower copy, which is never read
 _IN_ITS_STACK.fleeting = False
 _array_of = attrgetter("array")
 _bytes_of = attrgetter("device_bytes")

@@ -97,9 +97,7 @@ class Sliced(Boxed):
             for part in self._batches(self._tile, box):
                 self._fetch(part, inside(out, within(part, box)))
             for tile in tiles(self.shape, self._tile, box):
-                pairs = zip(tile, box, strict=True)
-                part = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-                if part != tile:
+                if (part := overlap(tile, box)) != tile:
                     target = inside(out, within(part, box))
                     np.copyto(target, inside(self._partly(tile, target.size), within(part, tile)))
 
@@ -244,6 +242,11 @@ def tiles(shape: Shape, tile: Shape, box: Box) -> Iterator[Box]:
 
 def extent(box: Box) -> Shape:
     return tuple(part.stop - part.start for part in box)
+
+
+def overlap(first: Box, second: Box) -> Box:
+    pairs = zip(first, second, strict=True)
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
 
 
 def within(part: Box, box: Box) -> Box:

@@ -3,6 +3,7 @@
 XLA has one allocator of it for the whole process, so the allowance here is the process's too.
 """
 
+import functools
 import os
 import threading
 import weakref
@@ -24,13 +25,19 @@ class Allowance:
         self._used = 0
         self._dropped: deque[int] = deque()  # finalisers touch only this
         self._lock = threading.Lock()
-        self.leave_room(0)
+
+    @functools.cached_property
+    def limit(self) -> int:
+        return self._limit_beside(0)
 
     def leave_room(self, promised: int) -> None:
         """Sets the limit, given the bytes that the host budgets of all pools may yet take."""
+        self.limit = self._limit_beside(promised)
+
+    def _limit_beside(self, promised: int) -> int:
         allocator = float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "64")) * GiB
         own = limits.page_locked_limit(limits.host_memory() + self.used, promised)
-        self.limit = min(own, int(allocator / 2))
+        return min(own, int(allocator / 2))
 
     @property
     def used(self) -> int:

@@ -198,7 +198,7 @@ class Segments(Medium):
             flat = self._flat(segment)
             if self._is_idle and (own := backend.writable_alias(segment.data, flat)) is not None:
                 return own
-            copy = _Segment(segment.start, segment.end, self._flat(segment).copy())
+            copy = _Segment(segment.start, segment.end, flat.copy())
             self._tier.forget_view()
             self._insert([segment], copy)
             segment = copy

@@ -17,6 +17,7 @@ from accelbuf.memory.tiers.boxed import (
     declared_dtype,
     dtype_of,
     extent,
+    overlap,
     shape_of,
     tile_of,
     tiles,
@@ -104,8 +105,7 @@ class ArrayTarget(Boxed):
                 self._store(part, inside(values, within(part, box)))
             return
         for tile in tiles(self.shape, self._tile, box):
-            pairs = zip(tile, box, strict=True)
-            part = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+            part = overlap(tile, box)
             self._add(tile, part, inside(values, within(part, box)))
 
     def _add(self, tile: Box, part: Box, values: HostArray) -> None:

@@ -49,8 +49,9 @@ class _Sweep(NamedTuple):
             for (value, axis), x in zip(stencil.fields, arrays[count:], strict=False)
         }
         constants, carried, stacked = scan.parts(stencil.body.inputs)
+        needed = stencil.whole_inputs()
         shared: dict[Any, Any] = {
-            (value, None): next(small) for value in constants if value in self.needed
+            (value, None): next(small) for value in constants if value in needed
         }
         start = [
             grids[self.grids.index(at)] if at in self.grids else next(small)
@@ -63,11 +64,6 @@ class _Sweep(NamedTuple):
             return stencil.run({**fixed, **shared, **dict(own)}, length), None
 
         return lax.scan(turn, start, list(small), self.turns)[0]
-
-    @property
-    def needed(self) -> set[Value]:
-        """What the body reads whole."""
-        return self.stencil.whole_inputs()
 
 
 def with_wide_halos(graph: Graph, costs: Costs) -> Graph:
@@ -134,7 +130,8 @@ def _replacement(op: Op, sweep: _Sweep) -> list[Op]:
         ]
 
     ops = spliced(padded, constants, fields, op) if fields else []
-    shared = [v for v, inner in zip(constants, own, strict=True) if inner in sweep.needed]
+    needed = stencil.whole_inputs()
+    shared = [v for v, inner in zip(constants, own, strict=True) if inner in needed]
     for first in range(0, scan.length, sweep.turns):
         this = sweep._replace(turns=min(sweep.turns, scan.length - first))
         items = [Value(value.type.resized(0, this.turns)) for value in stacked]
