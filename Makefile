@@ -6,6 +6,8 @@ NEWER_PYTHON = $(shell .venv-uv/bin/uv python find --system '>=3.12' 2>/dev/null
 PYTEST := -m pytest -n 2 --dist worksteal
 QUICK := -m 'not slow'
 GPU_COMPILER_JAX := 0.10.2
+# Many tests start a process, and without bytecode each would compile JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo finetune test test-long lint test-oldest test-newest test-gpu-compiler test-tpu
 .PHONY: gpu-report soak bench bench-files bench-finetune bench-machine peers

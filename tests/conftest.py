@@ -128,10 +128,11 @@ def devices():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _bounded_memory():
-    yield
+def _fresh_heap():
+    """Scanning the imported libraries again at each collection would take a fifth of the time."""
     jax.clear_caches()
     gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

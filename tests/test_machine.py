@@ -162,6 +162,21 @@ def test_one_large_array_is_written_over_itself(make_pool):
     assert pool.stats().peak_host_bytes == 2 * MiB
 
 
+@pytest.mark.residency
+@pytest.mark.parametrize("machine", ["cpu", "T4"])
+def test_a_stack_that_the_forward_pass_reads_is_written_over_itself(make_pool, machine):
+    def descend(weights, x):
+        return weights - jax.grad(loss)(weights, x), None
+
+    pool, wanted = make_pool(16 * LAYER, hardware=machine), stack(160)
+    weights = pool.put(wanted, residency="host")
+    for _ in range(2):
+        ab.inplace(descend, atomic=False)(weights, X)
+        wanted = jax.jit(descend)(wanted, X)[0]
+    assert pool.stats().peak_host_bytes < 1.5 * wanted.nbytes
+    assert_close(weights, wanted, 1e-3)
+
+
 @pytest.mark.parametrize("fault", ["interrupt", "error"])
 @pytest.mark.parametrize("function", [adam_step, _scaled, _patched])
 def test_a_fault_leaves_the_state_old_new_or_said_to_be_lost(
@@ -284,3 +299,29 @@ def test_the_defaults_keep_within_a_real_memory_limit(tmp_path):
     """
     budgets, value = map(int, run_python(script, tmp_path).split())
     assert 0.7 * GiB < budgets < GiB and value == 4
+
+
+@pytest.mark.slow
+@counts_files
+def test_an_accelerators_host_budget_keeps_within_a_real_memory_limit(tmp_path):
+    script = """
+        import resource, sys, jax.numpy as jnp, psutil, accelbuf as ab
+        from accelbuf.memory import limits
+        def train(pool, count, rows):
+            state = [pool.full((rows, 1024), 1.0, residency="host") for _ in range(count)]
+            for _ in range(2):
+                ab.inplace(lambda state: ([2 * x for x in state], None))(state)
+            return int(state[-1][5, 5].item())
+        with ab.MemoryPool("1MiB", host_budget="1MiB", hardware="colab") as pool:
+            train(pool, 16, 64)  # so that all threads exist
+        limit = psutil.Process().memory_info().data + 2**30
+        budget = 128 * 2**20  # a real device has this beside the host's memory
+        resource.setrlimit(resource.RLIMIT_DATA, (limit + budget,) * 2)
+        host = int(2**30 * limits._HOST_SHARE)
+        pool = ab.MemoryPool(budget, host_budget=host, spill_dir=sys.argv[1], hardware="colab")
+        print(train(pool, 256, 1024), pool.stats().peak_host_bytes / host)
+    """
+    # A GPU's arrays, and its page-locked ones, do not pass through glibc's heaps as a CPU's do.
+    printed = run_python(script, tmp_path, env={"MALLOC_MMAP_THRESHOLD_": "1048576"})
+    value, fullness = map(float, printed.split())
+    assert value == 4 and fullness > 0.95

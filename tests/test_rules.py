@@ -1,6 +1,7 @@
 """Every way of every splitting rule gives pieces that together equal the whole."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -38,9 +39,13 @@ RICH = ("gather", "scatter", "scatter-add", "conv_general_dilated", "scan", "whi
 GENERATED = set(RULES) - {"sweep"}
 
 
+@functools.cache
 def installed():
     """Newer JAX keeps `random_gamma_grad`, but traces the function of that name to other ones."""
+    gc.unfreeze()  # or the primitives are not listed
     names = {item.name for item in gc.get_objects() if issubclass(type(item), Primitive)}
+    gc.freeze()
+    assert "dot_general" in names
     traced = {op.name for op in graph_for(jax.lax.random_gamma_grad, 1.0, 1.0).ops}
     return names - {"random_gamma_grad"} | traced
 

@@ -224,6 +224,8 @@ class Transfers:
 
     def _recycle(self, target: Register, source: Register) -> None:
         self._share(target, source, False)
+        medium: Any = self._slots[target].lower
+        self.crew.settle(medium)  # an earlier copy may still be reading it
         self.shelf.has_overwritten = True
 
     def _patch(

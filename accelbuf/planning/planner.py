@@ -97,6 +97,12 @@ class Planner:
         has_segments = any(op.name == "scan" and op.spares for op in self.prepared(graph).ops)
         return has_segments or (done is not None and crowding(done, self.costs)[0] > 0)
 
+    @property
+    def has_groups(self) -> bool:
+        """Whether it has chosen to run examples in groups, in any graph that it has planned."""
+        graphs = (graph for (name, _), graph in self.done.items() if name == "split")
+        return any(isinstance(op, LoopNode) and op.is_group for graph in graphs for op in graph.ops)
+
     def _split(self, graph: Graph) -> Graph:
         eager = self.costs.groups is Groups.ALWAYS and not self.is_inner
         in_piece = self.depth > 0

@@ -172,11 +172,15 @@ class _Search:
         return last.seconds > best.seconds * Costs.NEAR_LEAST and last.moved >= best.moved
 
     def _regrouped(self, trial: _Trial) -> Iterator[Candidate]:
-        costs = trial.candidate.planner.costs
-        if costs.groups is Groups.ALWAYS:
-            yield trial.candidate.within(replace(costs, groups=Groups.WHERE_CHEAP))
-        elif trial.is_crowded:
-            yield trial.candidate.within(replace(costs, groups=Groups.ALWAYS))
+        """A group is priced by itself, so it cannot see what recomputing would have spared."""
+        candidate, costs = trial.candidate, trial.candidate.planner.costs
+        if costs.groups is not Groups.WHERE_CHEAP:
+            yield candidate.within(replace(costs, groups=Groups.WHERE_CHEAP))
+            return
+        if candidate.planner.has_groups:
+            yield candidate.within(replace(costs, groups=Groups.NEVER))
+        if trial.is_crowded:
+            yield candidate.within(replace(costs, groups=Groups.ALWAYS))
 
     @functools.cached_property
     def _least_seconds(self) -> float:

@@ -50,6 +50,7 @@ class Cell:
     reading: bool = False  # whether a `Read` of it waits for its upload
     has_forked: bool = False  # so it may have copies that those two fields do not show
     needs_lower: bool = False  # something relies on its lower copy, even while it is resident
+    is_shared: bool = False  # another cell has been given its lower copy, so that must not change
 
     rank: tuple[int, int] = (0, 0)  # higher is needed later
     priority: int = 0  # of the cells that a call is not using, the highest stay for the next call

@@ -190,7 +190,7 @@ class Device:
         self._back_up(cell)
         hands_over = cell.is_state and cell.references == 1 and not cell.pinned
         self.listing.add(Share(result.register, cell.register, hands_over))
-        result.tier = Tier.LENT
+        result.tier, cell.is_shared = Tier.LENT, True
 
     def copy_below(self, cell: Cell, part: Part) -> Cell:
         """A new array off the device, of a `part` of the cell's array."""

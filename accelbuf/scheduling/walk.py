@@ -152,7 +152,7 @@ class Walk:
             return stores.blank(type)
         for cell in map(inputs.__getitem__, _read_in_step(step, output)):
             is_forfeited = cell.is_state and cell.owned and cell.tier in (Tier.HOST, Tier.DISK)
-            is_alone = cell.references == 1 and not (cell.needs_lower or cell.has_forked)
+            is_alone = cell.references == 1 and not (cell.is_shared or cell.has_forked)
             if is_forfeited and is_alone and cell.type.kind is type.kind:
                 return stores.recycled(cell, type)
         return stores.blank(type, is_new_state=True)

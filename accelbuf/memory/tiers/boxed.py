@@ -23,6 +23,7 @@ _MOST_KEPT = 256 * MiB  # of decoded chunks that a read has used only in part
 _SMALLEST_READ = MiB  # for less, the cost of asking outweighs that of decoding
 _LARGEST_BATCH = 2 * CHUNK
 
+_THREAD_SAFE = frozenset({"accelbuf", "tensorstore", "zarr"})
 _foreign = threading.RLock()
 
 
@@ -159,10 +160,11 @@ class Sliced(Boxed):
 def alone(source: Any) -> AbstractContextManager[Any]:
     """Surrounds every use of another library's array, so that no two threads are inside at once.
 
-    netCDF's C library is not thread-safe even across files, and releases the GIL.
+    netCDF's C library is not thread-safe even across files, and releases the GIL. Any array that
+    is not known to be safe may be a wrapper around it.
     """
-    is_ours = isinstance(source, np.ndarray) or type(source).__module__.startswith("accelbuf.")
-    return nullcontext() if is_ours else _foreign
+    library = type(source).__module__.partition(".")[0]
+    return nullcontext() if isinstance(source, np.ndarray) or library in _THREAD_SAFE else _foreign
 
 
 def dtype_of(source: Any) -> np.dtype[Any] | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ class _Job(NamedTuple):
 
 
 class Crew:
-    """Two readers and a writer, each taking its jobs in order. None starts until it has one.
+    """Three readers and a writer, each taking its jobs in order. None starts until it has one.
 
     Only the thread that made the crew calls its methods.
     """
@@ -28,7 +28,9 @@ class Crew:
     def __init__(self, most_held: int) -> None:
         """`most_held` bounds the host memory that waits to be written."""
         self._reader = ThreadPoolExecutor(1, "accelbuf-read")
-        self._far_reader = ThreadPoolExecutor(1, "accelbuf-disk")
+        # One of these keeps the disk busy while the other stages what it has just read.
+        self._disk_readers = [ThreadPoolExecutor(1, "accelbuf-disk") for _ in range(2)]
+        self._turns: dict[Medium, int] = {}
         self._writer = ThreadPoolExecutor(1, "accelbuf-write")
         self._reads: deque[_Job] = deque()
         self._writes: deque[_Job] = deque()
@@ -39,15 +41,18 @@ class Crew:
         return not (self._writes or self._reads)
 
     def read(
-        self, media: Collection[Medium], job: Callable[[], Result], *, is_far: bool = False
+        self, media: Sequence[Medium], job: Callable[[], Result], *, is_far: bool = False
     ) -> Future[Result]:
         """Starts a job that reads `media`, once what is being written to them is there.
 
-        Jobs that may be far ahead of need have their own queue. A medium's all go in the same one.
+        Jobs that may be far ahead of need go to the disk's readers. All of a medium's go to the
+        same one, so that `settle` need wait only for the last.
         """
         while self._reads and self._reads[0].future.done():
             self._reads.popleft()
-        reader = self._far_reader if is_far else self._reader
+        reader = self._reader
+        if is_far:
+            reader = self._disk_readers[self._turns.setdefault(media[0], len(self._turns) % 2)]
         future = reader.submit(_work, job, _last_with(self._writes, media))
         self._reads.append(_Job(future, media))
         return future
@@ -79,11 +84,11 @@ class Crew:
 
     def close(self) -> None:
         """Cancels what has not begun, and waits for the rest."""
-        self._reader.shutdown(wait=False, cancel_futures=True)
-        self._far_reader.shutdown(wait=False, cancel_futures=True)
-        self._writer.shutdown(cancel_futures=True)
-        self._reader.shutdown()
-        self._far_reader.shutdown()
+        workers = [self._reader, *self._disk_readers, self._writer]
+        for wait in (False, True):
+            for worker in workers:
+                worker.shutdown(wait, cancel_futures=True)
+        self._turns.clear()
         self._reads.clear()
         self._writes.clear()
 

@@ -31,6 +31,7 @@ class LoopNode(Node):
     fixed_bytes: int  # what a piece needs whatever its size
     rebuild: Callable[[float], LoopNode | None]  # as it was first made, with a share of the piece
     made_for: tuple[Value, ...]  # its operands then
+    is_group: bool = False  # its operations each fit, and it only keeps results from piling up
 
     def scaled(self, share: float) -> LoopNode | None:
         """With smaller pieces, if they can shrink. Later passes may have replaced its operands."""

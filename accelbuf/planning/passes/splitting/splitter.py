@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from operator import attrgetter
 
 from accelbuf.compat import jaxprs
 from accelbuf.planning.ir import primitives
 from accelbuf.planning.ir.graph import Graph, Op, Value, sources, with_free
-from accelbuf.planning.ir.nodes import Node, Unfit
+from accelbuf.planning.ir.nodes import LoopNode, Node, Unfit
 from accelbuf.planning.passes.splicing import decomposed, stored
 from accelbuf.planning.passes.splitting import lookups
 from accelbuf.planning.passes.splitting.agenda import Agenda
@@ -231,7 +232,9 @@ class _Splitter:
                 gain = 0 if costs.is_tight(choice.fixed) else gain - choice.seconds
             if gain > most:
                 best, most = choice, gain
-        return None if best is None else self._loop(best)
+        if best is None:
+            return None
+        return [replace(x, is_group=True) if isinstance(x, LoopNode) else x for x in self._loop(best)]
 
     def _loop(self, choice: Choice) -> list[Op]:
         agenda = self._agenda
