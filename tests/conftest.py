@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import accelbuf as ab
 from accelbuf import hardware
 from accelbuf.memory import interrupts
+from accelbuf.memory.books import holds
 from accelbuf.memory.books.state import everywhere
 from accelbuf.memory.device import moves
 from support import ROOT
@@ -71,14 +72,14 @@ def _spill(memory):
     for storage in list(memory.live):
         with memory:
             idle = storage.array is not None and not storage.pins
-            if not idle or storage.fate or memory.is_blocked(storage, exclusive=True):
+            if not idle or storage.fate or holds.is_blocked(memory, storage, exclusive=True):
                 continue
-            memory.hold(storage, exclusive=True)
+            holds.hold(memory, storage, exclusive=True)
         try:
             moves.evict(storage)
         finally:
             with memory:
-                memory.unhold(storage)
+                holds.unhold(memory, storage)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from accelbuf.dtypes import HostArray
 from accelbuf.errors import DTypeError, OutOfBudgetError, StateError
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout
+from accelbuf.memory.books import holds
 from accelbuf.memory.books.storage import Residency
 from accelbuf.memory.device import moves
 from accelbuf.memory.device.launch import bring_in
@@ -81,7 +82,7 @@ class CachedTensor(TPUTensorBuffer):
         part = layout.over(self._host.reshape(-1)) if rows is None else self._host[rows]
         opened = False
         try:
-            with deferred, storage.memory.holding(storage, exclusive=True):
+            with deferred, holds.holding(storage.memory, storage, exclusive=True):
                 if storage.stale:
                     raise StateError(
                         f"Buffer {storage} has an open scoped_mut, and they do not nest."
@@ -112,7 +113,7 @@ class CachedTensor(TPUTensorBuffer):
             pass  # there is no room for the part beside the twin
         finally:
             if not fresh and storage.fate is None:
-                with storage.memory.holding(storage, exclusive=True):
+                with holds.holding(storage.memory, storage, exclusive=True):
                     moves.evict(storage)
         if storage.pins and storage.fate is None:
             bring_in(storage.memory, [storage])

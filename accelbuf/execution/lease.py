@@ -11,6 +11,7 @@ from accelbuf.execution.blocks import Blocks, Idle
 from accelbuf.execution.hot import SLAB, slabs_for
 from accelbuf.execution.shelf import Shelf
 from accelbuf.execution.slots import Slot
+from accelbuf.memory.books import filing, holds
 from accelbuf.memory.books.idle import Block
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Storage
@@ -62,7 +63,7 @@ class Lease:
             while [storage for storage in self._storages if storage.busy or storage.readers]:
                 memory.wait()
             self._check()
-            memory.hold_all(self._storages)
+            holds.hold_all(memory, self._storages)
         try:
             if calls := [s.call for s in self._storages if s.call is not None and not s.call.done]:
                 for call in calls:
@@ -77,7 +78,7 @@ class Lease:
         with self._memory:
             for account in self._accounts:
                 account.credit(self._charge)
-            self._memory.unhold_all(self._storages)
+            holds.unhold_all(self._memory, self._storages)
 
     def hold_rows(self, wanted: Sequence[tuple[Storage, int, TensorType]]) -> list[Storage]:
         """Holds, after the storages, these rows of theirs: each a stack, a number and a type."""
@@ -132,7 +133,7 @@ class Lease:
         call = admit(memory, needs, [], may_wait=False)
         with memory:
             self._charge, call.charge = self._charge + call.charge, 0
-            memory.withdraw(call)
+            filing.withdraw(memory, call)
         return blocks
 
     # The rest is called under the pool's lock, when nothing is running any more.

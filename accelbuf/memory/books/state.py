@@ -9,8 +9,6 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from itertools import repeat
-from operator import attrgetter
 
 import jax
 
@@ -34,8 +32,6 @@ from accelbuf.tensor_type import TensorType
 DROPPED = "was dropped"
 _IN_ITS_STACK = Source(lambda box, out: None)  # a row's lower copy, which is never read
 _IN_ITS_STACK.fleeting = False
-_array_of = attrgetter("array")
-_bytes_of = attrgetter("device_bytes")
 
 everywhere: weakref.WeakSet[Memory] = weakref.WeakSet()
 """Every open pool. They share the real devices, so one may ask another to make room."""
@@ -58,7 +54,7 @@ class Memory:
         self.holders: Counter[int] = Counter()  # holds by thread
         self.pinners: Counter[int] = Counter()
         self.program_lock = threading.Lock()  # cut programs take turns: each wants all the budget
-        self._touched: Sequence[Storage] = ()
+        self.last_inputs: Sequence[Storage] = ()  # of the last call, if nothing has been used since
         self.closed = self.forked = False
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
@@ -137,7 +133,7 @@ class Memory:
     def unpin(self, storage: Storage, thread: int) -> None:
         with self.refiling(storage):
             storage.pins -= 1
-        _decrement(self.pinners, thread)
+        decrement(self.pinners, thread)
 
     def arrive(
         self,
@@ -211,7 +207,7 @@ class Memory:
 
     def touch(self, storages: Sequence[Storage]) -> None:
         """Notes that they have just been used, on the device and on the host."""
-        self._touched, order = (), self.host.order
+        self.last_inputs, order = (), self.host.order
         for account in self.ledger.accounts.values():
             account.policy.touch(storages)
         for storage in storages:
@@ -274,65 +270,7 @@ class Memory:
         idle_bytes = self.ledger.accounts_of(kind.devices)[0].idle_bytes
         return idle_bytes <= self.budget // 4 and self.idle.is_wanted(kind)
 
-    # Holds.
-
-    def is_blocked(self, storage: Storage, *, exclusive: bool) -> bool:
-        if storage.busy or not exclusive:
-            return storage.busy
-        if storage.is_running:
-            for call in self.running:  # an earlier call may be yet to hand the array to JAX
-                if not call.dispatched:
-                    return True
-                if call is storage.call:
-                    break
-        return storage.readers > 0
-
-    def hold(self, storage: Storage, *, exclusive: bool) -> None:
-        self.holders[threading.get_ident()] += 1
-        if exclusive:
-            storage.busy = True
-        else:
-            storage.readers += 1
-
-    def unhold(self, storage: Storage) -> None:
-        _decrement(self.holders, threading.get_ident())
-        if storage.busy:
-            storage.busy = False
-        else:
-            storage.readers -= 1
-        if storage.fate is not None:
-            self.end(storage, storage.fate)
-
-    def hold_all(self, storages: Sequence[Storage]) -> None:
-        """One exclusive hold on them all. It shows that the thread has room, even on none."""
-        self.holders[threading.get_ident()] += 1
-        for storage in storages:
-            storage.busy = True
-
-    def unhold_all(self, storages: Sequence[Storage]) -> None:
-        _decrement(self.holders, threading.get_ident())
-        for storage in storages:
-            storage.busy = False
-            if storage.fate is not None:
-                self.end(storage, storage.fate)
-
-    @contextlib.contextmanager
-    def holding(self, *storages: Storage, exclusive: bool = False) -> Iterator[None]:
-        """Holds distinct, live storages, all at once, with the lock released."""
-        with deferred:
-            with self:
-                while any(self.is_blocked(s, exclusive=exclusive) for s in storages):
-                    self.wait()
-                for storage in storages:
-                    storage.check()
-                for storage in storages:
-                    self.hold(storage, exclusive=exclusive)
-            try:
-                yield
-            finally:
-                with self:
-                    for storage in storages:
-                        self.unhold(storage)
+    # Waiting, for other threads and for the device.
 
     def others_pin(self) -> bool:
         return bool(self.pinners.keys() - {threading.get_ident()})
@@ -353,83 +291,10 @@ class Memory:
         if self.waiting:
             self._changed.notify_all()
 
-    # Calls.
-
-    def begin(self, call: Call, inputs: list[Storage], unclaimed: int) -> None:
-        """Queues a call that has room, and charges for what idle blocks do not cover."""
-        is_repeat = inputs == self._touched  # then the order of use is as it was
-        for account in call.accounts:
-            account.charge(unclaimed)
-            if not is_repeat:
-                account.policy.touch(inputs)
-        for storage in inputs:
-            storage.call = call
-        if call.missing or call.blocks or call.evicted_for:
-            self._touched = ()
-        else:
-            self._touched = inputs
-        if not call.missing:
-            call.given = list(map(_array_of, inputs))
-        self.running.append(call)
-
-    def commit(
-        self,
-        call: Call,
-        types: Sequence[TensorType],
-        arrays: Sequence[jax.Array],
-        donated: Sequence[Storage] = (),
-        into: Sequence[Storage | None] = (),
-        fate: str | None = None,
-    ) -> list[Storage]:
-        """Files the results of a call that has been dispatched. See `launch`."""
-        for storage in donated:
-            if storage.array is not None:
-                self.delist(storage)
-                call.charge += storage.type.device_bytes
-            storage.detach()
-        outputs = list(map(Storage, repeat(self), types, repeat(None), arrays, repeat(call)))
-        new = outputs
-        if into:
-            new = [made for made, target in zip(outputs, into, strict=True) if target is None]
-            for at, target in enumerate(into):
-                if target is not None:
-                    if not target.read_only:  # else the host has the new values already
-                        self.drop_lower(target)
-                    target.renew(types[at], arrays[at], call)
-                    self.enlist(target, crowded=call.crowds(target.type))
-                    outputs[at] = target
-        self.live.update(new)
-        if call.evicted_for:
-            for storage in new:
-                self.enlist(storage, crowded=call.crowds(storage.type))
-        else:
-            for account in call.accounts:
-                account.policy.add_all(new)
-        call.charge -= sum(map(_bytes_of, types))
-        call.arrays, call.outputs, call.given, call.dispatched = arrays, outputs, (), True
-        for storage in donated:
-            if storage.array is None and (fate or storage.lower is None):
-                self.end(storage, fate or "was donated")
-            self.unhold(storage)
-        for storage in outputs if self.closed else ():
-            self.end(storage, "was freed: its pool is closed", reuse=False)
-        if self.waiting:
-            self.notify()
-        return outputs
-
-    def withdraw(self, call: Call, inputs: Sequence[Storage] = ()) -> None:
-        """Ends a call that runs nothing on the device."""
-        call.dispatched, call.given = True, ()
-        # If it is an input's latest call, it stays queued, so that earlier users are awaited too.
-        if not call.done and all(storage.call is not call for storage in inputs):
-            self.running.remove(call)
-            self._retire(call)
-        self.settle()
-
     def settle(self) -> None:
         """Retires what has finished, and ends what finalisers have queued."""
         while self.running and self.running[0].poll():
-            self._retire(self.running.popleft())
+            self.retire(self.running.popleft())
         if self.running and self.running[0].started:
             self.running[0].seen_running = time.perf_counter()
         if self.dropped:
@@ -455,7 +320,7 @@ class Memory:
             newest = self.running[-1] if self.running else None
         self.wait_for(newest)
 
-    def _retire(self, call: Call) -> None:
+    def retire(self, call: Call) -> None:
         call.done = True
         if call.started:
             self.history.note_compute(call)
@@ -492,12 +357,12 @@ class Memory:
             with self:
                 self.idle.clear()
                 self.host.trim()
-                self._touched = ()
+                self.last_inputs = ()
             self.spill.close()
             everywhere.discard(self)
 
 
-def _decrement(counts: Counter[int], key: int) -> None:
+def decrement(counts: Counter[int], key: int) -> None:
     counts[key] -= 1
     if not counts[key]:
         del counts[key]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from accelbuf.compat.backend import Device
 from accelbuf.errors import OutOfBudgetError, StateError, UsageError
+from accelbuf.memory.books import filing, holds
 from accelbuf.memory.books.calls import Call
 from accelbuf.memory.books.idle import Block
 from accelbuf.memory.books.ledger import Account, is_reusable
@@ -70,7 +71,7 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], *, may_wait: bool
                 return attempt.commit(needs, missing, crowded)
             attempt.return_blocks()
             if isinstance(obstacle, Storage):
-                memory.hold(obstacle, exclusive=True)
+                holds.hold(memory, obstacle, exclusive=True)
             elif isinstance(obstacle, Account):
                 if not may_wait:
                     raise CrowdedError
@@ -82,7 +83,7 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], *, may_wait: bool
                 moves.evict(obstacle)
             finally:
                 with memory:
-                    memory.unhold(obstacle)
+                    holds.unhold(memory, obstacle)
         deferred.check()
 
 
@@ -103,7 +104,7 @@ def admit_at_once(memory: Memory, needs: Needs, inputs: list[Storage]) -> Call |
             if s.array is None or s.busy or s.fate or s.stale or s.memory is not memory:
                 return None
         call = Call(accounts, needs.extra, needs.name)
-        memory.begin(call, inputs, needs.extra)
+        filing.begin(memory, call, inputs, needs.extra)
     return call
 
 
@@ -119,7 +120,7 @@ def _ready_inputs(memory: Memory, needs: Needs, inputs: list[Storage]) -> list[S
         if not (
             any(storage.busy for storage in inputs)
             or any(storage.readers for storage in missing)
-            or any(memory.is_blocked(s, exclusive=True) for s in donated)
+            or any(holds.is_blocked(memory, s, exclusive=True) for s in donated)
         ):
             return missing
         memory.wait()
@@ -195,7 +196,7 @@ class _Attempt:
         memory = self.memory
         call = Call(self.accounts, self.total, needs.name)
         call.missing, call.blocks, call.evicted_for = missing, self.blocks, self.total * crowded
-        memory.begin(call, self.order, self.short)
+        filing.begin(memory, call, self.order, self.short)
         if self.wanted:
             hits = sum(map(len, self.blocks.values()))
             misses = sum(self.wanted.values()) - hits
@@ -203,7 +204,7 @@ class _Attempt:
             memory.idle.age(self.accounts[0], missed=misses > 0)
         donated = [self.order[i] for i in needs.donated]
         for storage in dict.fromkeys(missing + donated):
-            memory.hold(storage, exclusive=True)
+            holds.hold(memory, storage, exclusive=True)
         for storage in donated:
             if storage.producer is not None:
                 storage.producer.heir = call

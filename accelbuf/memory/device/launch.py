@@ -8,7 +8,7 @@ import jax
 
 from accelbuf.compat import backend
 from accelbuf.errors import StateError
-from accelbuf.memory.books import ledger
+from accelbuf.memory.books import filing, holds, ledger
 from accelbuf.memory.books.calls import Call
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Storage
@@ -58,7 +58,7 @@ def launch(
             relief.make_room(error)
             continue
         with memory.lock:
-            outputs = memory.commit(call, executable.outputs, arrays, donated, into, fate)
+            outputs = filing.commit(memory, call, executable.outputs, arrays, donated, into, fate)
             memory.history.note_dispatch(call, start, executable.peak_bytes)
         if memory.spill.released:
             memory.spill.sweep()
@@ -85,7 +85,7 @@ def launch_small(
             raise
         return launch(memory, executable, inputs, plain)  # which makes room if it fails again
     with memory.lock:
-        outputs = memory.commit(call, executable.outputs, arrays)
+        outputs = filing.commit(memory, call, executable.outputs, arrays)
     if needs.extra >= ledger.SMALLEST_REUSED:
         failure = _early_failure(memory, executable, call)
         if failure and backend.is_out_of_memory(failure):
@@ -109,7 +109,7 @@ def bring_in(memory: Memory, storages: list[Storage]) -> None:
                 relief.make_room(error)
             else:
                 with memory:
-                    memory.withdraw(call, storages)
+                    filing.withdraw(memory, call, storages)
                 return
 
 
@@ -160,10 +160,10 @@ def _abandon(
                 call.error = StateError(str(error))
                 memory.lose(storage, call)
         for storage in dict.fromkeys([*call.missing, *donated]):
-            memory.unhold(storage)
+            holds.unhold(memory, storage)
         for blocks in (call.blocks or {}).values():
             while blocks:
                 blocks.pop().array.delete()
-        memory.withdraw(call, inputs)
+        filing.withdraw(memory, call, inputs)
     alone = not inputs or inputs[0].type.sharding.is_fully_addressable
     return intact and alone and backend.is_out_of_memory(error)

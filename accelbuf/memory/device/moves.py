@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from accelbuf.errors import OutOfBudgetError
+from accelbuf.memory.books import holds
 from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.interrupts import deferred
@@ -126,7 +127,7 @@ def _spill_oldest(memory: Memory, wanted: int) -> bool:
         victim = next((s for s in memory.host.order if not (s.busy or s.readers)), None)
         if victim is None:
             return False
-        memory.hold(victim, exclusive=True)
+        holds.hold(memory, victim, exclusive=True)
     try:
         # Even if it is resident too: the device copy may be about to be donated.
         if victim.disk is None:
@@ -135,7 +136,7 @@ def _spill_oldest(memory: Memory, wanted: int) -> bool:
             memory.drop_lower(victim, disk=False)
     finally:
         with memory:
-            memory.unhold(victim)
+            holds.unhold(memory, victim)
     deferred.check()
     return True
 

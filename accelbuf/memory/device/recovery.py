@@ -6,6 +6,7 @@ import jax
 
 from accelbuf.compat import backend
 from accelbuf.errors import OutOfBudgetError, StorageError
+from accelbuf.memory.books import holds
 from accelbuf.memory.books.state import Memory, everywhere
 from accelbuf.memory.device import moves
 from accelbuf.memory.device.admission import Needs
@@ -39,15 +40,19 @@ class Relief:
             resident = [s for s in memory.live if s.array is not None or s.rows]
         for storage in resident:
             with memory:
-                held = storage.fate or storage.pins or memory.is_blocked(storage, exclusive=True)
+                held = (
+                    storage.fate
+                    or storage.pins
+                    or holds.is_blocked(memory, storage, exclusive=True)
+                )
                 if held or devices.isdisjoint(storage.type.devices):
                     continue
-                memory.hold(storage, exclusive=True)
+                holds.hold(memory, storage, exclusive=True)
             try:
                 moves.evict(storage, reuse=False)
             finally:
                 with memory:
-                    memory.unhold(storage)
+                    holds.unhold(memory, storage)
 
     def _exhausted(self, error: BaseException) -> OutOfBudgetError:
         device = self._needs.devices[0]

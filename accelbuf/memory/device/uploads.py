@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 import jax
 
+from accelbuf.memory.books import holds
 from accelbuf.memory.books.calls import Call
 from accelbuf.memory.books.ledger import is_reusable
 from accelbuf.memory.books.state import Memory
@@ -42,7 +43,7 @@ def upload_missing(memory: Memory, call: Call, donated: Collection[Storage] = ()
             call.missing = call.missing[len(batch) :]
             for storage in batch:
                 if storage not in donated:
-                    memory.unhold(storage)
+                    holds.unhold(memory, storage)
         deferred.check()
 
 

@@ -9,6 +9,7 @@ from jax.sharding import Sharding
 
 from accelbuf.errors import StateError, UsageError
 from accelbuf.layout.element import Element
+from accelbuf.memory.books import filing, holds
 from accelbuf.memory.books.state import DROPPED, Memory
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device import kernels, moves
@@ -44,7 +45,7 @@ def create(
         if tier is Residency.DEVICE:
             bring_in(memory, [storage])
         else:
-            with memory.holding(storage, exclusive=True):
+            with holds.holding(memory, storage, exclusive=True):
                 moves.copy_down(storage, tier)
     return storage
 
@@ -78,7 +79,7 @@ def borrow(memory: Memory, type: TensorType, array: jax.Array, name: str | None)
         try:
             memory.arrive(memory.adopt(storage), array, call, borrowed=True)
         finally:
-            memory.withdraw(call)
+            filing.withdraw(memory, call)
     return storage
 
 
@@ -124,7 +125,7 @@ def free(storage: Storage, fate: str) -> None:
     if storage.fate is not None or memory.forked:
         return
     with memory:
-        while memory.is_blocked(storage, exclusive=True):
+        while holds.is_blocked(memory, storage, exclusive=True):
             memory.wait()
         memory.end(storage, fate, reuse=False)
         call = storage.call if storage.array is not None else None
@@ -144,7 +145,7 @@ def move(storage: Storage, tier: Residency) -> None:
         bring_in(memory, [storage])
         return
     await_values(storage)
-    with memory.holding(storage, exclusive=True):
+    with holds.holding(memory, storage, exclusive=True):
         _check_movable(storage, tier)
         if (storage.host if tier is Residency.HOST else storage.disk) is None:
             moves.copy_down(storage, tier)
@@ -166,8 +167,8 @@ def relocate(storage: Storage, sharding: Sharding) -> None:
             )
         call = admit(memory, Needs(f"moving {storage}", new.devices, new.device_bytes), [])
         with memory:  # that only showed that it can fit, before anything has moved
-            memory.withdraw(call)
-        with memory.holding(storage, exclusive=True):
+            filing.withdraw(memory, call)
+        with holds.holding(memory, storage, exclusive=True):
             _check_movable(storage, Residency.HOST)
             moves.evict(storage, reuse=False)
             storage.type = new
@@ -213,7 +214,7 @@ def lend(storage: Storage) -> jax.Array:
     if storage.array is not None and storage.array.weak_type != storage.type.element.weak:
         take_over(storage)  # a trip through the host loses the weak type
         await_values(storage)
-    with storage.memory.holding(storage):
+    with holds.holding(storage.memory, storage):
         storage.shared = True
         assert storage.array is not None
         return storage.array

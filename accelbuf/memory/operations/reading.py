@@ -13,6 +13,7 @@ from accelbuf.errors import OutOfBudgetError, UsageError
 from accelbuf.layout.element import Element
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
+from accelbuf.memory.books import holds
 from accelbuf.memory.books.state import DROPPED
 from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device import kernels, moves
@@ -56,7 +57,7 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
     placing.await_values(storage)
     out = np.empty(layout.shape, type.raw_dtype)
     start = time.perf_counter()
-    with memory.holding(storage):
+    with holds.holding(memory, storage):
         placing.await_values(storage)
         array = storage.array
         if array is None or storage.host is not None:
@@ -158,12 +159,12 @@ def lower_copy(storage: Storage, *, evict: bool = False) -> Iterator[Medium]:
     memory = storage.memory
     while True:
         placing.await_values(storage)
-        with memory.holding(storage):
+        with holds.holding(memory, storage):
             in_the_way = evict and storage.array is not None and not storage.pins
             if storage.lower is not None and not in_the_way:
                 yield storage.lower
                 return
-        with memory.holding(storage, exclusive=True):
+        with holds.holding(memory, storage, exclusive=True):
             if evict and not storage.pins:
                 moves.evict(storage)
             else:

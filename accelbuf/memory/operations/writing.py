@@ -14,6 +14,7 @@ from accelbuf.dtypes import HostArray, Shape
 from accelbuf.errors import OutOfBudgetError, StateError, StorageError
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
+from accelbuf.memory.books import holds
 from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.device import kernels, moves
 from accelbuf.memory.device.launch import launch
@@ -45,7 +46,7 @@ def write(storage: Storage, layout: Layout, values: Values, rows: HostArray | No
         placing.await_values(storage)
         with (
             _parts(values, shape) as (read, may_fail),
-            memory.holding(storage, exclusive=True),
+            holds.holding(memory, storage, exclusive=True),
         ):
             if storage.pins:
                 raise StateError(f"Buffer {storage} is pinned. Write after its scope ends.")

@@ -234,7 +234,9 @@ class _Splitter:
                 best, most = choice, gain
         if best is None:
             return None
-        return [replace(x, is_group=True) if isinstance(x, LoopNode) else x for x in self._loop(best)]
+        return [
+            replace(x, is_group=True) if isinstance(x, LoopNode) else x for x in self._loop(best)
+        ]
 
     def _loop(self, choice: Choice) -> list[Op]:
         agenda = self._agenda

@@ -1,0 +1,93 @@
+"""Enters a call in the books: when it is admitted, and when it has been dispatched or given up.
+
+All of these are called under the pool's lock. `Memory.settle` later retires the call.
+"""
+
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter
+
+import jax
+
+from accelbuf.memory.books import holds
+from accelbuf.memory.books.calls import Call
+from accelbuf.memory.books.state import Memory
+from accelbuf.memory.books.storage import Storage
+from accelbuf.tensor_type import TensorType
+
+_array_of = attrgetter("array")
+_bytes_of = attrgetter("device_bytes")
+
+
+def begin(memory: Memory, call: Call, inputs: list[Storage], unclaimed: int) -> None:
+    """Queues a call that has room, and charges for what idle blocks do not cover."""
+    is_repeat = inputs == memory.last_inputs  # then the order of use is as it was
+    for account in call.accounts:
+        account.charge(unclaimed)
+        if not is_repeat:
+            account.policy.touch(inputs)
+    for storage in inputs:
+        storage.call = call
+    if call.missing or call.blocks or call.evicted_for:
+        memory.last_inputs = ()
+    else:
+        memory.last_inputs = inputs
+    if not call.missing:
+        call.given = list(map(_array_of, inputs))
+    memory.running.append(call)
+
+
+def commit(
+    memory: Memory,
+    call: Call,
+    types: Sequence[TensorType],
+    arrays: Sequence[jax.Array],
+    donated: Sequence[Storage] = (),
+    into: Sequence[Storage | None] = (),
+    fate: str | None = None,
+) -> list[Storage]:
+    """Files the results of a call that has been dispatched. See `launch`."""
+    for storage in donated:
+        if storage.array is not None:
+            memory.delist(storage)
+            call.charge += storage.type.device_bytes
+        storage.detach()
+    outputs = list(map(Storage, repeat(memory), types, repeat(None), arrays, repeat(call)))
+    new = outputs
+    if into:
+        new = [made for made, target in zip(outputs, into, strict=True) if target is None]
+        for at, target in enumerate(into):
+            if target is not None:
+                if not target.read_only:  # else the host has the new values already
+                    memory.drop_lower(target)
+                target.renew(types[at], arrays[at], call)
+                memory.enlist(target, crowded=call.crowds(target.type))
+                outputs[at] = target
+    memory.live.update(new)
+    if call.evicted_for:
+        for storage in new:
+            memory.enlist(storage, crowded=call.crowds(storage.type))
+    else:
+        for account in call.accounts:
+            account.policy.add_all(new)
+    call.charge -= sum(map(_bytes_of, types))
+    call.arrays, call.outputs, call.given, call.dispatched = arrays, outputs, (), True
+    for storage in donated:
+        if storage.array is None and (fate or storage.lower is None):
+            memory.end(storage, fate or "was donated")
+        holds.unhold(memory, storage)
+    for storage in outputs if memory.closed else ():
+        memory.end(storage, "was freed: its pool is closed", reuse=False)
+    if memory.waiting:
+        memory.notify()
+    return outputs
+
+
+def withdraw(memory: Memory, call: Call, inputs: Sequence[Storage] = ()) -> None:
+    """Ends a call that runs nothing on the device."""
+    call.dispatched, call.given = True, ()
+    # If it is an input's latest call, it stays queued, so that earlier users are awaited too.
+    if not call.done and all(storage.call is not call for storage in inputs):
+        memory.running.remove(call)
+        memory.retire(call)
+    memory.settle()
