@@ -12,6 +12,7 @@ from jax import lax
 
 import accelbuf as ab
 from accelbuf.hardware import T4
+from benchmarks import plans
 from cutting import check, layers, mlp, pieces
 from examples import llama
 from random_programs import random_program
@@ -103,6 +104,15 @@ def test_muon_does_not_stream_the_weights_for_each_group_of_examples():
     plan = ab.plan(ab.inplace(step), state, of(8192, 2048), budget="256MiB", hardware="T4")
     # Two passes, the update and the momentum; and then each layer's result.
     assert plan.bytes_to_device < 1.5 * 8 * (4 * 16 * MiB + 64 * MiB)
+
+
+@pytest.mark.slow
+def test_groups_of_examples_are_left_out_where_recomputing_moves_less():
+    step, *arguments = plans.adamw(12, 1600, 4, 512, 4096)
+    budgets = {"budget": 2400 * MiB, "host_budget": 2400 * MiB, "hardware": "colab"}
+    plan = ab.plan(ab.inplace(step, atomic=False), *arguments, **budgets)
+    state = sum(4 * leaf.size for leaf in jax.tree.leaves(arguments[0]))
+    assert plan.bytes_from_disk + plan.bytes_to_disk < 0.75 * state  # with groups, 1.5 times it
 
 
 def test_a_row_is_named_for_its_heaviest_work():

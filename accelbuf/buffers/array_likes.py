@@ -98,9 +98,8 @@ class Decoded:
         )
 
 
-def write_into(target: Any, source: Decoded) -> None:
-    """Fills `target` in parts that follow its own chunks."""
-    medium = ArrayTarget(target, source.shape, source.dtype, "out")
+def write_into(medium: ArrayTarget, source: Decoded) -> None:
+    """Fills an array-like in parts that follow its own chunks."""
     with progress("Writing", math.prod(source.shape) * source.dtype.itemsize) as bar:
         for box in medium.boxes():
             medium.write_box(box, values := source[box])

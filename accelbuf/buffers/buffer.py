@@ -21,6 +21,7 @@ from accelbuf.memory.books.storage import Residency, Storage
 from accelbuf.memory.device.admission import check_usable
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
+from accelbuf.memory.tiers.targets import ArrayTarget
 from accelbuf.render.table import Table
 from accelbuf.sizes import format_size
 from accelbuf.tensor_type import TensorType, placement
@@ -93,7 +94,8 @@ class TPUTensorBuffer(Handle):
         storage = self._use()
         if out is None:
             return storage.type.element.decode_on_host(reading.to_host(storage, self._raw))
-        array_likes.write_into(out, array_likes.Decoded(storage, self._view))
+        source = array_likes.Decoded(storage, self._view)
+        array_likes.write_into(ArrayTarget(out, source.shape, source.dtype, "out"), source)
         return out
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
@@ -377,6 +379,11 @@ def check_writable(storage: Storage) -> None:
         raise DTypeError(
             f"Buffer {storage} is packed, so it cannot be changed. Quantize new values."
         )
+
+
+def tier_below(nbytes: int, host_budget: int) -> Residency:
+    """The fastest tier off the device that can take an array of that size."""
+    return Residency.HOST if host_budget and nbytes <= host_budget else Residency.DISK
 
 
 def tier_named(name: Any) -> Residency:

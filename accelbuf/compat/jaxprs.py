@@ -50,11 +50,8 @@ def discharging(
         return atom.val if isinstance(atom, core.Literal) else known[atom]
 
     for equation in jaxpr.eqns:
-        primitive, params, operands = (
-            equation.primitive,
-            equation.params,
-            [*map(read, equation.invars)],
-        )
+        primitive, params = equation.primitive, equation.params
+        operands = list(map(read, equation.invars))
         if primitive.name == "run_state":
             made = implementation(primitive, params, *operands)
         else:

@@ -69,7 +69,7 @@ class _Directory:
             self._seen = 0
 
     def victims(self, count: int, needed: HostArray) -> HostArray:
-        """Of the next slots in turn, those whose rows are used least. Empty ones come first."""
+        """The least used slots in a window that moves round the slab. Empty ones come first."""
         size = len(self.row_in)
         width = min(max(_LOOKED_AT * len(needed), _LEAST_LOOKED_AT), size)
         slots, self._hand = (self._hand + np.arange(width)) % size, (self._hand + width) % size

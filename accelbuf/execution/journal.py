@@ -63,10 +63,8 @@ class Journal:
         layout = Layout((whole.size - span + 1, *windows.shape[1:]), (1, *whole.strides))
         order = np.argsort(offsets, kind="stable")
         offsets, firsts = np.unique(offsets[order], return_index=True)
-        windows, old = (
-            windows[inside][order],
-            np.empty((len(offsets), *windows.shape[1:]), windows.dtype),
-        )
+        windows = windows[inside][order]
+        old = np.empty((len(offsets), *windows.shape[1:]), windows.dtype)
         if is_callers or combine != "set":
             medium.read_rows(layout, offsets, old)
         if combine == "set":

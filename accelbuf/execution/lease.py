@@ -26,7 +26,7 @@ from accelbuf.tensor_type import TensorType
 def standing(
     storage: Storage, *, is_viewed: bool = False, is_given: bool = False, may_forfeit: bool = False
 ) -> Standing:
-    """It `is_given` if the call replaces its values, or ends it."""
+    """Where a storage lies, for the scheduler. It `is_given` if it is state, or is donated."""
     host, disk = storage.host, storage.disk
     if disk is None:
         tier = None if host is None else Tier.HOST if host.writable else Tier.LENT
@@ -81,7 +81,7 @@ class Lease:
             holds.unhold_all(self._memory, self._storages)
 
     def hold_rows(self, wanted: Sequence[tuple[Storage, int, TensorType]]) -> list[Storage]:
-        """Holds, after the storages, these rows of theirs: each a stack, a number and a type."""
+        """Also holds some layers of the storages, each given as its stack, number and type."""
         with self._memory.lock:
             rows = [self._memory.row_of(*each) for each in wanted]
             while [row for row in rows if row.busy]:  # another thread is evicting it
@@ -92,7 +92,7 @@ class Lease:
         return rows
 
     def hold_slabs(self, schedule: Schedule) -> dict[Register, tuple[Storage, Storage, int]]:
-        """Holds, after the rows, the slabs that have room. Gives table, slab and scratch bytes."""
+        """Also holds a slab of hot rows for each table with room. Gives table, slab, scratch."""
         memory, storages = self._memory, self._storages
         tables = {register: storages[register - 1] for register in schedule.lookups}
         spare = schedule.start.room - schedule.peak
@@ -183,7 +183,7 @@ class Lease:
         return storage
 
     def replace_lower(self, replaced: Mapping[Medium, Medium]) -> None:
-        """Memory holds these copies, whatever its budget, since their disk has failed."""
+        """Swaps in copies in memory, over budget or not, for those whose disk has failed."""
         for storage in self._storages if replaced else ():
             if storage.lower is not None and (medium := replaced.get(storage.lower)) is not None:
                 self._memory.drop_lower(storage)

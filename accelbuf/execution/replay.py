@@ -58,7 +58,7 @@ class Replay:
         self._actions.clear()  # they refer to this object, which would then wait for the collector
 
     def abandon(self, *, explains: bool, is_atomic: bool = True) -> None:
-        """Waits for all that was dispatched. If it `explains`, it raises for the first failure."""
+        """Waits for every dispatched step. If it `explains`, a failed one raises its own error."""
         while self._running:
             try:
                 self._wait(1)

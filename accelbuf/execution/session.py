@@ -74,11 +74,7 @@ class Session:
         slots, standings = iter(self._slots[1:]), self._schedule.start.standings
         self._state = state
         for storage, standing, slot in zip(storages, standings, slots, strict=False):
-            slot.storage, slot.type, slot.lower = (
-                storage,
-                storage.type,
-                storage.host or storage.disk,
-            )
+            slot.storage, slot.type, slot.lower = storage, storage.type, storage.lower
             if storage.array is not None:
                 slot.array, slot.mapped, slot.shared = storage.array, storage.mapped, storage.shared
             if standing.tier is Tier.CACHED:

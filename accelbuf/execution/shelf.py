@@ -10,7 +10,7 @@ from accelbuf.tensor_type import TensorType
 
 
 class Shelf:
-    """Counts the registers that share each copy, and releases all that is not taken from it."""
+    """Counts the registers that use each copy. What the pool does not take over is released."""
 
     def __init__(self, memory: Memory, crew: Crew) -> None:
         self._memory, self._crew = memory, crew

@@ -287,7 +287,7 @@ class Transfers:
                 self._passed(slot.type.nbytes)
 
     def _passed(self, nbytes: int) -> None:
-        """Beside a full host tier there is no room for what staging leaves in the heaps."""
+        """Counts staged bytes, and trims glibc's heaps now and then if the host tier is full."""
         host, self._untrimmed = self._memory.host, self._untrimmed + nbytes
         most = min(max(host.budget // 16, _LEAST_TRIMMED), _MOST_UNWRITTEN)
         if self._untrimmed > most and host.peak * 2 > host.budget:

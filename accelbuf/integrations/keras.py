@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accelbuf.buffers.buffer import tier_below
 from accelbuf.errors import UsageError
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import inplace
@@ -126,7 +127,7 @@ class _Trainer:
 def _move(variable: Any, pool: MemoryPool) -> Any:
     if not hasattr(variable, "_pool"):
         value = np.asarray(variable.value)
-        tier = "host" if 0 < value.nbytes <= pool.host_budget else "disk"
+        tier = tier_below(value.nbytes, pool.host_budget)
         variable._value = pool.put(value, name=variable.path, residency=tier)
         variable._pool, variable.__class__ = pool, _pooled(variable.__class__)
     return variable

@@ -76,7 +76,11 @@ def _with_need(graph: Graph, waiting: dict[Op, int]) -> Fitted:
 
 
 def _less(costs: OnDevice, nbytes: int) -> OnDevice:
-    """If little is left, the estimate may be wrong, and else no plan inside would help."""
+    """The costs for what is left beside `nbytes`.
+
+    If that is very little, it plans for half the budget instead: the estimate may be too high, and
+    the compiler has the last word.
+    """
     left = costs.budget - nbytes
     return replace(costs, budget=left if left > costs.large else costs.dominant)
 
@@ -97,10 +101,8 @@ def _fitted_node(node: Node, costs: OnDevice, depth: int) -> tuple[Node, int]:
     node = _shrunk(node, costs.budget)
     pieces = _pieces(node)
     room = _less(costs, pieces)
-    body, last = (
-        fitted(node.body, room, depth + 1),
-        node.last and fitted(node.last, room, depth + 1),
-    )
+    body = fitted(node.body, room, depth + 1)
+    last = node.last and fitted(node.last, room, depth + 1)
     return replace(node, body=body.graph, last=last and last.graph), pieces + body.need
 
 
@@ -137,7 +139,7 @@ def _outside(graph: Graph) -> Graph:
 
 
 def _waiting(graph: Graph) -> dict[Op, int]:
-    """The temporaries while each operation runs, but for those inside a node."""
+    """The bytes of temporaries alive while each operation runs, not counting a node's body."""
     lifetimes = Lifetimes(graph.ops, graph.outputs)
     firsts = {  # a loop writes its results over what it starts from
         start

@@ -64,7 +64,7 @@ class Planner:
 
     @property
     def limit(self) -> int:
-        """No operation is split for the compiler's sake alone while it takes no more."""
+        """The real budget. A step that overruns a smaller, planned one is kept if it fits this."""
         return max(self.costs.budget, self.ceiling)
 
     def once(self, name: str, graph: Graph, run: Callable[[], T]) -> T:
@@ -94,7 +94,7 @@ class Planner:
     def is_crowded(self, graph: Graph) -> bool:
         """Whether values pile up beyond the budget, in a graph that it has planned."""
         done = self.done.get(("split", self.prepared(graph)))
-        has_segments = any(op.name == "scan" and op.spares for op in self.prepared(graph).ops)
+        has_segments = any(op.name == "scan" and op.recomputes for op in self.prepared(graph).ops)
         return has_segments or (done is not None and crowding(done, self.costs)[0] > 0)
 
     @property
@@ -146,7 +146,7 @@ class _Lowering:
         return self._compute(Graph(inputs, graph.ops, outputs), set(graph.outputs))
 
     def steps(self, graph: Graph) -> list[Step]:
-        """For a graph that has been split. What it gives is needed after it."""
+        """Cuts a graph that has been split into steps. Its outputs are never donated."""
         costs, once = self._costs, self._planner.once
         parts = once("cut", graph, lambda: cut(recomputed(graph, costs), costs, self._kept))
         return self._lowered(parts, graph.outputs)
@@ -174,7 +174,7 @@ class _Lowering:
             elif step.peak_bytes <= self._planner.limit:
                 steps.append(step)
             elif (step := self._compute(part, part.inputs)).peak_bytes <= self._planner.limit:
-                steps.append(step)  # to write over an operand can take a copy of it
+                steps.append(step)  # it fits without donation, for which XLA would copy an operand
             elif inside := unwrapped(op):
                 graph = Graph(part.inputs, [*part.ops[:-1], *inside], later)
                 steps += self._again(_giving(prepared(graph, self._costs), later), {})
@@ -188,7 +188,7 @@ class _Lowering:
         )
 
     def _compute(self, graph: Graph, later: Collection[Value]) -> Compute:
-        if (need := with_stored_casts(graph)) > self._planner.limit:  # no compiler need say so
+        if (need := with_stored_casts(graph)) > self._planner.limit:  # too large even to compile
             cost = Cost(max(need - sum(value.nbytes for value in graph.inputs), 0), ())
         else:
             cost = self._planner.measure(graph, self._dying(graph, later))
@@ -212,10 +212,8 @@ class _Lowering:
         if graph is None:
             return None
         cost = planner.measure(graph, self._dying(graph, later))
-        main, names = (
-            _main([node], self._costs),
-            (self._name(graph.inputs), self._name(graph.outputs)),
-        )
+        main = _main([node], self._costs)
+        names = self._name(graph.inputs), self._name(graph.outputs)
         step = Staged(
             *names,
             _label(main, 1),
@@ -256,7 +254,7 @@ class _Lowering:
         return step if step.peak_bytes <= self._planner.limit else None
 
     def _branches(self, graphs: Sequence[Graph]) -> tuple[Program, ...]:
-        """One that cannot be planned, such as an error check's, fails only if it is taken."""
+        """A branch that cannot be planned, such as an error check's, fails only when taken."""
         planner, programs = self._planner, list[Program]()
         for graph in graphs:
             try:
@@ -344,4 +342,4 @@ def _label(main: Op, count: int) -> str:
 
 
 def _about(main: Op, ops: Sequence[Op]) -> dict[str, Any]:
-    return {"line": main.place, "recomputes": tuple(each for op in ops for each in op.spares)}
+    return {"line": main.place, "recomputes": tuple(each for op in ops for each in op.recomputes)}

@@ -111,7 +111,7 @@ class _Search:
         self.trials.append(_Trial(candidate, self._judge(program), is_crowded))
 
     def frugal(self) -> list[_Trial]:
-        """Those that move far less than the plain one, if moving parts does. Otherwise all.
+        """If a plan that moves only parts has far less traffic, such plans. Otherwise all.
 
         The clock takes one turn of a `while`, and knows no indices, so times compare badly here.
         """
@@ -172,7 +172,10 @@ class _Search:
         return last.seconds > best.seconds * Costs.NEAR_LEAST and last.moved >= best.moved
 
     def _regrouped(self, trial: _Trial) -> Iterator[Candidate]:
-        """A group is priced by itself, so it cannot see what recomputing would have spared."""
+        """The other choices about groups of examples.
+
+        The splitter prices a group before anything is recomputed, so it may be wrong either way.
+        """
         candidate, costs = trial.candidate, trial.candidate.planner.costs
         if costs.groups is not Groups.WHERE_CHEAP:
             yield candidate.within(replace(costs, groups=Groups.WHERE_CHEAP))

@@ -81,9 +81,8 @@ def with_statics(args: Sequence[Any], kwargs: dict[str, Any], static: Chosen) ->
         hash(value)
         return Static(value, type(value))
 
-    return tuple(wrap(*item) for item in enumerate(args)), {
-        k: wrap(k, v) for k, v in kwargs.items()
-    }
+    positional = tuple(wrap(*item) for item in enumerate(args))
+    return positional, {key: wrap(key, value) for key, value in kwargs.items()}
 
 
 def without_statics(

@@ -150,7 +150,7 @@ def _with_room(build: Callable[[], Executable], needs: Needs, nbytes: int) -> Ex
 def _with_witness(
     function: RawFunction, outputs: list[TensorType], base: Any
 ) -> tuple[RawFunction, list[TensorType]]:
-    """A call is known to be over when an output is ready, so it needs one."""
+    """Adds an output to a function that has none, since only outputs show that a call ended."""
     if any(type.size for type in outputs):
         return function, outputs
     witness = tensor_type((), Element(np.dtype(bool)), spread(base))

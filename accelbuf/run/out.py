@@ -90,7 +90,7 @@ class Delivery(contextlib.ExitStack):
                 continue
             source = array_likes.Decoded(buffer._use(), buffer._view)
             if isinstance(medium, ArrayTarget):
-                array_likes.write_into(self._wanted[at], source)
+                array_likes.write_into(medium, source)
             else:
                 for box in chunks(source.shape, source.dtype.itemsize):
                     medium.write(self._types[at].raw_layout.indexed(box), source[box])

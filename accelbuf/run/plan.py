@@ -93,12 +93,8 @@ def plan(
 
 def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
     """`moved` says that it is for other devices than the buffers are on."""
-    programs, given, budget, hardware = (
-        job.programs(),
-        jax.tree.leaves(job.tree),
-        job.budget,
-        job.hardware,
-    )
+    programs, given = job.programs(), jax.tree.leaves(job.tree)
+    budget, hardware = job.budget, job.hardware
     trace = programs.trace
     values = [given[at] for at in trace.stored + trace.plain] + trace.constants
     buffers = {at: x for at, x in enumerate(values) if isinstance(x, TPUTensorBuffer) and not moved}
@@ -125,10 +121,8 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
             job, programs, estimate, lambda other: repeated_call(_plan(other, out=out, moved=moved))
         ),
     )
-    start, targets = (
-        _start(programs, buffers, budget),
-        wanted((out, None) if trace.changed else out, trace),
-    )
+    start = _start(programs, buffers, budget)
+    targets = wanted((out, None) if trace.changed else out, trace)
     written = {at: programs.outputs[at].nbytes for at in targets}
     if (whole := programs.whole(stored, budget)) is not None:
         ids = list(map(TensorId, range(len(values) + len(programs.outputs))))

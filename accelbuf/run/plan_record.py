@@ -211,7 +211,7 @@ def _lines(step: Step) -> Counter[str]:
 
 
 def _recomputation(steps: Sequence[Step], hardware: Hardware) -> list[str]:
-    found = list(_spared(steps, 1))
+    found = list(_recomputed(steps, 1))
     sizes: Counter[str] = Counter()
     for each in found:
         sizes[f"{each.name} at {each.place}" if each.place else each.name] += each.nbytes
@@ -225,13 +225,13 @@ def _recomputation(steps: Sequence[Step], hardware: Hardware) -> list[str]:
     ]
 
 
-def _spared(steps: Sequence[Step], times: int) -> Iterator[Recomputed]:
+def _recomputed(steps: Sequence[Step], times: int) -> Iterator[Recomputed]:
     for step in steps:
         yield from (
             x._replace(nbytes=x.nbytes * times, seconds=x.seconds * times) for x in step.recomputes
         )
         for at, program in enumerate(step.programs):
-            yield from _spared(
+            yield from _recomputed(
                 program.work, times * (step.count if isinstance(step, Loop) and not at else 1)
             )
 

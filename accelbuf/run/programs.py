@@ -221,7 +221,7 @@ class Programs:
         return Scheduler(program, state, self.given, hardware, transport, slice_growth)
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
-        """Each refusal says what it lacked, so the search climbs from refusal to refusal."""
+        """Raises the budget to what each refusal says was needed, until none comes."""
         with progress(f"Finding the least budget for {self.trace.name}", unit=" steps") as bar:
             budget = self._climb(1)
             while (whole := self.whole(forms, budget)) is None:
@@ -238,7 +238,7 @@ class Programs:
         return Candidate(planner, self._opened, self.given, try_whole=self.has_views)
 
     def _compiled(self, candidate: Candidate, bar: Any) -> Program:
-        """Plans by the estimates, to set every step compiling, and then by what they take."""
+        """Plans twice: by estimates, which starts every step compiling; then by real sizes."""
         request = functools.cache(_request)
 
         def guess(graph: Graph, donatable: tuple[int, ...]) -> Cost:
@@ -274,7 +274,7 @@ class Programs:
                 return budget
 
     def _refusal(self, unfit: Unfit, budget: int, *, is_branch: bool = False) -> str:
-        """Compiles only what cannot be split, by itself. Estimates do for all that can."""
+        """The error's text. To name a budget that works, it compiles only what cannot be split."""
         need = alone(unfit.op, self._measure) if unfit.remedy else 0
         need = max(need if need < ENDLESS else 0, _after(unfit, budget))
         enough = need if is_branch else self._climb(enough_for(self._opened, need, self._measure))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from accelbuf.buffers.buffer import tier_below
 from accelbuf.pool import MemoryPool
 
 
@@ -40,5 +41,5 @@ class Unpooled(NamedTuple):
     def remedy(self, tree: Any, pool: MemoryPool) -> None:
         for variable in map(variables_in(tree).__getitem__, self.positions):
             value = jnp.asarray(*jax.tree.leaves(variable))
-            tier = "host" if value.nbytes <= pool.host_budget else "disk"
+            tier = tier_below(value.nbytes, pool.host_budget)
             assign(variable, [0], [pool.put(value, residency=tier)])

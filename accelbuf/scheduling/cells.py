@@ -11,7 +11,7 @@ from accelbuf.scheduling.commands import NOTHING, Part, Register, Tier
 from accelbuf.tensor_type import TensorType
 
 STAYS = 2**60
-"""The priority of a cell that is evicted only if nothing else will do."""
+"""The priority of a cell that is evicted only as a last resort."""
 
 _TINY_SHARE = 1024  # below this share of the room, evicting saves less than the upload costs
 
@@ -37,24 +37,24 @@ class Cell:
     layout: Layout | None = None
     moves: bool = False  # a view whose offset is in its register, and not only in its layout
     owned: bool = True  # False for the caller's arrays, whose values must survive
-    is_state: bool = False  # the caller's, which the call replaces
+    is_state: bool = False  # it is an argument whose values the call replaces
     pinned: bool = False
-    read_only: bool = False  # the caller's, from a file, and not given up to this call
+    read_only: bool = False  # it is an argument from a file, which no step will overwrite
     may_cache: bool = False  # the host is to keep what is read of its file
     is_new_state: bool = False
     references: int = 1
 
-    resident: bool = False  # whether it takes room on the device
-    certain: bool = False  # and is there, whichever way branches and loops went
+    resident: bool = False  # whether room on the device is reserved for it
+    certain: bool = False  # whether it is on the device on every path through earlier branches
     tier: Tier | None = None  # where it is certain to have a lower copy
-    reading: bool = False  # whether a `Read` of it waits for its upload
-    has_forked: bool = False  # so it may have copies that those two fields do not show
+    reading: bool = False  # whether it has been read ahead, and not yet uploaded
+    has_forked: bool = False  # it came through a branch or a loop, so may have unknown copies
     needs_lower: bool = False  # something relies on its lower copy, even while it is resident
     is_shared: bool = False  # another cell has been given its lower copy, so that must not change
 
-    rank: tuple[int, int] = (0, 0)  # higher is needed later
-    priority: int = 0  # of the cells that a call is not using, the highest stay for the next call
-    untouched: bool = False  # the caller's, and no step has used it yet
+    rank: tuple[int, int] = (0, 0)  # when it is next needed; the highest is evicted first
+    priority: int = 0  # when the call is done with it, the highest stay resident for the next
+    untouched: bool = False  # it is an argument that no step has used yet
     copied_before_write: bool = False  # a step overwrites a copy of it, so it needs no download
     brings_base: bool = False  # a view for which the whole base is uploaded, and may then stay
     made_at: int | None = None  # the position of the outermost step that made it
@@ -95,7 +95,7 @@ _FIELDS = [field.name for field in fields(Cell)]
 
 
 class Cells:
-    """The live cells. `room` is what they may take on each device."""
+    """The cells that are alive, and the bytes of each device's `room` that they use."""
 
     def __init__(self, room: int) -> None:
         self.room = room

@@ -23,7 +23,7 @@ _SAMPLED = 2  # turns of a `Repeat` that are followed; the last of them stands f
 
 @dataclass(eq=False, slots=True)
 class _Dispatch:
-    """It can be awaited through its outputs, or else through the step that was given them all."""
+    """A running step. If all its outputs were donated, waiting for it means waiting for `heir`."""
 
     end: float
     outputs: int
@@ -53,7 +53,7 @@ class Clock:
         self.from_device: Counter[int] = Counter()
         self.disk: Counter[str] = Counter()  # bytes "read" and "written"
         self._on_host = self._on_disk = self.peak_host = self.peak_disk = self.peak_spilled = 0
-        self._in_files = 0  # on disk too, but in no file of the pool's
+        self._in_files = 0  # the part of `_on_disk` that is in users' files
         self._slots: defaultdict[Register, _Slot] = defaultdict(_Slot)
         self._running: deque[_Dispatch] = deque()
         self._fetched: dict[Register, int] = {}  # bytes
@@ -245,7 +245,7 @@ class Clock:
             slot.resident, slot.ready_at, slot.maker = True, end, dispatch
 
     def _stage(self, target: Register, source: Part) -> float:
-        """When the host has done its share of an upload."""
+        """The moment at which the source of an upload has been read and staged."""
         slot, array = self._slots[target], self._slots[source.array]
         if slot.staged_at is None and not slot.resident:
             nbytes = source.type.nbytes * self._copies(array.tier, source)
@@ -297,7 +297,7 @@ class Clock:
 
 
 def repeated(scheduler: Scheduler, first: Clock, calls: int) -> Clock:
-    """The clock of the call that comes so many `calls` after the `first`."""
+    """The clock of a later call, which starts from what the calls before it left behind."""
     for _ in range(calls):
         if (start := first.next_start()) == first.schedule.start:
             break

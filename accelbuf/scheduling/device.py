@@ -30,14 +30,14 @@ from accelbuf.scheduling.outbox import Outbox
 from accelbuf.scheduling.stores import Stores
 from accelbuf.tensor_type import TensorType
 
-_MOST_AHEAD = 2  # steps left running; two even out layers whose parts differ in size
+_MOST_AHEAD = 2  # steps in flight; with two, a long step hides a short one's uploads too
 
 SliceGrowth = Callable[[TensorType, Part], int]
 """The bytes that it takes to copy a part of a resident array of that type, the copy included."""
 
 
 class Lookup(NamedTuple):
-    """What is taken from one of the caller's arrays by its indices, at most, at a time."""
+    """The type of an argument's rows, and the most that one look-up takes."""
 
     row: TensorType
     count: int  # type: ignore[assignment]
@@ -69,7 +69,7 @@ class Device:
         self.recount()
 
     def recount(self) -> None:
-        """Takes its figures from the cells, while nothing is running."""
+        """Adds up the bytes in each tier again. No step may be in flight."""
         self.stores.recount()
         self.listing.restart(self.cells.used)
 
@@ -85,7 +85,7 @@ class Device:
         return cell
 
     def foresee(self, cell: Cell, *, is_far: bool = False) -> bool:
-        """Says that a step will need the cell. False if there is no room yet to read it ahead."""
+        """Reads ahead a cell that a later step needs. False if there is no room for that yet."""
         array = cell.array
         if cell.resident or array.resident or self.flights.holds_back(array):
             return True
@@ -176,7 +176,7 @@ class Device:
         self.flights.release([base])
 
     def below_only(self, cell: Cell) -> Cell:
-        """Takes the last reference to an idle array, and gives it off the device."""
+        """Evicts an array that no step is using, and gives a cell that owns its lower copy."""
         if cell.resident:
             self.flights.evict(cell)
         self.stores.stop_reading(cell)
@@ -206,7 +206,10 @@ class Device:
         cell.needs_lower = True
 
     def _copy_what_must_survive(self, step: Compute, inputs: list[Cell]) -> list[Cell]:
-        """Replaces those of the step's donated `inputs` with views, and returns the views."""
+        """Makes the step overwrite a copy of each donated input whose values must survive.
+
+        Those copies are views, which replace the originals in `inputs`, and are returned.
+        """
         copies, need = [], step.peak_bytes
         for at in step.cost.donated:
             cell = inputs[at]
@@ -261,7 +264,7 @@ class Device:
     def _cuts(
         self, views: list[Cell], inputs: list[Cell], growth: int
     ) -> tuple[list[_Cut], dict[Cell, None]]:
-        """The views that could be made on the device, and the bases that are to be there for it."""
+        """The views to slice on the device instead of uploading, and the bases that this needs."""
         room, counted = self.cells.room, {*inputs, *self._pinned}
         need = growth + sum(cell.type.device_bytes for cell in counted)
         cuts: list[_Cut] = []
@@ -288,7 +291,7 @@ class Device:
         return _Cut(target, array, part, temporaries)
 
     def _cutting(self, cuts: list[_Cut], inputs: list[Cell], growth: int) -> Flight:
-        """Makes room for the cuts and for `growth`, and gives a flight that makes the cuts."""
+        """Makes room for the slices and for a step's `growth`, and gives a flight that slices."""
         used = dict.fromkeys([*inputs, *(cell for cut in cuts for cell in cut[:2])])
         nbytes = sum(cut.target.missing_bytes + cut.temporaries for cut in cuts)
         is_short = self.cells.used + self.flights.draining + growth + nbytes > self.cells.room

@@ -11,7 +11,7 @@ from accelbuf.scheduling.cells import STAYS, Cell, Cells
 from accelbuf.scheduling.flights import Flights
 from accelbuf.scheduling.outbox import PIPELINE_DEPTH, Outbox
 
-_SOON = 3  # steps; what is needed within them is not evicted merely to get ahead
+_SOON = 3  # what is needed within so many steps is not evicted just to overlap an upload
 
 Rank = tuple[int, int]
 
@@ -74,7 +74,7 @@ class Eviction:
         return self._cells.used + request.incoming + beside - self._cells.room
 
     def _around_running_steps(self, request: _Request, candidates: list[Cell]) -> list[Cell] | None:
-        """Waits for steps until enough can go that they do not use and is not needed soon.
+        """Waits for steps until enough cells can be evicted that are neither in use nor due soon.
 
         A cell far larger than the request stays: it would cost much to bring back, for little room.
         """
@@ -101,14 +101,14 @@ class Eviction:
     def _at_any_cost(
         self, request: _Request, candidates: list[Cell], protected: set[Cell]
     ) -> list[Cell]:
-        """The candidates; and if they are too few, even what is tiny or was meant to stay."""
+        """The resident candidates. If those free too little, tiny and favoured cells follow."""
         victims = [cell for cell in candidates if cell.resident]
         if sum(cell.type.device_bytes for cell in victims) < self._shortage(request):
             victims += self._candidates(self._cells.resident, protected.union(victims))
         return victims
 
     def _donors(self, incoming: Sequence[Cell], victims: list[Cell]) -> list[Cell]:
-        """Victims that this call is done with, whose blocks the uploads can take as they are."""
+        """The victims that this call no longer needs, and whose blocks suit an incoming upload."""
         wanted, donors = Counter(c.type.kind for c in incoming if is_reusable(c.type)), []
         for cell in victims if wanted and self._transport.reuses_blocks else ():
             if wanted[cell.type.kind] and cell.rank >= self._end and cell.priority != STAYS:
@@ -117,15 +117,15 @@ class Eviction:
         return donors
 
     def _candidates(self, cells: Iterable[Cell], protected: set[Cell]) -> list[Cell]:
-        """In the order in which they should leave."""
-        # Their downloads have hardly begun, and waiting for one would leave the device idle.
+        """The cells that may be evicted, the best victim first."""
+        # Evicting the newest results means waiting for their downloads, with the device idle.
         fresh = set(self._flights.newest_results)
         far = (0, self._outer_now[1] + _SOON)
 
         def order(cell: Cell) -> tuple[Any, ...]:
-            # To evict an unused input costs one upload, as for one that the next call needs.
+            # An input not yet used costs one upload to evict, like one that is kept for next time.
             is_idle = (cell.untouched and cell.rank >= far) or cell.rank >= self._outer_end
-            # What will not stay for the next call leaves oldest first, as it downloads.
+            # Results that will not stay resident leave oldest first, as their downloads end.
             rank = (0, 0) if is_idle and not cell.priority else cell.rank
             is_kept = cell in fresh or cell in donors
             return is_idle and not is_kept, is_idle, -cell.priority * is_idle, rank

@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Flight:
-    """A step, with the copies on the device that it needs first. It may be those alone."""
+    """The device's work for one step: the slices that it needs, and then the step, if any."""
 
     work: list[tuple[Slice | Run, int]]  # and the bytes that each takes when it is dispatched
     cells: dict[Cell, None]  # what it reads and writes
@@ -85,7 +85,7 @@ class Flights:
         self._listing.add(piece.download())
 
     def dispatch(self, keeping: int = 0) -> None:
-        """Lets go of the steps that are held back, but for the newest `keeping`."""
+        """Dispatches the steps that were held back, except the newest `keeping`."""
         listing = self._listing
         while len(self._held) > keeping:
             flight = self._held.popleft()

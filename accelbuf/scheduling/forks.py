@@ -120,7 +120,7 @@ def _become(device: Device, sources: list[Cell], targets: list[Cell]) -> None:
 
 
 def _merged(ends: list[Snapshot], room: int) -> Snapshot:
-    """A state that each of `ends` can reach by evicting. The first loses nothing."""
+    """A residency that every path can reach by evicting. The first path evicts nothing."""
     merged = {cell: copy.copy(state) for cell, state in ends[0].items()}
     room -= sum(state.type.device_bytes for state in merged.values() if state.resident)
     for end in ends[1:]:
@@ -136,7 +136,7 @@ def _merged(ends: list[Snapshot], room: int) -> Snapshot:
 
 
 def _conform(device: Device, merged: Snapshot) -> int:
-    """Takes on the `merged` state. Returns the bytes that were resident on this way to it."""
+    """Evicts down to the `merged` residency. Returns the bytes that this path has resident."""
     for cell in list(device.cells.resident):
         if not merged[cell].resident:
             device.flights.evict(cell)

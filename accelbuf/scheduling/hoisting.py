@@ -64,8 +64,8 @@ def with_early_downloads(lines: list[Line], most_bytes: int, host_room: int) -> 
 def with_early_uploads(lines: list[Line], room: int, host_room: int) -> list[Line]:
     """An upload waits for every step that was dispatched before it.
 
-    So of several steps that the host would wait out before an upload, the last goes after it
-    instead, if there is room for both.
+    Where the host would dispatch several steps, wait for them all and then upload, the last step is
+    moved behind the upload, if there is room for both. The upload then overlaps that step.
     """
     done: list[Line] = []
     start = 0  # of what follows the last upload, or the last command that nothing may pass
@@ -93,7 +93,7 @@ def _delays_a_drop(lines: list[Line], late: list[Line]) -> bool:
 
 
 def _divided(lines: list[Line]) -> tuple[list[Line], list[Line]]:
-    """Lines that end with an upload, as those up to it and those that may follow it."""
+    """Divides lines that end with an upload into those that stay ahead of it, and the rest."""
     commands = [line.command for line in lines]
     dispatches = [at for at, x in enumerate(commands) if isinstance(x, c.Run | c.Slice)]
     waits = [(at, x) for at, x in enumerate(commands) if isinstance(x, c.Wait)]

@@ -25,7 +25,8 @@ def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) 
         return
     working, total = _working_bytes(program, whole), sum(cell.type.nbytes for cell in arrays)
     if total + working > host_room:
-        # Keep more on the device than the host needs it to, and less than fits: both are estimates.
+        # The host needs the device to keep at least the overflow, and it can keep at most `most`.
+        # Both are estimates, so aim halfway.
         most = room - working
         wanted = min((max(total - host_room, 0) + most) // 2, most)
         for cell in sorted(arrays, key=lambda cell: (cell.tier is Tier.CACHED, -cell.priority)):
@@ -39,7 +40,7 @@ def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) 
 
 
 def _used_in_full(program: Program) -> set[TensorId]:
-    """A table is not, if the program only looks up or changes some of its rows."""
+    """The values that are read in full, which leaves out tables that are only looked into."""
     return {id for s in program.work for id in s.inputs[isinstance(s, Take | Put) :]}
 
 

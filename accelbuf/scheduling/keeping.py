@@ -10,9 +10,9 @@ from accelbuf.planning.rules.costs import compute_seconds
 def priorities(program: Program, hardware: Hardware) -> dict[TensorId, int]:
     """A number above zero for each input that is used. The highest should stay resident.
 
-    A step's uploads hide behind the step before it, and what does not hide is lost time. So each
-    choice goes to the step that loses most. However many inputs then fit, the rest are spread
-    evenly through the call.
+    A step's uploads hide behind the step before it, and what does not hide is lost time. So the
+    next input to keep is always one of the step that loses most. However many are kept, the uploads
+    of the rest are then spread evenly through the call.
     """
     work, unseen = program.work, set(program.inputs)
     brought: list[list[TensorId]] = []  # the inputs that each step is the first to use

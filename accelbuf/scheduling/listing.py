@@ -19,7 +19,7 @@ class Listing:
         self._lines.append(Line(command, change, self.level, self.on_host))
 
     def add_since(self, command: Command, level: int) -> None:
-        """Adds one that holds lists of its own, and that took the level from `level` to here."""
+        """Adds a loop or a branch, before which `level` bytes were held."""
         self._lines.append(Line(command, self.level - level, self.level, self.on_host))
 
     def restart(self, level: int) -> None:
@@ -41,7 +41,7 @@ class Listing:
         """Removes the lines since `mark`, and gives them as a finished list."""
         lines = with_early_downloads(self.take(mark), self._room // 2, self._host_room)
         lines, position = with_early_uploads(lines, self._room, self._host_room), self.position
-        for command, _, level, _ in reversed(lines):  # what leads up to a step is put down to it
+        for command, _, level, _ in reversed(lines):  # uploads count towards the step after them
             position = command.position if isinstance(command, Run) else position
             self.peaks[position] = max(self.peaks[position], level)
         return [line.command for line in lines]

@@ -28,7 +28,7 @@ class Frame(Protocol):
 
 
 class _Visit(NamedTuple):
-    """When the scheduler was in some state, and the registers of the loop's own cells then."""
+    """The turn at which the scheduler was in some state, and the loop's registers then."""
 
     turn: int
     mark: int
@@ -136,7 +136,7 @@ class Turns:
         return piece
 
     def _state(self) -> tuple[Hashable, tuple[Register, ...]]:
-        """All that the next turns' commands rely on, with the turns' own cells numbered afresh.
+        """A key that is equal for turns that will have the same commands, but for their registers.
 
         Cells that the loop does not use can only leave, and the totals would show that.
         """

@@ -169,7 +169,7 @@ class Scheduler:
         return inputs
 
     def kept_rows(self, arrays: Sequence[int], layouts: Sequence[Layout | None]) -> list[Row]:
-        """The rows that may stay: those of a whole array that outlives the call, as it is."""
+        """The layers that may stay resident: those of whole arrays that the call leaves alone."""
         given = {arrays[at] for at in self.given}
         firsts = {number: at for at, number in reversed(list(enumerate(arrays)))}
         return [
@@ -211,7 +211,7 @@ class Scheduler:
         _drop_hopeless_priorities(list(cells.live), set(state), cells.room * 3 // 4)
 
     def _protect(self, state: list[Cell], room: int) -> None:
-        """The old values must last until all the new exist. On the device they cost no download.
+        """Has steps overwrite copies of resident state, so that its old values need no download.
 
         Where a copy on the device costs as much as a download, that pays only for a small state.
         """

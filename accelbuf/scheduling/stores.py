@@ -34,7 +34,7 @@ class Stores:
         self.room_for_new_state = ENDLESS  # on the host
 
     def recount(self) -> None:
-        """Takes its figures from the cells, after those have been set or restored."""
+        """Adds up the bytes on the host and on disk again, after cells were set or restored."""
         live = self._cells.live
         self._cached = {cell: None for cell in live if cell.tier is Tier.CACHED}
         on_host = (cell for cell in live if cell.tier in (Tier.HOST, Tier.CACHED))
@@ -74,9 +74,9 @@ class Stores:
         listing.add(Finish(cell.register, cell.is_state or not cell.owned, cell.register))
 
     def read_ahead(self, cell: Cell, *, is_far: bool = False) -> bool:
-        """Says that the cell is to be uploaded from its array's lower copy. False if it must wait.
+        """Starts to read a cell for a coming upload. False if too much has been read ahead.
 
-        What `is_far` from its use leaves most of the room to what is near.
+        A read that `is_far` from its use gets a smaller share, so that it never blocks a near one.
         """
         most = min(self._cells.room // 2, _MOST_READ_AHEAD)
         most = min(most // 2, self._cells.room // 16) if is_far else most
@@ -123,7 +123,7 @@ class Stores:
         return Tier.DISK
 
     def _take_room(self, nbytes: int, *, is_for_file: bool) -> bool:
-        """Second copies give way, since to make one again is cheaper than a spill to disk."""
+        """Reserves host memory, first dropping copies that also exist elsewhere if need be."""
         listing = self._listing
         lacking = listing.on_host + nbytes - self._host_room
         spare = self._second_copies(is_for_file=is_for_file) if lacking > 0 else []
@@ -143,7 +143,7 @@ class Stores:
         return True
 
     def _second_copies(self, *, is_for_file: bool) -> list[Cell]:
-        """Those whose values are also in a file or on the device, the cheapest to lose first."""
+        """Host copies that are also in a file or on the device, the cheapest to lose first."""
         unwanted = [cell for cell in self._cached if not cell.may_cache]
         if is_for_file:
             return unwanted

@@ -34,7 +34,7 @@ class Walk:
     def run(
         self, program: Program, inputs: Sequence[Cell], into: Mapping[TensorId, Cell]
     ) -> list[Cell]:
-        """The outputs, each an array of its own. Takes one reference to each input."""
+        """Schedules a whole call. Takes a reference to each input, and gives distinct arrays."""
         outputs = self._frame(program, inputs, into, depth=0)
         types = [program.types[id.index] for id in program.outputs]
         return forks.owned(self._device, outputs, types, may_share=False)

@@ -37,7 +37,7 @@ class Call:
         self.orphans: Sequence[Storage] = ()  # released when this call is done with them
 
     def crowds(self, type: TensorType) -> bool:
-        """Whether a storage that it brings is to blame for an eviction. A bias never is."""
+        """Whether an input or result is large enough to be blamed for this call's eviction."""
         return 0 < self.evicted_for < 64 * type.device_bytes
 
     def take_block(self, kind: TensorType) -> Block | None:

@@ -55,7 +55,7 @@ class History:
         self.log("run", call.name, start, nbytes)
 
     def note_compute(self, call: Call) -> None:
-        """JAX does not say when a call ended. Unless it was watched, this is when it last ran."""
+        """JAX does not say when a call ended, so this logs when it was last seen running."""
         now, start = time.perf_counter(), max(call.started, self._computed_until)
         end = now if now - call.seen_running < _GLANCE else call.seen_running
         self._computed_until = max(start, end)

@@ -44,7 +44,7 @@ def unhold(memory: Memory, storage: Storage) -> None:
 
 
 def hold_all(memory: Memory, storages: Sequence[Storage]) -> None:
-    """One exclusive hold on them all. It shows that the thread has room, even on none."""
+    """Holds them all exclusively. Even with none, other threads know to wait for this one."""
     memory.holders[threading.get_ident()] += 1
     for storage in storages:
         storage.busy = True

@@ -42,7 +42,7 @@ class IdleBlocks:
         return len(self._kinds.get(kind, ()))
 
     def is_wanted(self, kind: TensorType) -> bool:
-        """Whether one more is likely to be used: no request has asked for many more at once."""
+        """Whether one more would be used, judging by the most that any request has asked for."""
         return self.count(kind) < self._demand.get(kind, 0) + _SLACK
 
     def add(self, block: Block) -> None:

@@ -7,7 +7,7 @@ from itertools import chain
 from accelbuf.memory.books.storage import Storage
 
 OVERSIZE = 4
-_MOST_SPARED = 4
+_MOST_SKIPPED = 4
 _PROVING_HITS = 3  # a prefetch and a use or two in quick succession are still one visit
 
 
@@ -81,17 +81,17 @@ class Policy:
     def victim(self, is_free: Callable[[Storage], bool], wanted: int) -> Storage | None:
         """The storage to evict for a request of `wanted` bytes.
 
-        One far larger than the request is spared in favour of smaller ones, until that has cost
+        One far larger than the request is skipped in favour of smaller ones, until that has cost
         several times its own size: a loop over layers should not reload its embedding each lap.
         """
-        spared: list[Storage] = []
+        skipped: list[Storage] = []
         for storage in filter(is_free, self):
             size = storage.type.device_bytes
             if size <= OVERSIZE * wanted or storage.passed_over >= OVERSIZE * size:
-                for larger in spared:
+                for larger in skipped:
                     larger.passed_over += size
                 return storage
-            spared.append(storage)
-            if len(spared) == _MOST_SPARED:
+            skipped.append(storage)
+            if len(skipped) == _MOST_SKIPPED:
                 break
-        return spared[0] if spared else None
+        return skipped[0] if skipped else None

@@ -108,7 +108,7 @@ class Memory:
         return storage
 
     def enlist(self, storage: Storage, *, crowded: bool = False) -> None:
-        """Files a resident storage by who may evict it."""
+        """Lists a resident storage as pinned, or else as a candidate for eviction."""
         for account in self.ledger.accounts_of(storage.type.devices):
             if storage.pins:
                 account.pinned[storage] = None
@@ -188,7 +188,7 @@ class Memory:
         storage.host = storage.disk = None
 
     def row_of(self, stack: Storage, number: int, type: TensorType) -> Storage:
-        """The record of one layer's own copies. To give them up costs nothing."""
+        """The storage for one layer of a stack. It only caches, so evicting it copies nothing."""
         rows = stack.rows = stack.rows or {}
         row = rows.get(number)
         if row is None or row.version != stack.version or row.type is not type:

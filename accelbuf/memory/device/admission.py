@@ -166,7 +166,11 @@ class _Attempt:
         return next((a for a in crowded if self._need() + self._pinned_bytes(a) > budget), None)
 
     def clear_way(self) -> Call | Storage | Account | None:
-        """Does all that needs no I/O. Returns what to wait for, or spill, or a device left full."""
+        """Frees what it can without I/O.
+
+        If that is too little, it returns a call to wait for, a storage to spill, or the account of
+        a device on which other threads hold everything.
+        """
         memory, running = self.memory, self.memory.running
         if len(running) >= MOST_RUNNING:
             return running[0]
@@ -249,7 +253,7 @@ class _Attempt:
         return len(calls) > 1 or account.used + self.short - freed <= self.memory.budget
 
     def _is_comparable(self, victim: Storage) -> bool:
-        """Overlap is worth neither one huge eviction nor a great many tiny ones."""
+        """Whether evicting it beats waiting: it is neither huge nor tiny beside the request."""
         return self.total // 16 <= victim.type.device_bytes <= OVERSIZE * self.total
 
     def _is_free(self, storage: Storage) -> bool:

@@ -27,7 +27,7 @@ def starts_type(type: TensorType, view: Lowering) -> TensorType:
 
 @_cached
 def identity(type: TensorType) -> Executable:
-    """The same values in a block that nothing else refers to: the same block, if nothing did."""
+    """Donates a block to itself. XLA copies it only if something else still refers to it."""
     return compile_function("a hand-over", lambda x: [x], [type], [type], donatable=[0])
 
 

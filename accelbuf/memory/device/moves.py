@@ -92,7 +92,7 @@ def cache_of(memory: Memory, type: TensorType, file: Medium) -> Segments | None:
 
 
 def on_host(memory: Memory, type: TensorType) -> Medium | None:
-    """An unwritten copy on the host, whose oldest go to disk to make room. None if none do."""
+    """An unwritten host copy. Older ones spill to disk for it; None if that makes no room."""
     host = memory.host
     if type.nbytes > host.budget or not host.budget:
         return None

@@ -80,6 +80,6 @@ CPU_TRANSPORT = CpuTransport()
 
 
 def _gains_nothing_from_a_thread(region: Region) -> bool:
-    """It is a page at most, or rows whose indices the call has just had to wait for."""
+    """True of a page or less, and of looked-up rows, for which the device is idle anyway."""
     is_awaited = region.rows is not None or region.type.nbytes <= mmap.PAGESIZE
     return is_awaited and not region.medium.on_disk

@@ -72,7 +72,7 @@ class Op:
     recomputed: bool = False  # it repeats earlier work, so running it early would gain nothing
     free: bool = False  # each step that reads its result makes it anew, so that is never stored
     needs_same_bits: bool = False  # as an earlier operation saw, so its operands are not remade
-    spares: tuple[Recomputed, ...] = ()  # what the planner has it recompute
+    recomputes: tuple[Recomputed, ...] = ()  # what the planner has it recompute
 
     @property
     def line(self) -> str:

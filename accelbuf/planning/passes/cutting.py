@@ -95,10 +95,10 @@ def _groups(lifetimes: Lifetimes, size: StepSize, budget: int) -> Iterator[list[
 
 
 def _fill(lifetimes: Lifetimes, start: int, size: StepSize, budget: int) -> list[float]:
-    """How full a step is with each further operation: up to a node, or until it overflows."""
+    """A step's share of its size limit after each added operation, until that exceeds 1."""
     ops, tally = lifetimes.ops, Tally(lifetimes)
     tally.add(ops[start])
-    # A large operation may take small neighbours along.
+    # A step that starts with an oversized operation may still take a few small ones.
     need = max(size.need, min(budget, tally.need + size.need // 4), 1)
     streamed = max(size.streamed, tally.brought + size.streamed // 16, 1)
     fullness = [min(1, max(tally.need / need, tally.brought / streamed))]

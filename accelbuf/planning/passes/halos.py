@@ -140,10 +140,8 @@ def _replacement(op: Op, sweep: _Sweep) -> list[Op]:
         grids = [carry[at] for at in sweep.grids]
         small = [value for at, value in enumerate(carry) if at not in sweep.grids]
         inputs = (*grids, *fields, *shared, *small, *items)
-        middles, carry = (
-            tuple(Value(op.outputs[at].type) for at in sweep.grids),
-            [v.fresh() for v in op.outputs],
-        )
+        middles = tuple(Value(op.outputs[at].type) for at in sweep.grids)
+        carry = [value.fresh() for value in op.outputs]
         ops.append(
             Op("sweep", inputs, middles, None, {"sweep": this}, op.context, op.source, _middles)
         )

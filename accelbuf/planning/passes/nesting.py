@@ -59,19 +59,22 @@ def _sunk(op: Op, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None
 
     others = op.inputs[len(op.inputs) - len(rest) :]
     turns = loop.length if isinstance(loop, Scan) else 1
-    spares = [costs.spared(each, sum(v.nbytes for v in each.outputs if v in cones)) for each in ops]
-    spares = [
-        each._replace(nbytes=each.nbytes * turns, seconds=each.seconds * turns) for each in spares
+    recomputes = [
+        costs.recomputing(each, sum(v.nbytes for v in each.outputs if v in cones)) for each in ops
+    ]
+    recomputes = [
+        each._replace(nbytes=each.nbytes * turns, seconds=each.seconds * turns)
+        for each in recomputes
     ]
     if isinstance(loop, Scan):
-        return _sparing(spliced(scan, [*given, *others], op.outputs, op), spares)
-    return _sparing(spliced(repeat, [*tested, *given, *others], op.outputs, op), spares)
+        return _noting(spliced(scan, [*given, *others], op.outputs, op), recomputes)
+    return _noting(spliced(repeat, [*tested, *given, *others], op.outputs, op), recomputes)
 
 
-def _sparing(ops: list[Op], spares: Sequence[Recomputed]) -> list[Op]:
+def _noting(ops: list[Op], recomputes: Sequence[Recomputed]) -> list[Op]:
     """The operations, with the last loop among them saying what it recomputes."""
     loop = next((op for op in reversed(ops) if op.name in CONTROL), None)
-    return [replace(op, spares=tuple(spares)) if op is loop else op for op in ops]
+    return [replace(op, recomputes=tuple(recomputes)) if op is loop else op for op in ops]
 
 
 def _making(value: Value, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None:
@@ -116,7 +119,9 @@ def with_scans_in_segments(graph: Graph, costs: Costs) -> Graph:
                 saved = [value for value in stacks if value in private and value not in outputs]
                 if op not in found and (size := _segment_size(first, saved, costs)):
                     found[first], again = _in_segments(first, op, saved, size)
-                    found[op] = _sparing(again, [costs.spared(first, sum(v.nbytes for v in saved))])
+                    found[op] = _noting(
+                        again, [costs.recomputing(first, sum(v.nbytes for v in saved))]
+                    )
     return graph.rewritten(found.get) if found else graph
 
 
@@ -190,10 +195,8 @@ def _in_segments(
 
     def run_backward(*arrays: Any) -> list[Any]:
         known = dict(zip(given, arrays, strict=True))
-        (shared, _, own), (constants, carry, theirs) = (
-            forward.parts(first.inputs),
-            backward.parts(second.inputs),
-        )
+        shared, _, own = forward.parts(first.inputs)
+        constants, carry, theirs = backward.parts(second.inputs)
         stacked = list(dict.fromkeys(value for value in (*own, *theirs) if value not in saved))
 
         def segment(carry: list[Any], items: Any, turns: int = size) -> Any:
@@ -215,6 +218,5 @@ def _in_segments(
         return [*state, *joined(made, tails)]
 
     results = [*first.outputs[: forward.carried], *others, *kept, *middle]
-    return spliced(run_forward, first.inputs, results, first), spliced(
-        run_backward, given, second.outputs, second
-    )
+    forth = spliced(run_forward, first.inputs, results, first)
+    return forth, spliced(run_backward, given, second.outputs, second)

@@ -43,7 +43,7 @@ def ordered(graph: Graph) -> Graph:
 def _working_roots(
     graph: Graph, needs: Mapping[Op, list[Op]]
 ) -> tuple[dict[Op, Rank], dict[Op, Rank]]:
-    """Heavy operations keep the user's order, and what shrinks runs as soon as it can.
+    """Ranks heavy operations in the user's order, and reductions as early as they can run.
 
     Also gives, for every operation, the rank of the last root that it waits for.
     """
@@ -94,7 +94,7 @@ def _output_roots(
 
 
 def _updates(needs: Mapping[Op, list[Op]], roots: Mapping[Op, Rank]) -> list[list[Op]]:
-    """What no root needs, in groups that hand arrays to each other."""
+    """The operations that only outputs need, grouped so that each group updates one parameter."""
     needed = set(roots)
     for op in reversed(list(needs)):
         if op in needed:

@@ -72,7 +72,7 @@ def _replacement(
 
 
 def _stays_at_hand(op: Op, at_hand: Collection[Value]) -> bool:
-    """Whether parts of its results can be had from stored arrays."""
+    """Whether a part of its result can be read from a stored array, without computing it all."""
     is_same = op.name in _SAME_ARRAY or op.name in _CASTS or op.name == "slice"
     return op.name in CONTROL or isinstance(op, Node) or (is_same and op.inputs[0] in at_hand)
 

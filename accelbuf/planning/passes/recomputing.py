@@ -42,7 +42,7 @@ def recomputed(graph: Graph, costs: Costs) -> Graph:
 def _kept(
     segments: Sequence[list[Op]], late: Sequence[Op], lifetimes: Lifetimes, costs: Costs
 ) -> set[Value]:
-    """What a later segment reads, so that no segment needs an earlier one run again.
+    """The values that cross between segments. Storing them lets each segment be rerun alone.
 
     The turn can fall inside the last layer, whose rest then reads a few values from the layer
     before. Those are kept too, or that whole layer would be run again while the last is alive.
@@ -69,15 +69,15 @@ def _replays(
     excess: int,
     costs: Costs,
 ) -> tuple[dict[Value, Sequence[Op]], int]:
-    """What to run again for each value that is dropped, and the bytes that still have to leave."""
+    """For each dropped value, the operations that remake it; and the bytes that still spill."""
     replays: dict[Value, Sequence[Op]] = {}
     waiting = 0
     for segment in segments[:-1]:
         if excess > 0:
             ops, dropped = _replayed(segment, lifetimes, wanted, kept, costs)
             sizes = (sum(v.nbytes for v in op.outputs if v in wanted) for op in ops)
-            marked = zip(ops, map(costs.spared, ops, sizes), strict=True)
-            again = [replace(op, recomputed=True, spares=(spared,)) for op, spared in marked]
+            marked = zip(ops, map(costs.recomputing, ops, sizes), strict=True)
+            again = [replace(op, recomputed=True, recomputes=(note,)) for op, note in marked]
             replays.update(dict.fromkeys(dropped, again))
             excess -= sum(value.nbytes for value in dropped & wanted)
             results = (value for op in segment for value in op.outputs)
@@ -92,7 +92,7 @@ def _segments(ops: Sequence[Op], wanted: set[Value], costs: Costs) -> list[list[
     weights = [sum(v.nbytes for v in op.outputs if v in wanted) for op in lifetimes.ops]
 
     def ends(most: float) -> list[int]:
-        """Each segment makes between a half and the whole of `most`."""
+        """Where segments end, if each makes between half and all of `most` wanted bytes."""
         found, total = [0], 0
         for at, weight in enumerate(weights):
             total += weight

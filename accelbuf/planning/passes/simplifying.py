@@ -112,11 +112,8 @@ def with_known_starts(graph: Graph) -> Graph:
         return known.get(value) if value.literal is None else np.asarray(value.literal)
 
     def is_index(value: Value) -> bool:
-        return value.type.size <= _MOST_FOLDED and getattr(value.dtype, "kind", "") in (
-            "b",
-            "i",
-            "u",
-        )
+        is_integral = getattr(value.dtype, "kind", "") in ("b", "i", "u")
+        return is_integral and value.type.size <= _MOST_FOLDED
 
     ops = []
     for op in graph.ops:

@@ -81,7 +81,7 @@ def _carrying(op: Op, costs: Costs) -> list[Op] | None:
 
 
 def _origin(value: Value, producer: Mapping[Value, Op], costs: Costs) -> tuple[Value, list[Op]]:
-    """What the value is, but for some small updates; and those."""
+    """The value that this one comes from by small updates only, and those updates."""
     path = []
     while (op := producer.get(value)) is not None and (update := update_of(op)) is not None:
         if 4 * update.count * int(np.prod(update.window)) > value.type.size:

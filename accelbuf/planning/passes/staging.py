@@ -55,7 +55,7 @@ def _cheapest(values: Sequence[Value]) -> int | None:
 
 
 def _after(other: Any, type: TensorType, array: Any) -> Any:
-    """The array, chosen by a test of `other` that always holds."""
+    """`array` unchanged, through a test of `other` that XLA cannot remove or run earlier."""
     corner = other[tuple(slice(None if entry else 1) for entry in type.spec)]
     same = lax.optimization_barrier(corner)
     return jnp.where(((corner == same) | (corner != same)).all(), array, jnp.zeros_like(array))

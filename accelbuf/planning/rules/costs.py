@@ -23,7 +23,7 @@ _WORST_GATHER = 16  # times the link's own time, as for one float32 from each ca
 _LEAST_TRANSFER = 256 * KiB  # a link is far below its rate for less
 _CALLS_A_STEP = 1000  # a step whose upload lasts as long as so many calls gains nothing by growing
 _PROHIBITIVE = 1e5  # times a pass over memory; more than any product takes to make a value again
-_DISK_BANDWIDTH = 250e6
+_DISK_BANDWIDTH = 250e6  # for a record that names no disk
 DEEPEST = 12  # loops over pieces, one inside another
 _MOST_PIECES = 256  # for one operation, unless the budget is at least _AMPLE
 _AMPLE = MiB
@@ -119,7 +119,7 @@ class Costs:
     def running(self, op: Op) -> float:
         return operation_seconds(op, self.hardware)
 
-    def spared(self, op: Op, nbytes: int) -> Recomputed:
+    def recomputing(self, op: Op, nbytes: int) -> Recomputed:
         return Recomputed(op.name, op.place, nbytes, self.running(op))
 
     def moving(self, nbytes: float) -> float:
@@ -131,7 +131,7 @@ class Costs:
 
     def by_disk(self) -> "Costs":
         """The costs of what the host has no room for."""
-        slowest = min(self.hardware.link_bandwidth, _DISK_BANDWIDTH)
+        slowest = min(self.hardware.link_bandwidth, self.hardware.disk_bandwidth or _DISK_BANDWIDTH)
         return replace(self, hardware=replace(self.hardware, link_bandwidth=slowest))
 
     def moving_pieces(self, value: Value, axis: int, pieces: float) -> float:

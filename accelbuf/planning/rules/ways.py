@@ -19,9 +19,8 @@ from accelbuf.compat import backend
 from accelbuf.dtypes import Shape
 from accelbuf.planning.ir.graph import Op
 
-_LONGEST_COUNTED = (
-    2**31 - 1
-)  # positions are int32; one that wraps round is outside, as it should be
+# Positions are int32. One that wraps round counts as outside its array, as it should.
+_LONGEST_COUNTED = 2**31 - 1
 
 
 Ratio = int | Fraction

@@ -94,10 +94,8 @@ class Turn:
         ends = [0] if self._is_last else [0, (self._tiling.count - 1) * span.step]
         starts = [self._stretch(span).start + end for end in ends]
         shifts = [start - inside(Stretch(start, size), length).start for start in starts]
-        before, after = (
-            min(max(-min(shifts), 0), size),
-            min(max(max(shifts) + size - read, 0), size),
-        )
+        before = min(max(-min(shifts), 0), size)
+        after = min(max(max(shifts) + size - read, 0), size)
         if not (before or after):
             return array
         config = changed(((0, 0, 0),) * array.ndim, axis, (before, after, 0))

@@ -28,7 +28,7 @@ class Made(NamedTuple):
     """What is known of a value whose pieces the chain makes."""
 
     rigid: bool = False  # whether it comes from an exact way, so cannot be made at a shift
-    spread: float = 0  # how much more than its own piece it takes to make one, by shifts
+    spread: float = 0  # the extra pieces of its operands that shifts make one piece read
 
 
 class Totals(NamedTuple):
@@ -65,12 +65,12 @@ class Chain:
     hoisted: dict[Op, None] = field(default_factory=dict)  # what must run before the loop
     totals: Totals = field(default_factory=Totals)
     seed_fixed: int = 0
-    is_cut_short: bool = False  # whether something was left out only for what it holds whole
-    is_narrowed: bool = False  # or only because its smallest piece would have to be split again
+    is_cut_short: bool = False  # an operation was left out because its unsplit operands are large
+    is_narrowed: bool = False  # an operation was left out because its smallest piece is too large
 
 
 def chains(seed: Op, way: Way, agenda: Agenda, costs: Costs, most_fixed: float) -> Iterator[Chain]:
-    """The chain whose pieces stay small; and one that goes on, to be split along a second axis."""
+    """The longest chain whose pieces fit; then a longer one, whose pieces must be split again."""
     chain = _Grower(agenda, costs, most_fixed).grow(seed, way, costs.large)
     if chain is not None:
         yield chain
@@ -166,7 +166,7 @@ class _Grower:
     def _join(self, op: Op, way: Way | None, scale: Ratio, shifted: bool, depth: int) -> bool:
         chain, rigid, spread = self._chain, way is not None and way.exact, 0.0
         reaches = way.inputs if way else (None,) * len(op.inputs)
-        # What is needed whole goes first: once an operation is a member it cannot be hoisted.
+        # Unsplit operands go first, since an operation that has joined cannot move out again.
         for at in sorted(range(len(reaches)), key=lambda at: reaches[at] is not None):
             value, reach = op.inputs[at], reaches[at]
             if way is not None and at in way.seeds:

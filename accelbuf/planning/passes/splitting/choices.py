@@ -25,12 +25,12 @@ class Choice:
     assembled: frozenset[Value]  # those of them that are put together on the device
     folded: list[Op]  # whose folds are needed
     deferred: list[Op]  # cheaper to compute again, where they are read, than to store
-    spares: tuple[Recomputed, ...]  # what it makes that an earlier loop deferred
+    recomputes: tuple[Recomputed, ...]  # what it makes that an earlier loop deferred
     fixed: int
     pieces: float
     seconds: float  # beyond the arithmetic itself
     work: float  # the seconds that its operations would take to move if each ran by itself
-    is_futile: bool  # whether all that is too large is what each piece of the seed holds whole
+    is_futile: bool  # the loop would not help: what is too large is an operand that is not split
 
     @property
     def rate(self) -> float:
@@ -97,15 +97,17 @@ def weighed(chain: Chain, agenda: Agenda, costs: Costs, measured: int = 0) -> Ch
     )
     read = {value for op in chain.owned for value in sources(op, agenda.producer)}
     again = (op for op, _ in chain.members if op in agenda.deferred)
-    spares = [costs.spared(op, sum(v.nbytes for v in op.outputs if v in read)) for op in again]
-    seconds += sum(each.seconds for each in spares)
-    spares += [each for op in chain.owned for each in op.spares]
+    recomputes = [
+        costs.recomputing(op, sum(v.nbytes for v in op.outputs if v in read)) for op in again
+    ]
+    seconds += sum(each.seconds for each in recomputes)
+    recomputes += [each for op in chain.owned for each in op.recomputes]
     unstored = (value for value, _ in chain.taken if agenda.is_remade(agenda.maker(value)))
     seconds += sum(costs.spilling(value.nbytes) for value in unstored)
     work = sum(work_of(op, agenda, costs) for op in chain.owned)
     is_futile = chain.seed_fixed > costs.budget and working <= costs.roomy and not by_turns
     return Choice(
-        chain, stored, assembled, folded, deferred, tuple(spares), fixed, pieces, seconds, work,
+        chain, stored, assembled, folded, deferred, tuple(recomputes), fixed, pieces, seconds, work,
         is_futile,
     )  # fmt: skip
 
@@ -165,7 +167,7 @@ def _swept(chain: Chain) -> Counter[Value]:
 def _needs(
     chain: Chain, needed: set[Value], swept: Counter[Value], measured: int
 ) -> tuple[int, int]:
-    """What each piece needs whatever its size, and what one piece of everything would add."""
+    """The bytes that do not shrink with the piece; and those that do, at their full size."""
     ops = list({op: None for op, _ in chain.members})
     fixed, working = chain.totals.fixed, peak(ops, needed, swept.__getitem__)
     working += max((held_inside(op) for op, way in chain.owned.items() if way.run), default=0)

@@ -133,7 +133,7 @@ class _Builder:
             fixed_bytes=choice.fixed,
             rebuild=rebuild,
             made_for=inputs,
-            spares=choice.spares,
+            recomputes=choice.recomputes,
         )
 
     def _body(

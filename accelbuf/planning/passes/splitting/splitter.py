@@ -120,7 +120,7 @@ class _Splitter:
         return len(members) == 1 and bool(choice.stored) and not choice.assembled
 
     def _plain_lookup(self, op: Op, need: int) -> list[Op] | None:
-        """A view or a look-up, where it is clear that nothing would move less."""
+        """Replaces a slice, gather or join by a node, where a loop could not move fewer bytes."""
         agenda, costs = self._agenda, self._costs
         if not op.inputs or not op.outputs:
             return None
@@ -159,7 +159,7 @@ class _Splitter:
         )
 
     def _without_free(self, op: Op, need: int) -> list[Op]:
-        """The last resort: to store the operands that were to be made on the spot."""
+        """As a last resort, stores the free operands, in case only their sources are too large."""
         ops: list[Op] = []
         producer = self._agenda.producer
         names = {v: stored(v, producer, ops) for v in op.inputs if v in producer}
@@ -173,7 +173,10 @@ class _Splitter:
         return None if best is None else self._loop(best)
 
     def _optional_loop(self, op: Op) -> list[Op] | None:
-        """Layers repeat, and so would a search that fails. So these have an allowance of effort."""
+        """A loop around an operation that fits, if one pays.
+
+        A search that fails would fail again in every layer, so failures use up an allowance.
+        """
         self._allowance += _ATTEMPTS
         if self._allowance < 0:
             return None
@@ -260,7 +263,7 @@ def _limit(op: Op) -> tuple[str, str]:
 
 
 def crowding(graph: Graph, costs: Costs) -> tuple[int, set[Value]]:
-    """By how much the intermediate values overflow at worst, and those that wait through that."""
+    """The most by which live intermediates exceed their room, and those alive at such times."""
     lifetimes, outputs = Lifetimes(graph.ops, graph.outputs), set(graph.outputs)
     alive = lifetimes.alive(lambda value: value not in outputs)
     room = costs.roomy
