@@ -35,13 +35,14 @@ from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.media import Source
 from accelbuf.memory.tiers.page_locked import allowance
 from accelbuf.memory.tiers.spill import SpillFile
+from accelbuf.places import call_site
 from accelbuf.render.progress import counted
 from accelbuf.render.stats import Stats, pool_table
 from accelbuf.render.table import Table, Tabular
 from accelbuf.render.timeline import Event, Timeline
 from accelbuf.sizes import format_size, parse_size, suggest_size
 from accelbuf.tensor_type import TensorType, local_devices, placement, spread, tensor_type
-from accelbuf.trees import call_site, dotted, per_leaf
+from accelbuf.trees import dotted, per_leaf
 
 _pools: weakref.WeakValueDictionary[str, MemoryPool] = weakref.WeakValueDictionary()
 

@@ -1,6 +1,5 @@
-"""Helpers for callers' pytrees and call sites."""
+"""Helpers for callers' pytrees."""
 
-import sys
 from typing import Any
 
 import jax
@@ -26,12 +25,3 @@ def per_leaf(choice: Any, tree: Any, what: str) -> list[Any]:
     except ValueError as error:
         raise UsageError(f"{what} is a tree that does not match the values: {error}") from None
     return choices
-
-
-def call_site() -> str:
-    """The file and line from which accelbuf was called."""
-    frame: Any = sys._getframe(1)
-    inside = ("accelbuf", "contextlib", "functools")
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -116,6 +116,17 @@ def test_a_plan_from_shapes_foresees_the_disk(colab, layers, atomic):
     assert_close(state, wanted, 1e-3)
 
 
+@counts_files
+@pytest.mark.residency
+@pytest.mark.parametrize("stored", ["float64", "float16"])
+def test_a_plan_counts_a_files_own_bytes_when_it_is_cast(make_pool, tmp_path, stored):
+    np.save(tmp_path / "x.npy", random(4096, WIDTH).astype(stored))
+    pool = make_pool("256KiB", host_budget=0, hardware="colab")
+    x, total = ab.load(tmp_path / "x.npy", pool, dtype="float32"), ab.jit(jnp.sum)
+    read = file_traffic(lambda: total(x))[0]
+    assert ab.plan(total, x).bytes_from_disk == pytest.approx(read, rel=0.02)
+
+
 def _scaled(state, x):
     return jax.tree.map(lambda a: jnp.tanh(a) + x[0, 0], state), None
 

@@ -4,6 +4,7 @@ import re
 
 import nbformat
 import pytest
+from IPython.core.compilerop import CachingCompiler
 from nbclient import NotebookClient
 from test_frameworks import framework
 
@@ -75,6 +76,8 @@ def test_notebooks_run_in_a_real_kernel(path, monkeypatch):
     ).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("text/html" in output.get("data", ()) for output in outputs)
+    if hasattr(CachingCompiler, "format_code_name"):  # IPython 7 cannot name a cell
+        assert not re.search(r"\d{6}\.py:\d", str(outputs))
     assert ("Delete what you no longer need" in str(outputs)) == (path.stem == "out_of_memory")
 
 

@@ -22,10 +22,10 @@ from accelbuf.memory.device.admission import check_usable
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
 from accelbuf.memory.tiers.targets import ArrayTarget
+from accelbuf.places import call_site
 from accelbuf.render.table import Table
 from accelbuf.sizes import format_size
 from accelbuf.tensor_type import TensorType, placement
-from accelbuf.trees import call_site
 
 Target = TypeVar("Target")
 

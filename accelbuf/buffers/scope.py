@@ -12,7 +12,7 @@ from accelbuf.memory.books.state import Memory
 from accelbuf.memory.books.storage import Storage
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing
-from accelbuf.trees import call_site
+from accelbuf.places import call_site
 
 Tree = TypeVar("Tree")
 

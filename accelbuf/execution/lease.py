@@ -43,6 +43,7 @@ def standing(
         is_viewed and storage.has_earned_upload,
         disk is not None and disk.writable and not is_given,
         may_forfeit and not storage.pins and tier is not Tier.LENT,
+        1.0 if disk is None else disk.file_ratio,
     )
 
 

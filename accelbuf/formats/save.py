@@ -118,10 +118,8 @@ def _write_npz(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) ->
 
 def _write_npy(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) -> None:
     ((shape, element, read),) = tensors.values()
-    dtype, raw_bytes = (
-        element.dtype,
-        math.prod(element.raw_shape(shape)) * element.raw_dtype.itemsize,
-    )
+    dtype = element.dtype
+    raw_bytes = math.prod(element.raw_shape(shape)) * element.raw_dtype.itemsize
     if element.is_key:
         shape, dtype = element.raw_shape(shape), element.raw_dtype
     file.write(npy.encode_header(shape, dtype := npy_dtype(dtype)))

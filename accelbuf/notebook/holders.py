@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.places import shell
 from accelbuf.pool import MemoryPool
 
 TRACEBACK = "the last traceback"
@@ -21,12 +22,6 @@ _MOST_ITEMS = 50_000  # of one container, so that a long list of numbers cannot 
 _ENDS = (str, bytes, int, float, np.ndarray, np.generic, type, types.ModuleType, MemoryPool)
 
 Root = tuple[str, str, Any]  # the variable, the path to print, and the value
-
-
-def shell() -> Any:
-    """The running IPython shell, if there is one."""
-    ipython = sys.modules.get("IPython")
-    return ipython and ipython.get_ipython()
 
 
 def history() -> dict[str, Any]:

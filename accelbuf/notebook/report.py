@@ -16,6 +16,7 @@ from accelbuf.compat.backend import PAGE_LOCKED
 from accelbuf.dtypes import Shape
 from accelbuf.memory.books.state import everywhere
 from accelbuf.notebook import holders
+from accelbuf.places import shell
 from accelbuf.render.table import Table, Tabular
 from accelbuf.sizes import format_size
 
@@ -130,7 +131,7 @@ def reclaim() -> int:
     before = _settled_bytes()
     for name in ("last_value", "last_traceback", "last_type", "last_exc"):
         vars(sys).pop(name, None)
-    if ipython := holders.shell():
+    if ipython := shell():
         _forget_outputs(ipython)
     elif _holds_memory(getattr(builtins, "_", None)):  # the plain interpreter's last result
         del builtins._  # type: ignore[attr-defined]

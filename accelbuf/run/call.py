@@ -20,6 +20,7 @@ from accelbuf.memory.device.compiling import Executable
 from accelbuf.memory.device.launch import launch, launch_small
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
+from accelbuf.places import call_site
 from accelbuf.pool import MemoryPool
 from accelbuf.run.advice import advise, note_cut_call
 from accelbuf.run.arguments import Role, plain_argument
@@ -29,7 +30,6 @@ from accelbuf.run.out import Delivery
 from accelbuf.run.programs import Form, Programs
 from accelbuf.run.views import route
 from accelbuf.tensor_type import TensorType, local_devices
-from accelbuf.trees import call_site
 
 
 class Specialised:

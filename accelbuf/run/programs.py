@@ -13,6 +13,7 @@ from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.memory.limits import ENDLESS
 from accelbuf.memory.transports.choice import transport_for
+from accelbuf.places import call_site
 from accelbuf.planning import search
 from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.keys import graph_key
@@ -44,7 +45,6 @@ from accelbuf.scheduling.device import SliceGrowth
 from accelbuf.scheduling.scheduler import Scheduler, Start
 from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import TensorType, local_devices, tensor_type
-from accelbuf.trees import call_site
 
 _SLACK = 1.05  # for what the estimate cannot see
 

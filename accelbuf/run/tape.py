@@ -15,12 +15,12 @@ from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import BufferFreedError, DTypeError, LayoutError, StateError, UsageError
+from accelbuf.places import call_site
 from accelbuf.planning.ir.importing import graph_of
 from accelbuf.planning.ir.program import FreeOp, TensorId
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import jit
 from accelbuf.tensor_type import TensorType, spread
-from accelbuf.trees import call_site
 
 _owners = itertools.count(1)
 

@@ -25,6 +25,7 @@ class Standing(NamedTuple):
     wanted_whole: bool = False  # see `Storage.has_earned_upload`
     spilled: bool = False  # its `FILE` is a part of the pool's own
     forfeited: bool = False  # it is state that the call may give up as it goes
+    file_ratio: float = 1.0  # see `Medium.file_ratio`
 
 
 @dataclass(eq=False, slots=True)

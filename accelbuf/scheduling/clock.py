@@ -35,6 +35,7 @@ class _Slot:
     resident: bool = False
     tier: Tier | None = None
     held: int = 0  # the bytes that it takes of the host, or else of the pool's own file
+    file_ratio: float = 1.0
     ready_at: float = 0.0
     written_at: float = 0.0
     staged_at: float | None = None
@@ -64,14 +65,18 @@ class Clock:
         ):
             self._slots[register].resident = standing.resident
             if standing.tier in (Tier.FILE, Tier.CACHED):
-                self._on_disk += type.nbytes
-                self._in_files += type.nbytes * (not standing.spilled)
+                self._slots[register].file_ratio = standing.file_ratio
+                nbytes = round(type.nbytes * standing.file_ratio)
+                self._on_disk += nbytes
+                self._in_files += nbytes * (not standing.spilled)
             self._place(register, type, standing.tier)
         for row in start.rows:
             self._slots[schedule.rows[row]].resident = True
         for row, type in schedule.apart.items():
             tier = Tier.CACHED if row in start.cached_rows else Tier.FILE
             self._place(schedule.rows[row], type, tier)
+            stack = start.standings[start.arrays[row.input]]
+            self._slots[schedule.rows[row]].file_ratio = stack.file_ratio
         for at, register in schedule.targets.items():
             type = scheduler.program.types[scheduler.program.outputs[at].index]
             self._on_disk += type.nbytes
@@ -205,7 +210,7 @@ class Clock:
                 new.written_at = self._disk("written", new, nbytes, end)
 
     def _disk(self, what: str, slot: _Slot, nbytes: int, after: float) -> float:
-        nbytes *= slot.tier in _ON_DISK
+        nbytes = round(nbytes * slot.file_ratio) if slot.tier in _ON_DISK else 0
         self.disk[what] += nbytes
         return self.streams.disk(nbytes, after)
 

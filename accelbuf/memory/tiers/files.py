@@ -98,6 +98,7 @@ class Cast(Sequential):
     def __init__(self, source: Sequential, dtype: np.dtype[Any], what: str) -> None:
         super().__init__(dtype)
         self._source, self._what = source, what
+        self.file_ratio = source.file_ratio * source.dtype.itemsize / dtype.itemsize
 
     def read_run(self, start: int, out: HostArray) -> None:
         step = CHUNK // self._source.dtype.itemsize

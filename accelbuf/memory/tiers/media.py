@@ -28,6 +28,7 @@ class Medium(abc.ABC):
     writable = False  # true of the pool's own copies; never of a caller's file or array
     fleeting = False  # valid only until the storage has another copy
     on_disk = False
+    file_ratio = 1.0  # the bytes read from a file for each that it gives, if it converts them
     array: jax.Array | HostArray | None = None  # the whole copy, if JAX can upload it directly
 
     @property

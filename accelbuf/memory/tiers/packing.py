@@ -25,6 +25,8 @@ class Recoded(Sequential):
     ) -> None:
         super().__init__(dtype)
         self._source, self._taken, self._given, self._recode = source, taken, given, recode
+        ratio = taken * source.dtype.itemsize / (given * dtype.itemsize)
+        self.file_ratio = source.file_ratio * ratio
 
     def read_run(self, start: int, out: HostArray) -> None:
         widest = max(self._taken * self._source.dtype.itemsize, self._given * self.dtype.itemsize)

@@ -16,6 +16,7 @@ from jax.extend import source_info_util
 from jax.sharding import Sharding
 
 from accelbuf.compat import backend, jaxprs
+from accelbuf.places import with_cell_named
 from accelbuf.tensor_type import TensorType, spread
 
 IDENTITY = "identity"
@@ -76,7 +77,7 @@ class Op:
 
     @property
     def line(self) -> str:
-        return source_info_util.summarize(self.source) if self.source else ""
+        return with_cell_named(source_info_util.summarize(self.source)) if self.source else ""
 
     @property
     def place(self) -> str:

@@ -12,7 +12,7 @@ from accelbuf.planning.ir.program import Cost
 
 Size = Callable[[Value], int]
 _nbytes: Size = attrgetter("nbytes")
-_DECODED_FOR_AN_UPLOAD = 2  # bytes; two steps' uploads are held at once, but one step's decodings
+_DECODED_FOR_AN_UPLOAD = 2  # a decoded byte counts half: two steps hold uploads, only one decodes
 _FUSED = LIGHT - HASHES
 _PRODUCTS = ("conv_general_dilated", "dot_general", "shifted_dot")
 
@@ -158,8 +158,8 @@ def held_inside(op: Op) -> int:
 def largest_product(graph: Graph) -> int:
     """The largest result of a matrix product or a convolution, which XLA does not fuse away.
 
-    One beyond the budget spares compiling the whole function. Nor could the compiler be trusted
-    there: on CPU it hands some products to a library, whose memory it does not report.
+    If that exceeds the budget, the function cannot run whole, so need not be compiled to find out.
+    The compiler would mislead too: on CPU it does not report what its matrix library takes.
     """
     largest = 0
     for op in without_calls(graph).ops:

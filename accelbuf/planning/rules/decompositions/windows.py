@@ -22,11 +22,8 @@ _MOST_OFFSETS = 32  # in a pooling window; each takes a few operations
 def _gather_by_element(op: Op, costs: Costs) -> Function | None:
     """What `vmap` makes of a dynamic slice, with an index for each element of the long axis."""
     numbers, sizes, mode = (op.params[key] for key in ("dimension_numbers", "slice_sizes", "mode"))
-    indexed, collapsed, shape = (
-        numbers.start_index_map,
-        numbers.collapsed_slice_dims,
-        op.inputs[0].shape,
-    )
+    indexed, collapsed = numbers.start_index_map, numbers.collapsed_slice_dims
+    shape = op.inputs[0].shape
     axis = min((axis for axis in indexed if 0 < sizes[axis] < shape[axis]), default=None)
     if axis is None or axis in collapsed or numbers.operand_batching_dims:
         return None

@@ -59,7 +59,7 @@ def _fft(op: Op) -> Iterator[Way]:
     return _leading(op, len(op.inputs[0].shape) - len(op.params["fft_lengths"]))
 
 
-# These are exact: an iteration need not end on the arbitrary values outside an array.
+# Their pieces must not reach outside the array: an iteration might never converge on padding.
 
 
 @rule("cholesky", "hessenberg", "householder_product", "lu")

@@ -48,7 +48,7 @@ class _Body:
         self._terms: dict[tuple[Op, int], Way] = {}
 
     def way_to(self, value: Value, axis: int) -> Way | None:
-        """A way to make pieces of `value` from just the same pieces of what it is made of."""
+        """A way in which each piece of `value` needs only the matching pieces of its operands."""
         op = self.producer[value]
         if op not in self._ways:
             self._ways[op] = [way for way in ways_of(op) if _keeps_apart(way)]

@@ -178,10 +178,8 @@ def _by_updates(op: Op) -> Iterator[Way]:
 
 def _known_start(op: Op, axis: int) -> int | None:
     """Where the one window starts on `axis`, if that is a constant, and in bounds."""
-    indices, indexed = (
-        op.inputs[1],
-        list(op.params["dimension_numbers"].scatter_dims_to_operand_dims),
-    )
+    indices = op.inputs[1]
+    indexed = list(op.params["dimension_numbers"].scatter_dims_to_operand_dims)
     if indices.literal is None or len(indices.shape) != 1:
         return None
     start = int(np.asarray(indices.literal)[indexed.index(axis)]) if axis in indexed else 0

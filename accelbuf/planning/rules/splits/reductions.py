@@ -21,7 +21,7 @@ from accelbuf.planning.rules.folds import (
 from accelbuf.planning.rules.splits.shapes import remaining
 from accelbuf.planning.rules.ways import Fold, Piece, Way, rule, untouched, way
 
-_LONG_SUM = 256  # terms; a shorter sum has few pieces, and a result that is dear to hold twice
+_LONG_SUM = 256  # terms; a shorter sum gains too little from compensation, which doubles its state
 _COMBINE: dict[str, Any] = {
     "sum": lax.add,
     "prod": lax.mul,

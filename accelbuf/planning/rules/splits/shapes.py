@@ -36,7 +36,7 @@ def _broadcast(op: Op) -> Iterator[Way]:
 
 @rule("optimization_barrier")
 def _barrier(op: Op) -> Iterator[Way]:
-    if len(op.inputs) == 1:  # as opening leaves it
+    if len(op.inputs) == 1:  # opening a graph gives each value a barrier of its own
         yield from untouched(op)
 
 

@@ -1,0 +1,29 @@
+"""Names places in the user's code, for errors and plans."""
+
+import sys
+from typing import Any
+
+
+def call_site() -> str:
+    """The file and line from which accelbuf was called."""
+    frame: Any = sys._getframe(1)
+    inside = ("accelbuf", "contextlib", "functools")
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
+        frame = frame.f_back
+    return with_cell_named(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+
+
+def with_cell_named(place: str) -> str:
+    """A notebook's cell has a made-up file name, so `<that>.py:3` becomes `In[2]:3`."""
+    name = getattr(
+        (ipython := shell()) and ipython.compile, "format_code_name", None
+    )  # IPython 7 has none
+    file, suffix, rest = place.rpartition(".py:")
+    cell = name and name(f"{file}.py")
+    return f"{cell[1]}:{rest}" if cell and suffix else place
+
+
+def shell() -> Any:
+    """The running IPython shell, if there is one."""
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
