@@ -1,5 +1,6 @@
 """Arrays larger than the budget: operations that run in pieces."""
 
+import functools
 import re
 
 import jax
@@ -212,6 +213,35 @@ def test_a_tied_embedding_moves_its_rows_and_is_never_transposed(make_pool):
     pool = make_pool("64KiB")
     check(pool, lambda table, ids: (table[ids] @ table.T).argmax(-1), X, SOME[0])
     assert pool.stats().bytes_to_device < 1.02 * X.nbytes and pool.stats().bytes_from_device < KiB
+
+
+@pytest.mark.parametrize("budget", ["32KiB", "4MiB"])
+@pytest.mark.parametrize(
+    ("view", "function"),
+    [
+        (lambda w: w[2].T, lambda w, x: jnp.tanh(x @ w.astype("bfloat16")) @ w.T),
+        (lambda w: w.transpose(2, 0, 1), lambda w, x: jnp.einsum("bi,ijk->bjk", x, w)),
+        (lambda w: w.transpose(1, 2, 0), lambda w, x: jnp.einsum("bi,jik->bjk", x, w)),
+        (lambda w: w.transpose(2, 1, 0), lambda w, x: (jnp.tensordot(x, w, 1), w[np.array([3])])),
+    ],
+)
+def test_products_take_transposed_views(make_pool, budget, view, function):
+    values, x, pool = random(4, 96, 64), random(3, 64, seed=1), make_pool(budget)
+    buffer = pool.put(values, residency="host")
+    assert_close(ab.jit(function)(view(buffer), x), jax.jit(function)(view(values), x), 1e-2)
+
+
+@pytest.mark.residency
+def test_transposed_weights_move_no_more_than_plain_ones(make_pool):
+    def uploaded(view):
+        pool = make_pool("768KiB")
+        weights = [view(w) for w in pool.put(list(random(16, 128, 128)), residency="host")]
+        for _ in range(3):
+            pool.reset_stats()
+            ab.jit(lambda w, x: functools.reduce(jnp.matmul, w, x))(weights, random(1, 128))
+        return pool.stats().bytes_to_device
+
+    assert uploaded(lambda w: w.T) <= uploaded(lambda w: w)
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ def progress(
         unit=unit,
         unit_scale=unit == "B",
         unit_divisor=1024,
+        bar_format="{desc}: {elapsed}" if total is None else None,
         delay=_DELAY,
         leave=False,
         disable=not watched,

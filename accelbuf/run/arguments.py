@@ -18,7 +18,7 @@ from accelbuf.buffers.quantizing import PackedShape
 from accelbuf.dtypes import canonical, is_number
 from accelbuf.errors import UsageError
 from accelbuf.layout.element import Element
-from accelbuf.planning.passes.windows import Window, windows_of
+from accelbuf.planning.passes.absorbing import Absorbable, absorbable
 from accelbuf.tensor_type import TensorType, local_devices, placement, spread, tensor_type
 from accelbuf.trees import dotted
 
@@ -119,7 +119,7 @@ def signature(leaf: Any, structure: Any, position: int) -> Hashable:
     """All about a leaf that its function's program depends on."""
     if isinstance(leaf, TPUTensorBuffer):
         layout = leaf._layout
-        return leaf._storage.type if layout is None else (leaf._type, windows_of(layout))
+        return leaf._storage.type if layout is None else (leaf._type, absorbable(layout))
     if isinstance(leaf, np.ndarray | np.generic):
         return np.ndarray, leaf.shape, leaf.dtype
     if isinstance(leaf, jax.core.Tracer):
@@ -146,7 +146,7 @@ class Leaf:
     path: str
     argument: int | str
     type: TensorType | None = None
-    windows: tuple[Window, ...] = ()
+    absorbable: tuple[Absorbable, ...] = ()
 
 
 def describe(
@@ -172,9 +172,9 @@ def describe(
     leaves = []
     for at, (value, label, key) in enumerate(zip(values, labels, keys, strict=True)):
         if isinstance(value, TPUTensorBuffer):
-            windows = windows_of(value._layout) if value._layout else ()
+            ways = absorbable(value._layout) if value._layout else ()
             role = Role.VIEW if value._layout else Role.BUFFER
-            leaves.append(Leaf(role, label, key, value._type, windows))
+            leaves.append(Leaf(role, label, key, value._type, ways))
         elif isinstance(value, PackedShape):
             if not planning:
                 raise UsageError(f"Argument {label} is only a shape. Give it to ab.plan.")

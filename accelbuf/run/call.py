@@ -71,7 +71,7 @@ class Specialised:
         if self._programs.has_views:
             types = self._programs.inputs
             pairs = zip(trace.stored, types, strict=False)
-            routes = [route(leaves[at], t, trace.windows.get(at), self._budget) for at, t in pairs]
+            routes = [route(leaves[at], t, trace.absorbed.get(at), self._budget) for at, t in pairs]
             forms = tuple(each.form for each in routes)
             executable = self._variants.get(
                 forms, lambda: self._programs.whole(forms, self._budget)

@@ -26,7 +26,7 @@ from accelbuf.planning.ir.program import Row
 from accelbuf.render.progress import progress
 from accelbuf.run.debugging import check_values
 from accelbuf.run.programs import Programs
-from accelbuf.run.views import from_zero, raw_layout
+from accelbuf.run.views import from_zero
 from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.commands import Tier
 from accelbuf.scheduling.scheduler import Schedule, Start
@@ -110,8 +110,8 @@ class CutCall:
             buffer, layout = leaves[at], None
             if buffer._layout is not None:
                 reading.check_complete(buffer._storage)
-                layout, shift = from_zero(raw_layout(buffer, trace.windows.get(at)))
-                shifts.append(shift)
+                layout, shift = from_zero(buffer, trace.absorbed.get(at))
+                shifts += [] if layout is None else [shift]
             arrays.append(numbers.setdefault(buffer._storage, len(numbers)))
             layouts.append(layout)
         values = [leaves[at] for at in trace.plain] + trace.constants

@@ -25,7 +25,7 @@ from accelbuf.run.jit import Jitted, jit
 from accelbuf.run.out import wanted
 from accelbuf.run.plan_record import Estimate, Figures, Plan, repeated_call
 from accelbuf.run.programs import Form, Programs
-from accelbuf.run.views import from_zero, raw_layout, route
+from accelbuf.run.views import from_zero, route
 from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.clock import Clock, repeated
 from accelbuf.scheduling.commands import Tier
@@ -102,7 +102,7 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
     for at, (value, type) in enumerate(zip(values, programs.inputs, strict=True)):
         if at in buffers:
             value._check()
-            forms[at], _, excerpt = route(value, type, trace.windows.get(trace.stored[at]), budget)
+            forms[at], _, excerpt = route(value, type, trace.absorbed.get(trace.stored[at]), budget)
             is_resident = value._storage.array is not None
             nbytes = 0 if is_resident else forms[at].type.upload_bytes
             uploads[at if excerpt else value._storage] = nbytes
@@ -186,8 +186,7 @@ def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer], budget: int)
                 may_forfeit=storage in given and given[storage].forfeited,
             )
             entry = found.setdefault(storage, (number, storage.type, now))
-            if buffer._layout is not None:
-                layout = from_zero(raw_layout(buffer, trace.windows.get(trace.stored[at])))[0]
+            layout, _ = from_zero(buffer, trace.absorbed.get(trace.stored[at]))
         arrays.append(entry[0])
         layouts.append(layout)
     types = tuple(type for _, type, _ in found.values())

@@ -165,7 +165,7 @@ class Programs:
         """Raises, before anything runs, if the function cannot fit."""
         refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
         try:
-            with progress(f"Compiling {self.trace.name}", unit=" steps") as bar:
+            with progress(f"Planning and compiling {self.trace.name}") as bar:
                 judge = functools.partial(self._score, budget=budget, bar=bar)
                 compiled = functools.partial(self._compiled, bar=bar)
                 return search.best(self._plain(budget, refusal), judge, compiled)
@@ -177,7 +177,7 @@ class Programs:
         """The modelled time of a repeated call, with no compiler asked."""
         if self.estimated_whole <= budget:
             return self.resident_seconds
-        with progress(f"Planning {self.trace.name}", unit=" steps") as bar:
+        with progress(f"Planning {self.trace.name}") as bar:
             judge = functools.partial(self._score, budget=budget, bar=bar)
             return judge(search.best(self._plain(budget), judge, Candidate.program)).seconds
 
@@ -201,7 +201,7 @@ class Programs:
         return standings
 
     def _score(self, program: Program, budget: int, bar: Any) -> Score:
-        bar.update(0)
+        bar.update()
         # Scoring must not compile, so it assumes that slicing on the device needs no temporaries.
         scheduler = self.scheduler(program, lambda whole, part: part.type.device_bytes)
         # Only a known disk makes the host's budget a reason to cut differently.
@@ -222,7 +222,7 @@ class Programs:
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
         """Raises the budget to what each refusal says was needed, until none comes."""
-        with progress(f"Finding the least budget for {self.trace.name}", unit=" steps") as bar:
+        with progress(f"Finding the least budget for {self.trace.name}") as bar:
             budget = self._climb(1)
             while (whole := self.whole(forms, budget)) is None:
                 try:
@@ -243,7 +243,7 @@ class Programs:
 
         def guess(graph: Graph, donatable: tuple[int, ...]) -> Cost:
             start(request(graph, donatable))
-            bar.update(0)
+            bar.update()
             return estimated_cost(graph, donatable)
 
         def measure(graph: Graph, donatable: tuple[int, ...]) -> Cost:

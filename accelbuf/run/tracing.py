@@ -13,8 +13,8 @@ from accelbuf.dtypes import is_number
 from accelbuf.errors import UsageError
 from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.importing import graph_of
+from accelbuf.planning.passes.absorbing import Absorbable, absorbed
 from accelbuf.planning.passes.simplifying import without_zeros
-from accelbuf.planning.passes.windows import Window, without_window
 from accelbuf.run.arguments import (
     Leaf,
     Role,
@@ -43,7 +43,7 @@ class Trace:
     plain: list[int]
     constants: list[Any]
     updated: list[int]
-    windows: dict[int, Window]  # views that the graph takes without their windows
+    absorbed: dict[int, Absorbable]  # views in whose place the graph takes their sources
     base: Sharding
     structure: Any
     template: list[Any]  # the result's leaves, with a gap at each of `slots`
@@ -144,7 +144,7 @@ def trace_call(
     graph = replace(graph, outputs=[value for _, value in changes] + outputs[len(seen.state) :])
     updated = [at for at, _ in changes]
 
-    graph, windows = _reduce_windows(graph.pruned(), dynamic, leaves, budget)
+    graph, views = _absorb_views(graph.pruned(), dynamic, leaves, budget)
     inputs, used = dict(zip(dynamic, graph.inputs, strict=True)), graph.used()
     needed = [at for at in dynamic if inputs[at] in used or at in updated]
     stored = [at for at in needed if leaves[at].role is not Role.PLAIN]
@@ -152,7 +152,7 @@ def trace_call(
     graph = replace(graph, inputs=[inputs[at] for at in stored + plain])
     graph, constants = lifted(graph)
     return Trace(
-        name, graph, leaves, stored, plain, constants, updated, windows, base,
+        name, graph, leaves, stored, plain, constants, updated, views, base,
         seen.structure, seen.template, seen.slots, seen.names, seen.changed,
     )  # fmt: skip
 
@@ -232,16 +232,14 @@ def _mesh_in(graph: Graph) -> Mesh | None:
     return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh.size > 1), None)
 
 
-def _reduce_windows(
+def _absorb_views(
     graph: Graph, dynamic: Sequence[int], leaves: list[Leaf], budget: int
-) -> tuple[Graph, dict[int, Window]]:
-    windows = {}
+) -> tuple[Graph, dict[int, Absorbable]]:
+    views = {}
     for position, at in enumerate(dynamic):
         type = leaves[at].type
-        for window in leaves[at].windows if type and type.kind is type else ():
-            simpler = without_window(graph, position, window)
-            # `reduce_window` cannot run in pieces along its window, as the view itself can.
-            if simpler and simpler.inputs[position].nbytes <= budget // 2:
-                graph, windows[at] = simpler, window
+        for how in leaves[at].absorbable if type and type.kind is type else ():
+            if (simpler := absorbed(graph, position, how, budget)) is not None:
+                graph, views[at] = simpler, how
                 break
-    return graph, windows
+    return graph, views

@@ -8,7 +8,7 @@ from accelbuf.dtypes import HostArray
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.operations import reading
-from accelbuf.planning.passes.windows import Window
+from accelbuf.planning.passes.absorbing import Absorbable, Transposition
 from accelbuf.run.programs import Form
 from accelbuf.tensor_type import TensorType
 
@@ -19,19 +19,27 @@ class Route(NamedTuple):
     excerpt: Layout | None = None  # the raw elements to upload, if not the whole storage
 
 
-def raw_layout(buffer: TPUTensorBuffer, window: Window | None) -> Layout:
-    return window.source(buffer._raw) if window else buffer._raw
+def _raw_layout(buffer: TPUTensorBuffer, how: Absorbable | None) -> Layout:
+    return how.source(buffer._raw) if how else buffer._raw
 
 
-def from_zero(layout: Layout) -> tuple[Layout, int]:
-    """The same view moved to the start of its storage, and by how much it was moved."""
+def from_zero(buffer: TPUTensorBuffer, how: Absorbable | None) -> tuple[Layout | None, int]:
+    """What a cut call takes of the storage, moved to its start, and by how much it was moved.
+
+    The layout is None if that is the whole storage, as it lies.
+    """
+    if buffer._layout is None:
+        return None, 0
+    layout = _raw_layout(buffer, how)
+    if isinstance(how, Transposition) and layout == buffer._storage.type.raw_layout:
+        return None, 0
     shift = layout.first if layout.size else layout.offset
     return Layout(layout.shape, layout.strides, layout.offset - shift), shift
 
 
-def route(buffer: TPUTensorBuffer, dense: TensorType, window: Window | None, budget: int) -> Route:
+def route(buffer: TPUTensorBuffer, dense: TensorType, how: Absorbable | None, budget: int) -> Route:
     """`dense` is the type that the function takes."""
-    storage, layout = buffer._storage, raw_layout(buffer, window)
+    storage, layout = buffer._storage, _raw_layout(buffer, how)
     whole = storage.type
     if buffer._layout is None:
         return Route(Form(dense))

@@ -1,4 +1,7 @@
-"""Turns a reduction over a sliding window into `reduce_window`, so that no window is built."""
+"""Has a function take what a view was taken from, so that the view is never built.
+
+A reduction over sliding windows becomes `reduce_window`, and a product absorbs a transposition.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -30,8 +33,25 @@ class Window(NamedTuple):
         return Layout.of(axes, layout.offset)
 
 
-def windows_of(layout: Layout) -> tuple[Window, ...]:
+class Transposition(NamedTuple):
+    """The view's axes in this `order` lie as those of a dense array do."""
+
+    order: tuple[int, ...]
+
+    def source(self, layout: Layout) -> Layout:
+        return layout.transposed(self.order)
+
+
+Absorbable = Window | Transposition
+
+
+def absorbable(layout: Layout) -> tuple[Absorbable, ...]:
+    """The ways in which a view may have been made from a simpler one."""
     moving = layout.order()
+    if len(moving) == len(layout.shape) and moving != sorted(moving):
+        source = layout.transposed(tuple(moving))
+        if source == Layout.dense(source.shape, source.offset):
+            return (Transposition(tuple(moving)),)
     return tuple(
         Window(across, within, step)
         for within in reversed(moving)
@@ -41,8 +61,35 @@ def windows_of(layout: Layout) -> tuple[Window, ...]:
     )
 
 
-def without_window(graph: Graph, position: int, window: Window) -> Graph | None:
-    """The graph with that input as `window.source`, if it only reduces each window."""
+def absorbed(graph: Graph, position: int, how: Absorbable, budget: int) -> Graph | None:
+    """The graph with that input as `how.source`. None if the view is better passed as it is."""
+    if isinstance(how, Transposition):
+        return _without_transposition(graph, position, how.order)
+    simpler = _without_window(graph, position, how)
+    # `reduce_window` cannot run in pieces along its window, as the view itself can.
+    return simpler if simpler and simpler.inputs[position].nbytes <= budget // 2 else None
+
+
+def _without_transposition(graph: Graph, position: int, order: tuple[int, ...]) -> Graph | None:
+    """Only for a view that is just multiplied: a look-up would have to transpose all of it."""
+    view = graph.inputs[position]
+    seen = {view}
+    for op in (op for op in graph.ops if not seen.isdisjoint(op.inputs)):
+        if op.name in ("convert_element_type", "transpose"):
+            seen.update(op.outputs)
+        elif op.name != "dot_general":
+            return None
+    if view.type.is_sharded or not seen.isdisjoint(graph.outputs) or view not in graph.used():
+        return None
+    source = Value(view.type.shaped(tuple(view.shape[axis] for axis in order)))
+    like = next(op for op in graph.ops if view in op.inputs)
+    back = spliced(lambda x: [x.transpose(np.argsort(order))], [source], [view], like)
+    inputs = [source if value is view else value for value in graph.inputs]
+    return Graph(inputs, [*back, *graph.ops], graph.outputs)
+
+
+def _without_window(graph: Graph, position: int, window: Window) -> Graph | None:
+    """Only for a view that is just reduced within each window."""
     view = graph.inputs[position]
     layout = window.source(Layout.dense(view.shape))
     source = Value(view.type.shaped(layout.shape))
