@@ -185,12 +185,16 @@ class _Search:
         if trial.is_crowded:
             yield candidate.within(replace(costs, groups=Groups.ALWAYS))
 
-    @functools.cached_property
+    @property
     def _least_seconds(self) -> float:
+        """If moving only parts pays, most of the data and of the arithmetic may be avoidable."""
+        is_sparse = self.frugal() is not self.trials
+        return self._costs.hardware.call_seconds if is_sparse else self._least_in_full
+
+    @functools.cached_property
+    def _least_in_full(self) -> float:
         """No plan beats its arithmetic, nor the transfers of what cannot stay resident."""
         graph, costs = self._plain.graph, self._costs
-        if any(trial.candidate.planner.costs.in_parts for trial in self.trials):
-            return costs.hardware.call_seconds  # most of the data may never be touched
         up, down = self._input_bytes, sum(value.nbytes for value in graph.outputs)
         moving = costs.moving(max(up - costs.budget, down - costs.budget, 0))
         return max(compute_seconds(graph, costs.hardware), moving, costs.hardware.call_seconds)
