@@ -40,6 +40,10 @@ class Candidate:
     rows: tuple[Row, ...] = ()
     try_whole: bool = False
 
+    @property
+    def costs(self) -> Costs:
+        return self.planner.costs
+
     def program(self, measure: Measure = estimated_cost) -> Program:
         """To plan it again by another `measure` costs little."""
         consumed = [self.graph.inputs[at] for at in self.given]
@@ -96,7 +100,7 @@ def best(
 
 class _Search:
     def __init__(self, plain: Candidate, judge: Callable[[Program], Score]) -> None:
-        self._plain, self._judge, self._costs = plain, judge, plain.planner.costs
+        self._plain, self._judge, self._costs = plain, judge, plain.costs
         self.trials: list[_Trial] = []
         self._planned = 0  # operations
         self._has_shrunk = False  # whether a far smaller budget has been tried
@@ -104,7 +108,7 @@ class _Search:
 
     def attempt(self, candidate: Candidate) -> None:
         self._planned += len(candidate.graph.ops)
-        self._has_shrunk |= candidate.planner.costs.budget <= self._costs.segment
+        self._has_shrunk |= candidate.costs.budget <= self._costs.segment
         program = candidate.program()
         self._planned += sum(len(step.graph.ops) for step in program.computes())
         is_crowded = candidate.planner.is_crowded(candidate.graph)
@@ -117,7 +121,8 @@ class _Search:
         """
         plain = next((t.score.moved for t in self.trials if t.candidate is self._plain), 0)
         found = [trial for trial in self.trials if trial.score.moved * Costs.FAR_LESS < plain]
-        return found if any(t.candidate.planner.costs.in_parts for t in found) else self.trials
+        usual = (t.candidate.costs for t in found if t.candidate.costs.groups is self._costs.groups)
+        return found if any(costs.in_parts for costs in usual) else self.trials
 
     def in_order(self) -> list[_Trial]:
         """Of those that are about as quick as the best, the one that moves least goes first."""
@@ -148,27 +153,36 @@ class _Search:
         for form in forms[::-1]:
             if (found := stacks.unrolled(form.graph, costs)) is not None:
                 forms.insert(
-                    0, replace(form.within(form.planner.costs), graph=found.graph, rows=found.rows)
+                    0, replace(form.within(form.costs), graph=found.graph, rows=found.rows)
                 )
                 yield forms[0]
         if not self.trials:
             return
         yield from self._regrouped(self.in_order()[0])
-        groups, count = self.in_order()[0].candidate.planner.costs.groups, len(self.trials)
-        for budget, form in itertools.product(costs.smaller_budgets, forms):
-            if not self._is_past_best(form.graph, count):
-                yield form.within(replace(form.planner.costs, budget=budget, groups=groups))
+        ranked, count = [trial.candidate for trial in self.in_order()], len(self.trials)
+        families = [(form, ranked[0].costs.groups) for form in forms]
+        # Without groups a smaller budget leaves more weights resident, so it may yet overtake them.
+        second = next((x for x in ranked if x.costs.groups is not ranked[0].costs.groups), None)
+        if second is not None and second.costs.groups is Groups.NEVER:
+            families.insert(0, (second, Groups.NEVER))
+        for budget, (form, groups) in itertools.product(costs.smaller_budgets, families):
+            if not self._is_past_best(form.graph, groups, count):
+                yield form.within(replace(form.costs, budget=budget, groups=groups))
         for trial in sorted(self.trials[count:], key=lambda trial: trial.score)[:2]:
             yield from self._regrouped(trial)
 
-    def _is_past_best(self, graph: Graph, since: int) -> bool:
+    def _is_past_best(self, graph: Graph, groups: Groups, since: int) -> bool:
         """Whether the last smaller budget was slower and moved no less, as the next would too."""
-        scores = [trial.score for trial in self.trials if trial.candidate.graph is graph]
-        if not any(trial.candidate.graph is graph for trial in self.trials[since:]):
+        alike = {
+            at: trial.score
+            for at, trial in enumerate(self.trials)
+            if trial.candidate.graph is graph and trial.candidate.costs.groups is groups
+        }
+        if max(alike, default=-1) < since:
             return False
         if Costs.is_unnoticed(self._planned):  # one budget can be unlucky
             return False
-        best, last = min(scores), scores[-1]
+        best, last = min(alike.values()), alike[max(alike)]
         return last.seconds > best.seconds * Costs.NEAR_LEAST and last.moved >= best.moved
 
     def _regrouped(self, trial: _Trial) -> Iterator[Candidate]:
@@ -176,7 +190,7 @@ class _Search:
 
         The splitter prices a group before anything is recomputed, so it may be wrong either way.
         """
-        candidate, costs = trial.candidate, trial.candidate.planner.costs
+        candidate, costs = trial.candidate, trial.candidate.costs
         if costs.groups is not Groups.WHERE_CHEAP:
             yield candidate.within(replace(costs, groups=Groups.WHERE_CHEAP))
             return

@@ -26,9 +26,9 @@ def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) 
     working, total = _working_bytes(program, whole), sum(cell.type.nbytes for cell in arrays)
     if total + working > host_room:
         # The host needs the device to keep at least the overflow, and it can keep at most `most`.
-        # Both are estimates, so aim halfway.
+        # Both are estimates, but the host also has to take whatever intermediates spill.
         most = room - working
-        wanted = min((max(total - host_room, 0) + most) // 2, most)
+        wanted = min((max(total - host_room, 0) + 3 * most) // 4, most)
         for cell in sorted(arrays, key=lambda cell: (cell.tier is Tier.CACHED, -cell.priority)):
             if arrays[cell] and room // 1024 < cell.type.device_bytes <= wanted:
                 cell.priority, wanted = STAYS, wanted - cell.type.device_bytes
