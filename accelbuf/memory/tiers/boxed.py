@@ -136,14 +136,12 @@ class Sliced(Boxed):
 
     def _fetch(self, box: Box, out: HostArray) -> None:
         with alone(self._source):
-            self._copy(self._source[box[0] if len(box) == 1 else box], out)
-
-    def _copy(self, found: Any, out: HostArray) -> None:
+            found = self._source[box[0] if len(box) == 1 else box]
+            values = np.asarray(found)  # a lazy slice is read only now
         if np.ma.is_masked(found):
             raise DTypeError(
                 f"{self._what} has masked values, whose mask would be lost. Fill them."
             )
-        values = np.asarray(found)
         if values.shape != out.shape:
             raise DTypeError(
                 f"{self._what} is a {type(self._source).__name__}, whose slices are not dense "
