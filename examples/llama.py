@@ -94,8 +94,8 @@ def _rotate(config, x, positions):
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def _attention(config, weights, name, x, cache, start):
-    """Also gives the keys and values: the `cache` with those of `x` from `start` on, if any."""
+def _attention(config, weights, name, x, cache=None, start=0):
+    """A `cache` is a list of the keys and the values. It gains those of `x`, from `start` on."""
     batch, length, _ = x.shape
     positions = start + jnp.arange(length)
     q, k, v = (
@@ -104,7 +104,7 @@ def _attention(config, weights, name, x, cache, start):
     )
     q, k = _rotate(config, q, positions), _rotate(config, k, positions)
     if cache is not None:
-        k, v = cache = tuple(
+        k, v = cache[:] = tuple(
             jax.lax.dynamic_update_slice_in_dim(old, new, start, 1)
             for old, new in zip(cache, (k, v), strict=True)
         )
@@ -116,7 +116,7 @@ def _attention(config, weights, name, x, cache, start):
         visible &= jnp.arange(k.shape[1]) > positions[:, None] - config.window
     shares = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(x.dtype)
     mixed = jnp.einsum("bhqk,bkhd->bqhd", shares, v)
-    return _dense(weights, f"{name}.o_proj", mixed.reshape(batch, length, -1)), cache
+    return _dense(weights, f"{name}.o_proj", mixed.reshape(batch, length, -1))
 
 
 def _feed_forward(weights, name, x):
@@ -125,15 +125,14 @@ def _feed_forward(weights, name, x):
 
 
 def _states(config, weights, ids, dtype, caches, start):
-    x, new = weights["model.embed_tokens.weight"][ids].astype(dtype), []
-    for index, old in enumerate(caches):
+    x = weights["model.embed_tokens.weight"][ids].astype(dtype)
+    for index, cache in enumerate(caches):
         layer = f"model.layers.{index}"
         normed = _norm(config, weights, f"{layer}.input_layernorm", x)
-        mixed, cache = _attention(config, weights, f"{layer}.self_attn", normed, old, start)
-        normed = _norm(config, weights, f"{layer}.post_attention_layernorm", x := x + mixed)
+        x = x + _attention(config, weights, f"{layer}.self_attn", normed, cache, start)
+        normed = _norm(config, weights, f"{layer}.post_attention_layernorm", x)
         x = x + _feed_forward(weights, f"{layer}.mlp", normed)
-        new.append(cache)
-    return x, new
+    return x
 
 
 def _scores(config, weights, x):
@@ -143,9 +142,7 @@ def _scores(config, weights, x):
 
 def logits(config, weights, ids, dtype=jnp.bfloat16):
     """Scores for the token that follows each of `ids`. The arithmetic is in `dtype`."""
-    return _scores(
-        config, weights, _states(config, weights, ids, dtype, [None] * config.layers, 0)[0]
-    )
+    return _scores(config, weights, _states(config, weights, ids, dtype, [None] * config.layers, 0))
 
 
 def new_cache(config, batch, length, dtype=jnp.bfloat16):
@@ -155,8 +152,9 @@ def new_cache(config, batch, length, dtype=jnp.bfloat16):
 
 def decode(cache, weights, ids, start, *, config):
     """The cache with `ids` at `start`, and the likeliest token to follow them."""
-    x, cache = _states(config, weights, ids, cache[0][0].dtype, cache, start)
-    return cache, _scores(config, weights, x[:, -1:]).argmax(-1)
+    cache = list(map(list, cache))
+    x = _states(config, weights, ids, cache[0][0].dtype, cache, start)
+    return list(map(tuple, cache)), _scores(config, weights, x[:, -1:]).argmax(-1)
 
 
 def loss(config, weights, ids, dtype=jnp.bfloat16):
