@@ -224,11 +224,15 @@ def each_of(table):
 
 
 @pytest.mark.parametrize(("name", "function", "args"), each_of(EXACT))
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_the_same_bits(name, function, args):
     assert_same_bits(in_parts(name, function, args), jax.jit(function)(*args))
 
 
 @pytest.mark.parametrize(("name", "function", "args"), each_of(CLOSE))
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_the_same_to_rounding(name, function, args):
     wanted = jax.tree.leaves(jax.jit(function)(*args))
     assert_close(host(in_parts(name, function, args)), host(wanted))

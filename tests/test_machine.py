@@ -69,6 +69,7 @@ def adam_state(count):
 @counts_files
 @pytest.mark.residency
 @pytest.mark.parametrize("form", ["a list", "a stack", "spilled", "four bits"])
+@pytest.mark.slow
 def test_weights_that_fit_both_memories_are_read_once(colab, tmp_path, form):
     values = stack(56)
     if form == "four bits":  # seven times as many, in the same bytes
@@ -98,6 +99,7 @@ def test_weights_that_fit_both_memories_are_read_once(colab, tmp_path, form):
 @counts_files
 @pytest.mark.residency
 @pytest.mark.parametrize(("layers", "atomic"), [(18, False), (18, True), (30, False)])
+@pytest.mark.slow
 def test_a_plan_from_shapes_foresees_the_disk(colab, layers, atomic):
     step, wanted = ab.inplace(adam_step, atomic=atomic), adam_state(layers)
     state = colab.put(wanted, residency="host")

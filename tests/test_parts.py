@@ -253,6 +253,7 @@ def test_rows_that_are_used_often_stay_resident(make_pool, monkeypatch, hardware
 
 
 @pytest.mark.parametrize("rows", [2**14, 2**14 + 1003])
+@pytest.mark.slow
 def test_a_tall_qr_takes_two_passes(make_pool, rows):
     pool, a = make_pool("512KiB", hardware="T4"), random(rows, 16)
     found = ab.jit(jnp.linalg.qr)(pool.put(a, residency="host"))
@@ -340,6 +341,7 @@ def test_many_turns_of_a_stencil_run_on_each_piece(make_pool, turn):
         lambda u, *_: jnp.roll(_periodic(u), 1500, 0),
     ],
 )
+@pytest.mark.slow
 def test_what_only_looks_like_a_stencil_is_right_too(make_pool, turn):
     check(make_pool("512KiB"), _simulation(turn), GRID, GRID, most=np.inf, tolerance=1e-4)
 

@@ -153,6 +153,7 @@ def test_activations_are_recomputed_where_that_is_quicker_and_effects_never():
         (lambda x, v: (x + 300).std(), "centred_squares"),
     ],
 )
+@pytest.mark.slow
 def test_reductions_about_a_statistic_take_one_pass(function, form):
     args, costs = (random(3, 9001) * 20, random(9001, 2)), Costs(T4, 32 * KiB)
     assert form in names(streamed(simplified(graph_for(function, *args)), costs))

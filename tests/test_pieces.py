@@ -280,6 +280,8 @@ def test_many_scattered_rows_are_read_a_chunk_at_a_time(make_pool, monkeypatch, 
 
 
 @pytest.mark.parametrize("budget", [40, 50, 64])
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_a_scaled_draw_has_the_same_bits_wherever_it_is_cut(make_pool, budget):
     def draw(key):
         return jax.nn.initializers.lecun_normal()(key, (256, 16))

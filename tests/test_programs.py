@@ -67,6 +67,7 @@ def test_each_value_is_freed_after_its_last_use():
 
 @pytest.mark.residency
 @pytest.mark.parametrize("case", ["forward", "gradient", "pieces"])
+@pytest.mark.slow
 def test_a_plan_agrees_with_the_run(make_pool, case):
     function = jax.grad(lambda w, x: mlp(w, x).sum()) if case == "gradient" else mlp
     args = (layers(2), random(9000, 64)) if case == "pieces" else (layers(40), random(64, 64))
@@ -126,6 +127,7 @@ def test_calls_of_every_kind_are_seen_through(make_pool):
 
 
 @pytest.mark.parametrize("branch", [-1, 1, 2, 7])
+@pytest.mark.slow
 def test_cuts_inside_cond(make_pool, branch):
     def function(weights, index):
         branches = [lambda w: w, lambda w: [x * 2 for x in w], lambda w: [w[0] @ x for x in w]]

@@ -83,6 +83,7 @@ def test_a_short_axis_is_no_worse_than_a_flat_array():
     assert seconds(gate, *[2] * 24) < 1.5 * seconds(gate, 2**21, 2, 2, 2)
 
 
+@pytest.mark.slow
 def test_a_split_along_several_axes_writes_each_piece_straight_to_its_place(make_pool):
     def function(x):
         return jnp.sin(x), x.sum(), jnp.cumsum(x, -1)

@@ -107,6 +107,7 @@ def test_a_download_is_issued_with_its_step(rehearse):
 
 @pytest.mark.parametrize("link", [0.25, 1, 4])
 @pytest.mark.parametrize("workload", [from_a_file, in_pieces, in_place])
+@pytest.mark.slow
 def test_a_plans_estimate_is_near_the_rehearsal(rehearse, workload, link):
     _, seconds, plan = rehearse(workload, link=link)
     assert plan.seconds == pytest.approx(seconds, rel=0.15)
@@ -116,6 +117,7 @@ def test_a_plans_estimate_is_near_the_rehearsal(rehearse, workload, link):
 
 
 @pytest.mark.parametrize("workload", [from_a_file, in_pieces, in_place])
+@pytest.mark.slow
 def test_a_plan_sees_when_the_host_is_the_limit(rehearse, workload):
     _, seconds, plan = rehearse(workload, host=0.05)
     assert seconds > 2 and plan.seconds == pytest.approx(seconds, rel=0.1)
