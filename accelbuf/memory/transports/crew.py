@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,8 +29,7 @@ class Crew:
         """`most_held` bounds the host memory that waits to be written."""
         self._reader = ThreadPoolExecutor(1, "accelbuf-read")
         # One of these keeps the disk busy while the other stages what it has just read.
-        self._disk_readers = [ThreadPoolExecutor(1, "accelbuf-disk") for _ in range(2)]
-        self._turns: dict[Medium, int] = {}
+        self._disk_readers = deque(ThreadPoolExecutor(1, "accelbuf-disk") for _ in range(2))
         self._writer = ThreadPoolExecutor(1, "accelbuf-write")
         self._reads: deque[_Job] = deque()
         self._writes: deque[_Job] = deque()
@@ -41,18 +40,16 @@ class Crew:
         return not (self._writes or self._reads)
 
     def read(
-        self, media: Sequence[Medium], job: Callable[[], Result], *, is_far: bool = False
+        self, media: Collection[Medium], job: Callable[[], Result], *, is_far: bool = False
     ) -> Future[Result]:
         """Starts a job that reads `media`, once what is being written to them is there.
 
-        Jobs that may be far ahead of need go to the disk's readers. All of a medium's go to the
-        same one, so that `settle` need wait only for the last.
+        Jobs that may be far ahead of need go to the disk's readers, in turn.
         """
         while self._reads and self._reads[0].future.done():
             self._reads.popleft()
-        reader = self._reader
-        if is_far:
-            reader = self._disk_readers[self._turns.setdefault(media[0], len(self._turns) % 2)]
+        self._disk_readers.rotate(is_far)
+        reader = self._disk_readers[0] if is_far else self._reader
         future = reader.submit(_work, job, _last_with(self._writes, media))
         self._reads.append(_Job(future, media))
         return future
@@ -74,8 +71,9 @@ class Crew:
         if self._writes and (write := _last_with(self._writes, [medium])):
             while any(job.future is write for job in self._writes):
                 self._retire()
-        if self._reads and (read := _last_with(self._reads, [medium])):
-            _await(read)  # whoever wants its values sees its error
+        for read in self._reads:
+            if medium in read.media:
+                _await(read.future)  # whoever wants its values sees its error
 
     def finish(self) -> None:
         """Waits for every write, and raises if one failed."""
@@ -88,7 +86,6 @@ class Crew:
         for wait in (False, True):
             for worker in workers:
                 worker.shutdown(wait, cancel_futures=True)
-        self._turns.clear()
         self._reads.clear()
         self._writes.clear()
 
