@@ -15,9 +15,8 @@ def call_site() -> str:
 
 def with_cell_named(place: str) -> str:
     """A notebook's cell has a made-up file name, so `<that>.py:3` becomes `In[2]:3`."""
-    name = getattr(
-        (ipython := shell()) and ipython.compile, "format_code_name", None
-    )  # IPython 7 has none
+    ipython = shell()
+    name = getattr(ipython and ipython.compile, "format_code_name", None)  # IPython 7 has none
     file, suffix, rest = place.rpartition(".py:")
     cell = name and name(f"{file}.py")
     return f"{cell[1]}:{rest}" if cell and suffix else place

@@ -79,10 +79,10 @@ def _without_transposition(graph: Graph, position: int, order: tuple[int, ...]) 
             seen.update(op.outputs)
         elif op.name != "dot_general":
             return None
-    if view.type.is_sharded or not seen.isdisjoint(graph.outputs) or view not in graph.used():
+    like = next((op for op in graph.ops if view in op.inputs), None)
+    if like is None or view.type.is_sharded or not seen.isdisjoint(graph.outputs):
         return None
     source = Value(view.type.shaped(tuple(view.shape[axis] for axis in order)))
-    like = next(op for op in graph.ops if view in op.inputs)
     back = spliced(lambda x: [x.transpose(np.argsort(order))], [source], [view], like)
     inputs = [source if value is view else value for value in graph.inputs]
     return Graph(inputs, [*back, *graph.ops], graph.outputs)
