@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
 from jax.extend.random import threefry2x32_p
 
 from accelbuf.layout.blocks import decode_p, pack
@@ -180,6 +181,7 @@ def fft(name, d):
 
 MATRICES = {
     "cholesky": lambda a: lax.linalg.cholesky(a @ a.mT + 3 * jnp.eye(3)),
+    "geqrf": lambda a: jnp.linalg.qr(a, mode="raw"),
     "householder_product": lambda a: lax.linalg.householder_product(a, a[..., 0]),
     "lu_pivots_to_permutation": lambda a: lax.linalg.lu_pivots_to_permutation(
         lax.linalg.lu(a)[1], 3
@@ -476,3 +478,47 @@ def streaming(name, d):
     swap = d.pick([1, -1])
     contract = lambda x, v: jnp.tensordot(*(jax.nn.softmax(x, axis), v)[::swap], (axis, 0)[::swap])  # noqa: E731
     return contract, x, d.floats(x.shape[axis], 3)
+
+
+@generates("unmerged")
+def merged_columns(name, d):
+    size, options = d.int(2, 4), {"lower": d.flag(), "left_side": d.flag()}
+    a = d.floats(size, size) / 4 + 2 * np.eye(size, dtype="f")
+    b = d.floats(d.int(2, 5), *(size, d.int(2, 5))[:: 1 if options["left_side"] else -1])
+    return jax.vmap(functools.partial(lax.linalg.triangular_solve, **options), (None, 0)), a, b
+
+
+@generates("pure_callback")
+def callback(name, d):
+    method, like = d.pick(["broadcast_all", "expand_dims"]), jax.ShapeDtypeStruct((3,), "f")
+
+    def each(x, y):
+        return jax.pure_callback(lambda x, y: np.cumsum(x, -1) * y, like, x, y, vmap_method=method)
+
+    rows = jax.vmap(each, (0, None))
+    if d.flag():
+        return rows, d.floats(d.int(2, 6), 3), d.floats(3)
+    return jax.vmap(rows), d.floats(4, d.int(2, 6), 3), d.floats(4, 3)
+
+
+@generates("ffi_call")
+def foreign(name, d):
+    """LAPACK's Cholesky, which JAX registers as a foreign function when it first needs it."""
+    jnp.linalg.cholesky(np.eye(2, dtype="f"))
+    results = jax.ShapeDtypeStruct((3, 3), "f"), jax.ShapeDtypeStruct((), "i")
+    layouts = {"input_layouts": [(1, 0)], "output_layouts": [(1, 0), ()]}
+    call = jax.ffi.ffi_call("lapack_spotrf_ffi", results, vmap_method="broadcast_all", **layouts)
+    a = d.floats(d.int(2, 7), 3, 3)
+    return jax.vmap(lambda a: call(a, uplo=np.uint8(ord("L")))), a @ a.mT + np.eye(3, dtype="f")
+
+
+@generates("pallas_call")
+def kernel(name, d):
+    def sums(x, y, out):
+        out[...] = x[...].sum(0) * y[...] + pl.program_id(0)
+
+    blocks = [pl.BlockSpec((2, 2), lambda at: (0, at)), pl.BlockSpec((2,), lambda at: (at,))]
+    like, grid = jax.ShapeDtypeStruct((4,), "f"), {"in_specs": blocks, "out_specs": blocks[1]}
+    call, axis = pl.pallas_call(sums, like, grid=(2,), interpret=True, **grid), d.int(0, 2)
+    x = np.moveaxis(d.floats(d.int(2, 7), 2, 4), 0, axis)
+    return jax.vmap(call, (axis, None)), x, d.floats(4)

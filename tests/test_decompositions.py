@@ -12,6 +12,7 @@ from jax.experimental import sparse
 from jax.lax import linalg
 
 from accelbuf.hardware import CPU
+from accelbuf.planning.passes.canonical import canonical
 from accelbuf.planning.passes.splicing import decomposed
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.decompositions import DECOMPOSITIONS
@@ -55,6 +56,16 @@ def pooling_gradient(*pooling):
 
 def ragged_loss(x, w, sizes):
     return jnp.sin(lax.ragged_dot(x, w, sizes)).sum()
+
+
+def raw_qr(a):
+    reflectors, scales = jnp.linalg.qr(a, mode="raw")
+    return reflectors.mT, scales
+
+
+def reflected(left, transpose, a, c):
+    has_it = hasattr(linalg, "ormqr")
+    return linalg.ormqr(*raw_qr(a), c, left=left, transpose=transpose) if has_it else c
 
 
 STARTS = np.array([[0, 2, -1], [7, 3, 2**31 - 1]])[..., None]
@@ -149,6 +160,23 @@ CLOSE = {
     ],
     "lu": [(linalg.lu, x) for x in (random(9, 9), random(1, 11, 5), random(4, 9), COMPLEX)],
     "qr": [(jnp.linalg.qr, x) for x in (random(101, 5), random(64, 1), COMPLEX.reshape(27, 3))],
+    "geqrf": [(raw_qr, x) for x in (random(101, 5), random(1, 64, 1), COMPLEX.reshape(27, 3))],
+    "householder_product": [
+        (lambda a: linalg.householder_product(*raw_qr(a)), x)
+        for x in (random(101, 5), COMPLEX.reshape(27, 3))
+    ],
+    "ormqr": [
+        (functools.partial(reflected, left, transpose), x, c if left else c.T)
+        for left, transpose in itertools.product([False, True], repeat=2)
+        for x, c in [(random(101, 5), random(101, 2)), (COMPLEX.reshape(27, 3),) * 2]
+    ],
+    "unmerged": [
+        (
+            jax.vmap(functools.partial(linalg.triangular_solve, left_side=True), (None, 0)),
+            random(9, 9) / 4 + 2 * np.eye(9, dtype="f"),
+            random(4, 9, 8),
+        )
+    ],
     "svd": [
         (functools.partial(jnp.linalg.svd, full_matrices=False), random(101, 5)),
         (
@@ -208,6 +236,7 @@ CLOSE = {
 def in_parts(name, function, args):
     """The function's results, with each operation of that name decomposed once."""
     graph = graph_for(function, *args)
+    graph = canonical(graph, Costs(CPU, 4096)) if name == "unmerged" else graph
     found = {op: decomposed(op, Costs(CPU, 4096)) for op in graph.ops if op.name == name}
     if not found:
         pytest.skip("this JAX has no such primitive")

@@ -339,3 +339,37 @@ def test_an_accelerators_host_budget_keeps_within_a_real_memory_limit(tmp_path):
     printed = run_python(script, tmp_path, env={"MALLOC_MMAP_THRESHOLD_": "1048576"})
     value, fullness = map(float, printed.split())
     assert value == 4 and fullness > 0.95
+
+
+def passes(x):
+    centred = x - x.mean(0)
+    return jnp.tanh(centred @ (centred.T @ centred) / len(x)).max(0)
+
+
+@counts_files
+@pytest.mark.residency
+@pytest.mark.parametrize("form", ["a file", "spilled"])
+def test_one_array_is_shared_between_both_memories(make_pool, tmp_path, form):
+    pool, x = make_pool("10MiB", host_budget="9MiB", hardware="colab"), random(115_001, 32)
+    np.save(tmp_path / "x.npy", x)
+    data = ab.load(tmp_path / "x.npy", pool) if form == "a file" else pool.put(x, residency="disk")
+    assert file_traffic(lambda: ab.jit(passes)(data)).sum() < LAYER
+    assert ab.plan(passes, data).bytes_from_disk == 0
+    assert_close(ab.jit(passes)(data), passes(x))
+    data[70_000:70_002] = x[70_000:70_002] = 50  # which no band may hide
+    assert_close(ab.jit(passes)(data), passes(x))
+
+
+@counts_files
+@pytest.mark.residency
+def test_a_field_that_one_memory_holds_is_updated_without_the_disk(make_pool):
+    def relaxed(u):
+        sides = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+        return u.at[1:-1, 1:-1].set(sides / 4), None
+
+    pool, wanted = make_pool("10MiB", host_budget="9MiB", hardware="colab"), random(1536, 1024)
+    field = pool.put(wanted, residency="host")
+    assert file_traffic(lambda: ab.inplace(relaxed)(field)).sum() < LAYER
+    for _ in range(3):
+        wanted = relaxed(jnp.asarray(wanted))[0]
+    assert_close(field, wanted)

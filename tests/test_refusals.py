@@ -38,7 +38,7 @@ def two_spectra(x):
     ("function", "args", "line", "words"),
     [
         (spectrum, (layers(30), random(160, 64)), 2, r"eigh\(float32\[160,160\].*iterative method"),
-        (callback, (random(200, 200),), 1, "pure_callback.*calls Python.*outside ab.jit"),
+        (callback, (random(200, 200),), 1, "pure_callback.*calls Python.*jax.lax.map"),
         (other_generator, (np.int32(1),), 1, r"default generator.*jax.random.key\(seed\)"),
         (two_spectra, (random(2, 120, 120),), 1, "eigh.*whole matrix"),
     ],

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from accelbuf.hardware import CPU
 from accelbuf.planning.ir import importing, primitives
 from accelbuf.planning.ir.graph import Graph, operands, read
+from accelbuf.planning.passes.canonical import canonical
 from accelbuf.planning.passes.simplifying import with_known_starts
 from accelbuf.planning.passes.splitting.agenda import Agenda
 from accelbuf.planning.passes.splitting.choices import choices
@@ -37,6 +38,7 @@ RICH = ("gather", "scatter", "scatter-add", "conv_general_dilated", "scan", "whi
 
 # A sweep is right only away from its ends, so test_parts.py checks it with them, as a whole loop.
 GENERATED = set(RULES) - {"sweep"}
+MADE_BY = {"streaming": streamed, "unmerged": canonical}  # the passes that make our own operations
 
 
 @functools.cache
@@ -59,11 +61,8 @@ def cases(name):
             function, *args = GENERATORS[name](draw)
             jax.jit(function).lower(*args)
             graph = with_known_starts(graph_for(function, *args))
-        graph = (
-            streamed(graph, Costs(CPU, 0))
-            if RULES[name].tilings.__module__.endswith("streaming")
-            else graph
-        )
+        if rewrite := MADE_BY.get(RULES[name].tilings.__module__.rpartition(".")[2]):
+            graph = rewrite(graph, Costs(CPU, 0))
         found = [op for op in graph.ops if op.name == name and tilings_of(op)]
         failures = 0 if found else failures + 1
         if found:
@@ -87,7 +86,7 @@ def in_tiles(op, draw):
 @pytest.mark.parametrize("name", sorted(GENERATED))
 @pytest.mark.every_jax
 def test_tiles_equal_the_whole(name):
-    own = name in ("identity", "shifted_sum", "shifted_dot", "centred_squares")
+    own = name in ("identity", "shifted_sum", "shifted_dot", "centred_squares", "unmerged")
     if not own and name not in installed():
         pytest.skip("this JAX has no such primitive")
     count = ROUNDS * (1 if name in primitives.ELEMENTWISE else 8 if name in RICH else 3)
@@ -150,3 +149,15 @@ def test_only_default_keys_are_independent(impl):
     assert not any(
         tilings_of(op) for op in graph.ops if op.name in ("random_bits", "random_fold_in")
     )
+
+
+@pytest.mark.parametrize("method", [None, "broadcast_all", "expand_dims"])
+def test_a_callback_is_split_only_along_what_vmap_gave_it(method):
+    def centred(x):
+        return jax.pure_callback(lambda x: x - x.mean(), jax.typeof(x), x, vmap_method=method)
+
+    x = np.ones((4, 6, 8), "f")
+    assert not tilings_of(*graph_for(centred, x).ops)
+    if method:
+        (op,) = graph_for(jax.vmap(centred), x).ops
+        assert [tiling.outputs for tiling in tilings_of(op)] == [(0,)]

@@ -9,7 +9,7 @@ import pytest
 
 import accelbuf as ab
 from accelbuf.hardware import T4
-from cutting import layers, mlp
+from cutting import check, layers, mlp
 from support import KiB, MiB, assert_close, random
 
 pytestmark = pytest.mark.residency
@@ -163,3 +163,69 @@ def test_steps_shrink_to_keep_weights_that_the_host_has_no_room_for(make_pool):
     found, moved = repeated(pool, function, *pool.put(args, residency="host"))
     assert_close(found, jax.jit(function)(*args), 1e-3)
     assert moved < 0.85 * 4 * MiB
+
+
+def triangles(z, left, right):
+    for each in ("ikc,jkc->ijc", "kic,kjc->ijc"):
+        z = z + jnp.einsum(each, jax.nn.sigmoid(z @ left), z @ right) / len(z)
+    return z
+
+
+def rows_then_columns(z, a, b):
+    return jnp.einsum("ijc,jk->ikc", jnp.tanh(jnp.einsum("ijc,ik->kjc", z, a)), b)
+
+
+def adapted(adapters, weights, x):
+    def layer(x, own):
+        w, (a, b) = own
+        return x + jnp.tanh(x @ w + x @ a @ b), None
+
+    return (jax.lax.scan(layer, x, (weights, adapters))[0] ** 2).mean()
+
+
+def gauss_newton(p, x):
+    residuals = lambda p: jnp.tanh(x @ p) - x[:, 0] / 9  # noqa: E731
+    return jnp.linalg.lstsq(jax.jacfwd(residuals)(p), residuals(p))[0]
+
+
+def decoder(x, kernels):
+    for kernel in kernels:
+        x = jax.lax.conv_transpose(x, kernel, (2, 2), "SAME")
+        x = jax.nn.silu((x - x.mean((1, 2))) / jnp.sqrt(x.var((1, 2)) + 1e-5))
+    return x[..., :3]
+
+
+# Each with its shapes, and the least MiB that it moves in 16 MiB.
+KINDS = {
+    # For each product: read z, write and read two factors and a result, then read and write z.
+    "pairs": (triangles, [(512, 512, 32), (32, 32), (32, 32)], 2 * 9 * 32 - 32),
+    "rows, then columns": (rows_then_columns, [(512, 512, 32), (512, 512), (512, 512)], 4 * 32),
+    # The weights that cannot stay beside 8 MiB of activations, forward and backward.
+    "LoRA": (jax.grad(adapted), [[(32, 512, 4), (32, 4, 512)], (32, 512, 512), (64, 512)], 2 * 24),
+    "Jacobian": (gauss_newton, [(32,), (2**18, 32)], 32),
+    # The result, since each statistic can be had by making the image again.
+    "decoder": (decoder, [(1, 128, 128, 16), [(3, 3, 16, 16)] * 3], 12),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
+def test_within_a_quarter_of_the_least_traffic(name):
+    function, shapes, least = KINDS[name]
+    is_shape = lambda x: isinstance(x, tuple)  # noqa: E731
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x, "f"), shapes, is_leaf=is_shape)
+    plan = ab.plan(function, *args, budget="16MiB", hardware="T4")
+    assert plan.bytes_to_device + plan.bytes_from_device <= 1.25 * least * MiB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (triangles, (random(128, 128, 16), random(16, 16), random(16, 16))),
+        (gauss_newton, (random(16) / 9, random(30_011, 16))),
+        (decoder, (random(1, 32, 32, 16), [random(3, 3, 16, 16, seed=at) for at in range(3)])),
+    ],
+)
+def test_those_plans_give_the_same_answers(make_pool, function, args):
+    check(make_pool("512KiB", hardware="T4"), function, *args, tolerance=1e-3)

@@ -23,7 +23,7 @@ from accelbuf.scheduling.commands import Register
 from accelbuf.scheduling.device import Lookup
 from accelbuf.tensor_type import TensorType
 
-SLAB = -1  # its number among its table's `Storage.rows`
+SLAB = -1, 0  # its place among its table's `Storage.rows`
 
 _SCRATCH = 3  # times one look-up's rows, for its uploads and the kernel's temporaries
 _LOOKED_AT = 4  # places, for each that has to be found

@@ -14,7 +14,7 @@ from accelbuf.execution.slots import Slot
 from accelbuf.memory.allocator import filing, holds
 from accelbuf.memory.allocator.idle import Block
 from accelbuf.memory.allocator.state import Memory
-from accelbuf.memory.allocator.storage import Storage
+from accelbuf.memory.allocator.storage import Place, Storage
 from accelbuf.memory.device.admission import Needs, admit, check_usable
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.scheduling.cells import Standing
@@ -81,8 +81,8 @@ class Lease:
                 account.credit(self._charge)
             holds.unhold_all(self._memory, self._storages)
 
-    def hold_rows(self, wanted: Sequence[tuple[Storage, int, TensorType]]) -> list[Storage]:
-        """Also holds some layers of the storages, each given as its stack, number and type."""
+    def hold_rows(self, wanted: Sequence[tuple[Storage, Place, TensorType]]) -> list[Storage]:
+        """Also holds some rows of the storages, each given as its stack, its place and its type."""
         with self._memory.lock:
             rows = [self._memory.row_of(*each) for each in wanted]
             while [row for row in rows if row.busy]:  # another thread is evicting it

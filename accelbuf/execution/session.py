@@ -94,7 +94,8 @@ class Session:
             slot.storage, slot.type, slot.array = storage, storage.type, storage.array
             if row in self._schedule.apart:
                 stack: Any = storages[self._schedule.start.arrays[row.input]].disk
-                storage.disk = Shifted(stack, row.number * storage.type.raw_layout.size)
+                each = storage.type.raw_layout.size // (row.height or 1)
+                storage.disk = Shifted(stack, row.number * each)
                 slot.lower, slot.file = storage.lower, storage.host and storage.disk
         for register, (table, slab, scratch) in slabs.items():
             self._blocks.claim(scratch + slab.type.device_bytes * (slab.array is None))

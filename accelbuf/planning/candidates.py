@@ -8,6 +8,7 @@ from typing import NamedTuple
 from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.keys import graph_key
 from accelbuf.planning.passes import parts, stacks
+from accelbuf.planning.passes.canonical import canonical
 from accelbuf.planning.passes.seams import seams
 from accelbuf.planning.passes.simplifying import simplified
 from accelbuf.planning.passes.stacks import Unrolled
@@ -25,6 +26,7 @@ class Candidate(NamedTuple):
     in_parts: bool = False  # see `Costs`
     wary: bool = False  # see `Costs`
     unrolled: bool = False  # whether each layer of a stack is a value of its own
+    assembles: bool = False  # see `Costs`
     checkpoints: bool = True  # whether it recomputes what the function's `jax.checkpoint`s say
 
     def lies_between(self, smaller: "Candidate", larger: "Candidate") -> bool:
@@ -62,10 +64,8 @@ class Candidates:
         return graph_key(self._graph), marks, self._costs, settings
 
     def costs(self, candidate: Candidate) -> Costs:
-        budget, microbatches, in_parts, wary, *_ = candidate
-        return replace(
-            self._costs, budget=budget, microbatches=microbatches, in_parts=in_parts, wary=wary
-        )
+        names = "budget", "microbatches", "in_parts", "wary", "assembles"
+        return replace(self._costs, **{name: getattr(candidate, name) for name in names})
 
     def form(self, candidate: Candidate) -> Unrolled:
         """The graph that it plans."""
@@ -92,4 +92,6 @@ class Candidates:
         graph = self._graph
         if not checkpoints:  # what is no longer marked gets merged with its first computation
             graph = replace(graph, ops=[replace(op, recomputed=False) for op in graph.ops])
+        if not isinstance(self._costs, OnDevice):  # there, an argument is best indexed where it is
+            graph = canonical(graph, self._costs)
         return Unrolled(parts.rewritten_for_parts(graph, self._costs) if in_parts else graph, ())

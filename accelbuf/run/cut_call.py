@@ -49,7 +49,7 @@ class _Arguments(NamedTuple):
 class CutCall:
     def __init__(self, programs: Programs, budget: int) -> None:
         self._programs, self._trace = programs, programs.trace
-        self._scheduler = programs.scheduler(programs.cut(budget))
+        self._scheduler = programs.scheduler(programs.cut(budget), budget)
         self._schedules: Cache[Start, Schedule] = Cache(_MOST_SCHEDULES)
         self._needs = Needs(f"a step of {self._trace.name}", local_devices(self._trace.base))
         self._has_run = self._has_succeeded = False
@@ -131,7 +131,7 @@ class CutCall:
             deadline = time.monotonic() + admission.PIN_PATIENCE
             while True:
                 with Lease(memory, arguments.storages, self._needs.devices) as lease:
-                    rows = self._rows(lease, arguments) if self._scheduler.program.rows else {}
+                    rows = self._rows(lease, arguments) if self._scheduler.row_types else {}
                     schedule = self._schedule(memory, lease, arguments, rows)
                     if schedule.peak > schedule.start.room:
                         self._check_pins(memory, schedule, arguments.storages, deadline)
@@ -144,14 +144,11 @@ class CutCall:
             memory.program_lock.release()
 
     def _rows(self, lease: Lease, arguments: _Arguments) -> dict[Row, Storage]:
-        """The layers of stacked buffers that may be resident by themselves."""
-        (storages, _, arrays, layouts, *_), program = arguments, self._scheduler.program
-        ids = dict(zip(program.rows, program.inputs[len(arrays) :], strict=True))
-        rows = [
-            r for r in self._scheduler.kept_rows(arrays, layouts) if arrays[r.input] < len(storages)
-        ]
-        rows = [r for r in rows if standing(storages[arrays[r.input]]).tier is not Tier.LENT]
-        wanted = [(storages[arrays[r.input]], r.number, program.types[ids[r].index]) for r in rows]
+        """The layers and bands of buffers that may be resident by themselves."""
+        (storages, media, arrays, layouts, *_), scheduler = arguments, self._scheduler
+        standings = [*map(standing, storages), *[_LENT] * len(media)]
+        rows = scheduler.kept_rows(arrays, layouts, standings)
+        wanted = [(storages[arrays[r.input]], r[1:], scheduler.row_types[r]) for r in rows]
         return dict(zip(rows, lease.hold_rows(wanted), strict=True))
 
     def _schedule(

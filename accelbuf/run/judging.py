@@ -131,6 +131,7 @@ class ByScheduling:
                 found = self.candidates.near(candidate, {Microbatches.WHERE_CHEAP})
                 return [other for other in found if other.budget == self._costs.budget]
             either = [candidate._replace(in_parts=first.in_parts) for first in self.first()]
+            either += [candidate._replace(assembles=True)] * passes.could_assemble
             return [*either, *self.candidates.near(candidate, passes.other_microbatches(graph))]
 
         return Trial(price, len(graph.ops) // 2 + passes.effort + scheduled, alternatives)

@@ -150,7 +150,7 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
             peak_spilled_bytes=sum(nbytes for nbytes, lower in lowers if lower and lower.writable),
             estimate=lambda: _then_saved(estimate, sum(written.values()), hardware),
         )
-    scheduler = programs.scheduler(programs.cut(budget))
+    scheduler = programs.scheduler(programs.cut(budget), budget)
     start = start._replace(targets=tuple(at for at in targets if at in scheduler.written_in_parts))
     saved = sum(nbytes for at, nbytes in written.items() if at not in start.targets)
     schedule = scheduler.schedule(_with_rows(scheduler, start, buffers))
@@ -199,9 +199,9 @@ def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer], budget: int)
 
 def _with_rows(scheduler: Scheduler, start: Start, buffers: dict[int, TPUTensorBuffer]) -> Start:
     found: dict[Row, Storage] = {}
-    for row in scheduler.kept_rows(start.arrays, start.layouts):
+    for row in scheduler.kept_rows(start.arrays, start.layouts, start.standings):
         stack = buffers[row.input]._storage if row.input in buffers else None
-        own = stack.rows.get(row.number) if stack and stack.rows else None
+        own = stack.rows.get(row[1:]) if stack and stack.rows else None
         if stack and own and own.version == stack.version:
             found[row] = own
     return start._replace(

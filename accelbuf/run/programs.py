@@ -20,7 +20,7 @@ from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.indexing import shielded
 from accelbuf.planning.ir.keys import graph_key
 from accelbuf.planning.ir.nodes import Unfit
-from accelbuf.planning.ir.program import Cost, Program
+from accelbuf.planning.ir.program import Cost, Program, Row
 from accelbuf.planning.passes.simplifying import simplified
 from accelbuf.planning.passes.sparsity import filling
 from accelbuf.planning.passes.splicing import subgraph
@@ -37,6 +37,7 @@ from accelbuf.run.arguments import Role
 from accelbuf.run.compiler import Compiler, Request, cost_of, step_request
 from accelbuf.run.judging import ByScheduling
 from accelbuf.run.tracing import Trace
+from accelbuf.scheduling.bands import bands_of
 from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.clock import Clock, repeated
 from accelbuf.scheduling.commands import Tier
@@ -236,19 +237,24 @@ class Programs:
     def _clock(self, budget: int, program: Program) -> Clock:
         """Of a repeated call."""
         # Judging must not compile, so it assumes that slicing on the device needs no temporaries.
-        scheduler = self.scheduler(program, lambda whole, part: part.type.device_bytes)
+        scheduler = self.scheduler(program, budget, lambda whole, part: part.type.device_bytes)
         standings, count = tuple(self.imagined(self._host_room)), len(self.inputs)
         arrays, layouts = tuple(range(count)), (None,) * count
         start = Start(budget, self._host_room, tuple(self.inputs), standings, arrays, layouts)
         return repeated(scheduler, Clock(scheduler, scheduler.schedule(start)), 1)
 
-    def scheduler(self, program: Program, slice_growth: SliceGrowth | None = None) -> Scheduler:
+    def scheduler(
+        self, program: Program, budget: int, slice_growth: SliceGrowth | None = None
+    ) -> Scheduler:
         trace, hardware = self.trace, self._compiler.hardware
         positions = {at: position for position, at in enumerate(trace.stored)}
         state = [positions[at] for at in trace.updated]
         transport = transport_for(hardware, local_devices(trace.base)[0])
         slice_growth = slice_growth or functools.partial(slicing.slice_growth, transport)
-        return Scheduler(program, state, self.given, hardware, transport, slice_growth)
+        stored, bands = self.inputs[: len(trace.stored)], list[Row]()
+        if transport.keeps_files and 0 < self.host_budget < sum(type.nbytes for type in stored):
+            bands = [x for at in range(len(stored)) for x in bands_of(program, at, budget)]
+        return Scheduler(program, state, self.given, hardware, transport, slice_growth, bands)
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
         """Raises the budget to what each refusal says was needed, until none comes."""

@@ -58,6 +58,7 @@ class Cell:
     untouched: bool = False  # it is an argument that no step has used yet
     copied_before_write: bool = False  # a step overwrites a copy of it, so it needs no download
     brings_base: bool = False  # a view for which the whole base is uploaded, and may then stay
+    bands: tuple[tuple[int, Cell], ...] = ()  # with their first rows; loops read these instead
     made_at: int | None = None  # the position of the outermost step that made it
 
     @property

@@ -19,7 +19,9 @@ def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) 
     whole, read = _used_whole(program), _used_in_full(program)
     arrays: dict[Cell, bool] = {}  # and whether a step brings it to the device as it is
     for id, cell in zip(program.inputs, inputs, strict=True):
-        if id in read and cell.array.tier in (Tier.FILE, Tier.CACHED) and not cell.array.owned:
+        if cell.bands:
+            arrays.update((band, True) for _, band in cell.bands)
+        elif id in read and cell.array.tier in (Tier.FILE, Tier.CACHED) and not cell.array.owned:
             arrays[cell.array] = arrays.get(cell.array) or (id in whole and cell.base is None)
     if not arrays or host_room <= 0:
         return

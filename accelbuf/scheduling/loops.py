@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from accelbuf.planning.ir.program import Compute, Loop, Program, TensorId, Tiles
-from accelbuf.scheduling.cells import Cell, share
+from accelbuf.scheduling.cells import STAYS, Cell, share
 from accelbuf.scheduling.commands import NOTHING, Locate, Register, Rename, Repeat, Run, Shift
 from accelbuf.scheduling.device import Device
 from accelbuf.scheduling.outbox import PIPELINE_DEPTH
@@ -62,6 +62,8 @@ class Iterations:
         # Only iterations before `regular` can repeat: later ones look ahead to the short last tile.
         regular = (step.tiles if step.reverse else step.count) - LOOKAHEAD
         period, iteration = _period(step), 0
+        if any(cell.bands and tiles for cell, tiles in zip(self._others, step.reads, strict=True)):
+            period = step.tiles  # the iterations read different arrays
         seen: dict[Hashable, _Visit] = {}
         while iteration < step.tiles:
             if 0 < iteration <= regular - period and not iteration % period:
@@ -123,8 +125,19 @@ class Iterations:
                 operands += share([self._coming[-1][position]])
             else:
                 type = body.types[body.inputs[step.carried + position].index]
-                operands.append(self._tile(cell, tiles, ahead, type))
+                operands.append(
+                    self._in_band(cell, tiles, at, type) or self._tile(cell, tiles, ahead, type)
+                )
         return operands
+
+    def _in_band(self, cell: Cell, tiles: Tiles, at: int, type: TensorType) -> Cell | None:
+        for first, band in cell.bands if tiles.axis == 0 else ():
+            if 0 <= (start := tiles.starts[at] - first) <= band.type.shape[0] - type.shape[0]:
+                layout = band.type.raw_layout.narrowed(0, start, type.shape[0])
+                tile = self._device.cells.view(band, layout, type)
+                tile.brings_base = band.priority == STAYS
+                return tile
+        return None
 
     def _tile(self, cell: Cell, tiles: Tiles, ahead: int, type: TensorType) -> Cell:
         _, whole, _, shift, _ = cell.part

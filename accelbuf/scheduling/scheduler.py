@@ -68,6 +68,7 @@ class Scheduler:
         hardware: Hardware,
         transport: Transport,
         slice_growth: SliceGrowth,
+        bands: Sequence[Row] = (),
     ) -> None:
         """`state` has the position of the input that each of the first outputs replaces.
 
@@ -76,13 +77,16 @@ class Scheduler:
         self.program, self.state, self.given = program, state, given
         self.hardware, self.transport, self._slice_growth = hardware, transport, slice_growth
         self._priorities = keeping.priorities(program, hardware)
+        types = [program.types[id.index] for id in program.inputs]
+        layers = zip(program.rows, types[len(types) - len(program.rows) :], strict=True)
+        self.row_types = dict(layers) | {x: types[x.input].resized(0, x.height) for x in bands}
 
     def schedule(self, start: Start) -> Schedule:
         cells = Cells(start.room)
         inputs = self._inputs(cells, start)
         device = Device(cells, start.host_room, self.transport, self._slice_growth)
         rows = self._rows(device, start, inputs)
-        inputs += rows.values()
+        inputs += (rows[row] for row in self.program.rows)
         self._prioritise(cells, inputs)
         self._share_host(device, start, inputs)
         device.recount()
@@ -168,30 +172,40 @@ class Scheduler:
             inputs.append(cell)
         return inputs
 
-    def kept_rows(self, arrays: Sequence[int], layouts: Sequence[Layout | None]) -> list[Row]:
-        """The layers that may stay resident: those of whole arrays that the call leaves alone."""
+    def kept_rows(
+        self, arrays: Sequence[int], layouts: Sequence[Layout | None], standings: Sequence[Standing]
+    ) -> list[Row]:
+        """The rows that may stay resident: those of whole arrays that the call leaves alone.
+
+        Only an array that is nowhere but on disk is read by bands.
+        """
         given = {arrays[at] for at in self.given}
         firsts = {number: at for at, number in reversed(list(enumerate(arrays)))}
         return [
             row
-            for row in self.program.rows
+            for row in self.row_types
             if layouts[row.input] is None and arrays[row.input] not in given
             if firsts[arrays[row.input]] == row.input
+            if (standing := standings[arrays[row.input]]).tier is not Tier.LENT
+            if not row.height or (standing.tier is Tier.FILE and not standing.resident)
         ]
 
     def _rows(self, device: Device, start: Start, inputs: list[Cell]) -> dict[Row, Cell]:
-        kept, cells = set(self.kept_rows(start.arrays, start.layouts)), {}
+        kept, cells = set(self.kept_rows(start.arrays, start.layouts, start.standings)), {}
         total = sum(type.nbytes for type in start.types)
         is_crowded = self.transport.keeps_files and 0 < start.host_room < total
-        for row, id in zip(self.program.rows, self.program.inputs[len(inputs) :], strict=True):
-            stack, type = inputs[row.input], self.program.types[id.index]
-            part = stack.part._replace(layout=stack.part.layout.indexed(row.number), type=type)
-            is_kept = row in kept and stack.tier is not Tier.LENT
+        for row, type in self.row_types.items():
+            stack = inputs[row.input]
+            is_kept = row in kept
             is_on_disk = stack.tier is Tier.FILE and not (stack.resident or type.is_sharded)
-            if is_kept and is_on_disk and is_crowded:
+            if is_kept and is_on_disk and (is_crowded or row.height):
                 cell = cells[row] = device.cells.new(type)
                 cell.tier = Tier.CACHED if row in start.cached_rows else Tier.FILE
+                stack.bands += ((row.number, cell),) if row.height else ()
+            elif row.height:
+                continue
             else:
+                part = stack.part._replace(layout=stack.part.layout.indexed(row.number), type=type)
                 cell = cells[row] = device.view(stack, part)
             if is_kept:
                 cell.owned, cell.untouched = False, True

@@ -20,7 +20,7 @@ from accelbuf.memory.allocator.calls import Call
 from accelbuf.memory.allocator.history import History
 from accelbuf.memory.allocator.idle import Block, IdleBlocks
 from accelbuf.memory.allocator.ledger import Account, Ledger, is_reusable
-from accelbuf.memory.allocator.storage import Storage
+from accelbuf.memory.allocator.storage import Place, Storage
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.media import Medium, Source
@@ -187,15 +187,15 @@ class Memory:
         self.host.order.pop(storage, None)
         storage.host = storage.disk = None
 
-    def row_of(self, stack: Storage, number: int, type: TensorType) -> Storage:
-        """The storage for one layer of a stack. It only caches, so evicting it copies nothing."""
+    def row_of(self, stack: Storage, place: Place, type: TensorType) -> Storage:
+        """The storage for a layer or a band. It only caches, so evicting it copies nothing."""
         rows = stack.rows = stack.rows or {}
-        row = rows.get(number)
+        row = rows.get(place)
         if row is None or row.version != stack.version or row.type is not type:
             if row is not None:
                 self.detach(row, reuse=False)
                 self.drop_lower(row, disk=False)
-            row = rows[number] = Storage(self, type, f"{stack.name or 'layers'}[{number}]")
+            row = rows[place] = Storage(self, type, f"{stack.name or 'layers'}[{place[0]}]")
             row.version, row.disk = stack.version, _IN_ITS_STACK
         return row
 

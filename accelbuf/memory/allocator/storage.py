@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from accelbuf.memory.allocator.calls import Call
     from accelbuf.memory.allocator.state import Memory
 
+Place = tuple[int, int]  # in a stack: the first row, and the height of a band or 0 for a layer
+
 
 class Residency(enum.StrEnum):
     """The fastest tier that holds a buffer's values."""
@@ -72,8 +74,8 @@ class Storage:
         self.host: Medium | None = None
         self.disk: Medium | None = None
 
-        # Copies on the device of layers that are stacked in it. Each is valid for one version.
-        self.rows: dict[int, Storage] | None = None
+        # Copies of layers that are stacked in it, or of bands. Each is valid for one version.
+        self.rows: dict[Place, Storage] | None = None
 
         self.version = 0  # counts changes to its values
         self.references = 1  # handles

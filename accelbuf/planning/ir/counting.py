@@ -52,6 +52,12 @@ def most_iterations(loop: Op, test: Graph, body: Graph, producer: Mapping[Value,
     return bound(test.outputs[0], True)
 
 
+def is_only_counted(test: Graph) -> bool:
+    """Whether a loop with this test, and a known bound, always runs up to that bound."""
+    names = [op.name for op in test.ops if op.name not in (*_SAME_NUMBER, "add", "sub")]
+    return len(names) == 1 and names[0] in _SWAPPED and not test.outputs[0].shape
+
+
 def _compared(
     name: str,
     sides: Sequence[_Number],

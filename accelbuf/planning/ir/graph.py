@@ -73,7 +73,7 @@ class Op:
     effectful: bool = False
     recomputed: bool = False  # it repeats earlier work, so running it early would gain nothing
     remat: bool = False  # rematerialised: each step that reads its result makes it anew
-    runs_once: bool = False  # its results are compared with their own elements; see `comparing.py`
+    runs_once: bool = False  # its results are never computed again; see `comparing.py`
     iterations: int | None = None  # the most that a `while` can run, if its counter says
     recomputes: tuple[Recomputed, ...] = ()  # what the planner has it recompute
 
@@ -160,6 +160,17 @@ class Graph:
                 needed.update(op.inputs)
                 kept.append(op)
         return Graph(self.inputs, kept[::-1], self.outputs)
+
+    def in_dependency_order(self) -> Graph:
+        """With each operation after what it reads, and otherwise as near its place as can be."""
+        producer, done, stack = self.producers(), dict[Op, None](), list(reversed(self.ops))
+        while stack:
+            makers = (producer[value] for value in stack[-1].inputs if value in producer)
+            if waiting := [maker for maker in makers if maker not in done]:
+                stack += waiting
+            else:
+                done[stack.pop()] = None
+        return Graph(self.inputs, list(done), self.outputs)
 
     def used(self) -> set[Value]:
         return {value for op in self.ops for value in op.inputs}.union(self.outputs)

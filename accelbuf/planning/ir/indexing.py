@@ -28,7 +28,7 @@ def shielded(graph: Graph, arrays: Sequence[Any], sliced: Collection[int]) -> li
 def _indexed(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for op in reversed(graph.ops):
-        if isinstance(op, LoopNode):  # its last iteration is outside the loop, and XLA sees into it
+        if isinstance(op, LoopNode):  # XLA may see into a loop of one iteration
             inside = _indexed(op.body)
             found.update(
                 v for v, own in zip(op.inputs, op.body.inputs, strict=True) if own in inside

@@ -29,6 +29,7 @@ REDUCTIONS = _names("""
 REARRANGEMENTS = _names("broadcast_in_dim decode_blocks empty iota reshape rev squeeze transpose")
 LIGHT = ELEMENTWISE | REARRANGEMENTS | _names("bitcast_convert_type random_unwrap slice")
 CONTROL = _names("cond scan while")
+KERNELS = _names("ffi_call pallas_call pure_callback")  # what they do is not known
 CHECKPOINTS = _names("checkpoint remat2")
 BOUNDED = "accelbuf_bounded"
 CALLS = CHECKPOINTS | {"jit", BOUNDED}  # they only run the jaxpr that they hold
@@ -39,8 +40,9 @@ WRAPPERS = _names("""
     remat_opt xla_metadata_call
 """)
 
-_CALLBACK = "it calls Python with whole arrays", "call it on smaller arrays, or outside ab.jit"
-_KERNEL = "it is a custom kernel", "apply it to parts with jax.lax.map, or write it in jax.numpy"
+_BY_PARTS = "apply it to parts with jax.lax.map, or with jax.vmap and no jax.jit in between"
+_CALLBACK = "it calls Python with whole arrays", _BY_PARTS
+_KERNEL = "it is a custom kernel", _BY_PARTS
 _RAGGED = "only the forms of lax.ragged_dot run by group", "write it with lax.ragged_dot"
 _SHARDED = "it works across devices", "apply it to parts with jax.lax.map"
 _STATE = "it uses a token or a reference", "pass the state as arrays"

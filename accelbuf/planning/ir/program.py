@@ -201,10 +201,11 @@ class Put(Step):
 
 
 class Row(NamedTuple):
-    """One layer of an input in which layers are stacked."""
+    """One layer of an input in which layers are stacked; or a band of its rows."""
 
     input: int  # its position
     number: int
+    height: int = 0  # of a band, which keeps the first axis
 
 
 class Program:

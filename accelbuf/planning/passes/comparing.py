@@ -8,7 +8,7 @@ comparison, and is rewritten instead, so that it does not rule out recomputation
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,11 +20,12 @@ from accelbuf.dtypes import is_float
 from accelbuf.planning.ir.control import graphs_in
 from accelbuf.planning.ir.graph import Graph, Op, Value
 from accelbuf.planning.ir.opening import without_calls
+from accelbuf.planning.ir.patterns import Producers, behind, made_by, named
 from accelbuf.planning.ir.primitives import CONTROL, COPIES, ELEMENTWISE, LIGHT
+from accelbuf.planning.passes.rewriting import Match, Rewrites
 from accelbuf.planning.passes.splicing import spliced
 from accelbuf.planning.rules.costs import Costs
 
-Producers = Mapping[Value, Op]
 Sides = tuple[Value, Value]
 
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne", "eq_to", "le_to", "lt_to"})
@@ -37,12 +38,11 @@ _KEEPS_SIGN = frozenset({"abs", "convert_element_type", "div", "max", "min", "mu
 _KEEPS_BITS = COPIES | {"abs", "clamp", "convert_element_type", "max", "min", "neg", "select_n"}
 _FARTHEST = 12  # operations between a value and a comparison that stems from it
 
+_TOLERANT = Rewrites()  # comparisons, in forms that are right for any copy of the value
+
 
 def with_comparisons_guarded(graph: Graph, costs: Costs) -> Graph:
-    producer, found = graph.producers(), dict[Op, list[Op]]()
-    for op in graph.ops:
-        if op.name == "eq" and (tolerant := _tolerant(op, producer, costs)):
-            found[op] = tolerant
+    producer, found = graph.producers(), _TOLERANT.found(graph, costs)
     forks = [
         value
         for op in graph.ops
@@ -96,13 +96,7 @@ def _compared_inside(op: Op) -> Iterator[Sides]:
 
 
 def _behind(value: Value, passed: Collection[str], producer: Producers) -> Op | None:
-    """What makes the value, looking back past operations on one array that are named `passed`."""
-    while (op := producer.get(value)) and op.name in passed:
-        arrays = [v for v in op.inputs if v.shape] or [v for v in op.inputs if v.literal is None]
-        if len(arrays) != 1:
-            break
-        (value,) = arrays
-    return op
+    return producer.get(behind(value, passed, producer))
 
 
 def _forks(left: Value, right: Value, producer: Producers) -> list[Value]:
@@ -147,25 +141,38 @@ def _picked_from(op: Op, producer: Producers) -> list[Value]:
     return operands
 
 
-def _tolerant(op: Op, producer: Producers, costs: Costs) -> list[Op] | None:
-    """`x == maximum(x, y)` or `x == x.max()`, in a form that is right for any copy of `x`."""
-    for x, other in (op.inputs, op.inputs[::-1]):
-        if x not in producer or not is_float(x.dtype) or x.nbytes <= costs.negligible:
-            continue
-        if (pick := producer.get(other)) and pick.name in ("max", "min") and x in pick.inputs:
-            rival, name = pick.inputs[pick.inputs[0] is x], "ge" if pick.name == "max" else "le"
-            primitive = getattr(lax, f"{name}_p")
-            return [replace(op, name=name, primitive=primitive, inputs=(x, rival))]
-        pick = _behind(other, ("broadcast_in_dim", "reshape"), producer)
-        if pick is None or pick.name not in _EXTREMES or pick.inputs != (x,):
-            continue
-        axes = sorted(map(int, pick.params["axes"]))
-        level = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        if other.shape == level or (not other.shape and len(axes) == len(x.shape)):
-            equal, also = op.outputs[0].fresh(), functools.partial(_or_at_extreme, pick.name, axes)
-            checked = spliced(also, [equal, x, other], op.outputs, op)
-            return [replace(op, outputs=(equal,)), *checked]
-    return None
+def _is_made_again(match: Match) -> bool:
+    """Whether the compared value could be."""
+    x, around = match.values["x"], match.around
+    return x in around.producer and is_float(x.dtype) and x.nbytes > around.costs.negligible
+
+
+_PICKED = made_by(("max", "min"), named("x"), named("rival"), label="picked", commutes=True)
+
+
+@_TOLERANT.of(made_by("eq", named("x"), _PICKED, commutes=True))
+def _beats_its_rival(match: Match) -> list[Op] | None:
+    """`x == maximum(x, y)` is `x >= y`."""
+    name = "ge" if match.maker("picked").name == "max" else "le"
+    inputs = match.values["x"], match.values["rival"]
+    comparison = replace(match.op, name=name, primitive=getattr(lax, f"{name}_p"), inputs=inputs)
+    return [comparison] if _is_made_again(match) else None
+
+
+_EXTREME = made_by(_EXTREMES, named("x"), label="extreme", through={"broadcast_in_dim", "reshape"})
+
+
+@_TOLERANT.of(made_by("eq", named("x"), _EXTREME, commutes=True))
+def _is_the_extreme(match: Match) -> list[Op] | None:
+    """`x == x.max()`."""
+    op, x, pick = match.op, match.values["x"], match.maker("extreme")
+    other, axes = op.inputs[op.inputs[0] is x], sorted(map(int, pick.params["axes"]))
+    level = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    is_level = other.shape == level or (not other.shape and len(axes) == len(x.shape))
+    if not (is_level and _is_made_again(match)):
+        return None
+    equal, also = op.outputs[0].fresh(), functools.partial(_or_at_extreme, pick.name, axes)
+    return [replace(op, outputs=(equal,)), *spliced(also, [equal, x, other], op.outputs, op)]
 
 
 def _or_at_extreme(name: str, axes: Sequence[int], equal: Any, x: Any, extreme: Any) -> list[Any]:

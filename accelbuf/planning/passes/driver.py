@@ -92,6 +92,14 @@ class Passes:
         return found
 
     @property
+    def could_assemble(self) -> bool:
+        """Whether a loop has sent results to the host that the device might have kept."""
+        tiled = (each for (name, _), each in self.done.items() if name == "split")
+        loops = (op for graph in tiled for op in graph.ops if isinstance(op, LoopNode))
+        written = (value for op in loops for value in op.outputs[op.carried :])
+        return any(self.costs.large < value.nbytes <= self.costs.roomy for value in written)
+
+    @property
     def effort(self) -> int:
         """The operations that were split. To trace and schedule a body counts as a hundred."""
         return sum(100 + len(graph.ops) for name, graph in self.done if name == "split")

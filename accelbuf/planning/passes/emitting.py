@@ -150,10 +150,18 @@ def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
     def regular(number: Any, state: list[Any]) -> list[Any]:
         return iteration(node.body, node.count - 1 - number if node.reverse else number, state)
 
+    def last(state: list[Any]) -> list[Any]:
+        """A loop of one iteration. Outside a loop, XLA would copy the results to paste it in."""
+        assert node.last is not None
+        at = _cheapest(node.inputs)
+        once = 1 if at is None else _always(arrays[at], node.inputs[at].type).astype(np.int32)
+        run = functools.partial(iteration, node.last)
+        return lax.fori_loop(np.int32(node.count), node.count + once, run, state)  # type: ignore[no-any-return]
+
     iterations: list[Callable[[list[Any]], list[Any]]] = [
         functools.partial(lax.fori_loop, np.int32(0), np.int32(node.count), regular)
     ]
-    iterations += [functools.partial(iteration, node.last, node.count)] if node.last else []
+    iterations += [last] if node.last else []
     state = [*arrays[:carried], *blanks]
     with node.traced():
         for run in iterations[:: -1 if node.reverse else 1]:
@@ -186,8 +194,6 @@ def _tile(array: Any, type: TensorType, tiles: Tiles, at: Any, parts: int) -> An
 
 def _start(tiles: Tiles, at: Any) -> Any:
     starts = tiles.starts
-    if isinstance(at, int):
-        return starts[at]
     if isinstance(starts, range):
         return starts.start + starts.step * at
     return jnp.asarray(starts, np.int32)[at]

@@ -1,6 +1,6 @@
 """Recomputation that reaches into loops: of a large constant, and of what a `scan` stacks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,7 @@ def _sunk(op: Op, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None
     tested, constants, _ = loop.parts(op.inputs)
     constants = constants if isinstance(loop, While) else tested
     cones = {v: cone for v in constants if (cone := _making(v, producer, costs))}
-    if not cones:
+    if not cones or _is_split_with(op, cones):
         return None
     ops = list({each: None for cone in cones.values() for each in cone})
     given = list(dict.fromkeys([*operands(ops), *(v for v in constants if v not in cones)]))
@@ -69,6 +69,14 @@ def _sunk(op: Op, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None
     if isinstance(loop, Scan):
         return _noting(spliced(scan, [*given, *others], op.outputs, op), recomputes)
     return _noting(spliced(repeat, [*tested, *given, *others], op.outputs, op), recomputes)
+
+
+def _is_split_with(op: Op, constants: Collection[Value]) -> bool:
+    """Whether the loop can run on a tile of these at a time. Each tile is then made only once."""
+    return any(
+        all(reach for v, reach in zip(op.inputs, tiling.inputs, strict=True) if v in constants)
+        for tiling in tilings_of(op)
+    )
 
 
 def _noting(ops: list[Op], recomputes: Sequence[Recomputed]) -> list[Op]:

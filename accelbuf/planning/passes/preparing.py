@@ -1,8 +1,13 @@
 """The passes that come before splitting, in their order."""
 
+from collections.abc import Callable
+
 from accelbuf.planning.ir.graph import Graph, Op, identity
+from accelbuf.planning.passes.canonical import canonical
 from accelbuf.planning.passes.comparing import with_comparisons_guarded
+from accelbuf.planning.passes.factorising import factorised
 from accelbuf.planning.passes.halos import with_wide_halos
+from accelbuf.planning.passes.layouts import with_batches_first
 from accelbuf.planning.passes.nesting import with_constants_sunk, with_scans_in_segments
 from accelbuf.planning.passes.ordering import ordered
 from accelbuf.planning.passes.parts import in_parts, rewritten_for_parts
@@ -32,10 +37,13 @@ def opened(graph: Graph, costs: Costs) -> Graph:
 
 def prepared(graph: Graph, costs: Costs) -> Graph:
     """The passes up to splitting, for a graph whose calls are open."""
-    graph = simplified(opened(graph, costs))
+    graph = simplified(canonical(opened(graph, costs), costs))
+    if (rewritten := factorised(graph, costs)) is not graph:
+        graph = simplified(canonical(rewritten, costs))
     if costs.in_parts:
         graph = simplified(rewritten_for_parts(graph, costs))
-    rewrites = [with_comparisons_guarded, streamed, with_wide_halos, with_constants_sunk]
+    rewrites: list[Callable[[Graph, Costs], Graph]] = [with_comparisons_guarded, streamed]
+    rewrites += [with_batches_first, with_wide_halos, with_constants_sunk]
     # Microbatches could not be followed through segments.
     rewrites += [] if costs.microbatches is Microbatches.ALWAYS else [with_scans_in_segments]
     for rewrite in rewrites:

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from accelbuf.planning.ir import primitives
-from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value, identity
+from accelbuf.planning.ir.folding import Constants
+from accelbuf.planning.ir.graph import Graph, Op, Value, identity
 from accelbuf.planning.ir.keys import literal_key, operation_key
 from accelbuf.planning.ir.nodes import Node
 from accelbuf.planning.passes.ordering import tells_layers_apart
@@ -21,16 +22,7 @@ _MOST_REMADE = 16  # operations behind one rematerialised value
 _MOST_FOLDED = 32  # elements of an index that is worked out while planning
 
 _KEEP_ZERO = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
-_INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "broadcast_in_dim": lambda x, shape, **_: np.full(shape, x) if np.size(x) == 1 else None,
-    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
-    "convert_element_type": lambda x, **_: x,
-    IDENTITY: lambda x: x,
-    "lt": np.less,
-    "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
-}
-
+_OPAQUE = primitives.CONTROL | primitives.KERNELS
 
 _known = weakref.WeakKeyDictionary[Graph, Graph]()  # every candidate of a search starts alike
 
@@ -88,7 +80,7 @@ def _merged(graph: Graph) -> Graph:
         if op.name in primitives.COPIES and op.inputs[0].literal is None:
             return op.inputs
         # Only what has a rule is known to be pure. What `jax.checkpoint` repeats is meant to.
-        if op.name not in RULES or op.effectful or op.recomputed or op.name in primitives.CONTROL:
+        if op.name not in RULES or op.effectful or op.recomputed or op.name in _OPAQUE:
             return None
         inputs = [value if value.literal is None else literal_key(value) for value in op.inputs]
         first = seen.setdefault((operation_key(op), *inputs), op)
@@ -113,29 +105,20 @@ def _forwarded(graph: Graph, same: Callable[[Op], tuple[Value, ...] | None]) -> 
 
 def with_known_starts(graph: Graph) -> Graph:
     """Gives windows their constant starts as literals, where a rule can see them."""
-    known: dict[Value, Any] = {}
+    constants, ops = Constants(graph.producers(), most=_MOST_FOLDED), []
 
     def number(value: Value) -> Any:
-        return known.get(value) if value.literal is None else np.asarray(value.literal)
+        found = constants.of(value) if value.type.size <= _MOST_FOLDED else None
+        return None if found is None else np.broadcast_to(found[0], value.shape).copy()
 
-    def is_index(value: Value) -> bool:
-        is_integral = getattr(value.dtype, "kind", "") in ("b", "i", "u")
-        return is_integral and value.type.size <= _MOST_FOLDED
-
-    ops = []
     for op in graph.ops:
-        if op.name in _INDEX_ARITHMETIC and all(map(is_index, op.inputs + op.outputs)):
-            numbers = list(map(number, op.inputs))
-            if all(each is not None for each in numbers):
-                found = _INDEX_ARITHMETIC[op.name](*numbers, **op.params)
-                if found is not None:
-                    known[op.outputs[0]] = np.asarray(found).astype(op.outputs[0].dtype)
         if op.name == "dynamic_slice" and all(number(v) is not None for v in op.inputs[1:]):
             ops.append(_as_slice(op, [int(number(value)) for value in op.inputs[1:]]))
             continue
         starts = op.inputs[2:] if op.name == "dynamic_update_slice" else ()
         starts = op.inputs[1:2] if op.name.startswith("scatter") else starts
-        ops.append(op.reading({v: replace(v, literal=known[v]) for v in starts if v in known}))
+        known = {v: x for v in starts if v.literal is None and (x := number(v)) is not None}
+        ops.append(op.reading({v: replace(v, literal=x) for v, x in known.items()}))
     return Graph(graph.inputs, ops, graph.outputs)
 
 

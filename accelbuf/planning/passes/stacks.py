@@ -14,11 +14,17 @@ from jax import lax
 
 from accelbuf.planning.ir.control import Scan
 from accelbuf.planning.ir.graph import Graph, Op, Value, identity
+from accelbuf.planning.ir.patterns import made_by, matches, named
 from accelbuf.planning.ir.program import Row
 from accelbuf.planning.passes.splicing import spliced, subgraph
 from accelbuf.planning.rules.costs import Costs
 
 _BY_ROW = ("convert_element_type", "decode_blocks")
+_ROW = made_by(
+    "squeeze",
+    made_by("slice", named("stack"), label="row"),
+    where=lambda op: tuple(op.params["dimensions"]) == (0,),
+)
 
 
 class Unrolled(NamedTuple):
@@ -74,12 +80,11 @@ class _Unroller:
         """For `stack[i]`, and for `for row in stack`."""
         if op.name == "unstack" and not op.params["axis"] and self._is_stack(op.inputs[0]):
             return [self._row(op.inputs[0], at, op) for at in range(len(op.outputs))]
-        is_row = op.name == "squeeze" and tuple(op.params["dimensions"]) == (0,)
-        maker = self._producer.get(op.inputs[0]) if is_row else None
-        if maker is None or maker.name != "slice" or not self._is_stack(stack := maker.inputs[0]):
-            return None
-        is_whole = op.outputs[0].shape == stack.shape[1:]
-        return [self._row(stack, int(maker.params["start_indices"][0]), op)] if is_whole else None
+        for found in matches(_ROW, op, self._producer):
+            stack, starts = found["stack"], self._producer[found["row"]].params["start_indices"]
+            if self._is_stack(stack) and op.outputs[0].shape == stack.shape[1:]:
+                return [self._row(stack, int(starts[0]), op)]
+        return None
 
     def _unroll(self, op: Op) -> None:
         scan = Scan.of(op)

@@ -14,92 +14,80 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from accelbuf.planning.ir.graph import Graph, Op, Value
+from accelbuf.planning.ir.graph import Op, Value
+from accelbuf.planning.ir.patterns import made_by, named
+from accelbuf.planning.passes.rewriting import Match, Replacements, Rewrites
 from accelbuf.planning.passes.splicing import spliced
-from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.splits import streaming
 
 _FARTHEST = 8  # operations between a statistic and its use
 
+streamed = Rewrites()
 
-def streamed(graph: Graph, costs: Costs) -> Graph:
-    finder = _Finder(graph, costs)
-    found: dict[Op, list[Op]] = {}
-    for op in graph.ops:
-        if op.name == "exp":
-            found |= finder.exponentials(op)
-        elif op.name == "reduce_sum":
-            found |= finder.squares(op)
-    return graph.rewritten(found.get).pruned() if found else graph
+_CENTRED = made_by("sub", named("x"), named("centre"), label="centred")
 
 
-class _Finder:
-    def __init__(self, graph: Graph, costs: Costs) -> None:
-        self._producer, self._costs, self._outputs = graph.producers(), costs, set(graph.outputs)
-        self._readers: dict[Value, list[Op]] = {}
-        for op in graph.ops:
-            for value in dict.fromkeys(op.inputs):
-                self._readers.setdefault(value, []).append(op)
-
-    def exponentials(self, op: Op) -> dict[Op, list[Op]]:
-        """For `exp(x - max(x))`, if all that reads it can stream. Otherwise it is made anyway."""
-        if (found := self._centred(op.inputs[0], "reduce_max")) is None:
-            return {}
-        (x, centre, axes), rewritten = found, {}
-        stack: list[tuple[Value, list[Value]]] = [(op.outputs[0], [])]
-        while stack:
-            weights, divisors = stack.pop()
-            if weights in self._outputs:
-                return {}
-            for reader in self._readers.get(weights, ()):
-                is_division = reader.name == "div" and reader.inputs[0] is weights
-                if is_division and _is_level(reader.inputs[1], x, axes):
-                    stack.append((reader.outputs[0], [*divisors, reader.inputs[1]]))
-                elif ops := _weighted(reader, weights, x, [centre, *divisors], axes):
-                    rewritten[reader] = ops
-                else:
-                    return {}
-        return rewritten
-
-    def squares(self, op: Op) -> dict[Op, list[Op]]:
-        """For `sum((x - mean(x)) ** 2)`."""
-        square = self._producer.get(op.inputs[0])
-        if square is None or len(set(square.inputs)) != 1:
-            return {}
-        is_square = square.name in ("square", "mul") or square.params == {"y": 2}
-        found = self._centred(square.inputs[0], "reduce_sum") if is_square else None
-        if found is None or set(found[2]) != set(op.params["axes"]):
-            return {}
-        x, centre, axes = found
-        count = float(math.prod(x.shape[axis] for axis in axes))
-
-        def finish(pivot: Any, rest: Any, total: Any, centre: Any) -> list[Any]:
-            # A centre within a rounding or two of the mean is the mean. Its error need not show.
-            gap = pivot - _squeezed(centre, axes) + rest
-            is_mean = abs(gap) <= 2 * np.finfo(x.dtype).eps * abs(pivot)
-            return [total + count * jnp.square(jnp.where(is_mean, 0, gap))]
-
-        return {
-            op: _in_one_pass(op, streaming.centred_squares, [x], {"axes": axes}, finish, [centre])
-        }
-
-    def _centred(self, value: Value, statistic: str) -> tuple[Value, Value, tuple[int, ...]] | None:
-        """For a large `x - c`, with `c` from that reduction of `x`: those two, and its axes."""
-        op = self._producer.get(value)
-        if op is None or op.name != "sub" or value.nbytes <= self._costs.dominant:
-            return None
-        x, centre = op.inputs
-        if x.shape != value.shape or x.dtype not in (np.float32, np.float64):
-            return None
-        behind = [centre]
-        for _ in range(_FARTHEST):
-            makers = [self._producer[v] for v in behind if v in self._producer]
-            for maker in makers:
-                if maker.name == statistic and maker.inputs == (x,):
-                    axes = tuple(sorted(map(int, maker.params["axes"])))
-                    return (x, centre, axes) if axes and _is_level(centre, x, axes) else None
-            behind = [v for maker in makers for v in maker.inputs if v.type.size < x.type.size]
+@streamed.of(made_by("exp", _CENTRED))
+def _exponentials(match: Match) -> Replacements | None:
+    """For `exp(x - max(x))`, if all that reads it can stream. Otherwise it is made anyway."""
+    if (axes := _centred_along(match, "reduce_max")) is None:
         return None
+    x, centre, rewritten = match.values["x"], match.values["centre"], {}
+    stack: list[tuple[Value, list[Value]]] = [(match.op.outputs[0], [])]
+    while stack:
+        weights, divisors = stack.pop()
+        if weights in match.around.outputs:
+            return None
+        for reader in match.around.readers[weights]:
+            is_division = reader.name == "div" and reader.inputs[0] is weights
+            if is_division and _is_level(reader.inputs[1], x, axes):
+                stack.append((reader.outputs[0], [*divisors, reader.inputs[1]]))
+            elif ops := _weighted(reader, weights, x, [centre, *divisors], axes):
+                rewritten[reader] = ops
+            else:
+                return None
+    return rewritten
+
+
+def _is_square(op: Op) -> bool:
+    return bool(op.params["y"] == 2)
+
+
+@streamed.of(made_by("reduce_sum", made_by("square", _CENTRED)))
+@streamed.of(made_by("reduce_sum", made_by("mul", _CENTRED, named("centred"))))
+@streamed.of(made_by("reduce_sum", made_by("integer_pow", _CENTRED, where=_is_square)))
+def _squares(match: Match) -> list[Op] | None:
+    """For `sum((x - mean(x)) ** 2)`."""
+    op, x, axes = match.op, match.values["x"], _centred_along(match, "reduce_sum")
+    if axes is None or set(axes) != set(op.params["axes"]):
+        return None
+    count = float(math.prod(x.shape[axis] for axis in axes))
+
+    def finish(pivot: Any, rest: Any, total: Any, centre: Any) -> list[Any]:
+        # A centre within a rounding or two of the mean is the mean. Its error need not show.
+        gap = pivot - _squeezed(centre, axes) + rest
+        is_mean = abs(gap) <= 2 * np.finfo(x.dtype).eps * abs(pivot)
+        return [total + count * jnp.square(jnp.where(is_mean, 0, gap))]
+
+    levels = [match.values["centre"]]
+    return _in_one_pass(op, streaming.centred_squares, [x], {"axes": axes}, finish, levels)
+
+
+def _centred_along(match: Match, statistic: str) -> tuple[int, ...] | None:
+    """For a large `x - c`, with `c` from that reduction of `x`: its axes."""
+    x, centre, centred = (match.values[label] for label in ("x", "centre", "centred"))
+    is_large = centred.nbytes > match.around.costs.dominant
+    if not is_large or x.shape != centred.shape or x.dtype not in (np.float32, np.float64):
+        return None
+    behind, producer = [centre], match.around.producer
+    for _ in range(_FARTHEST):
+        makers = [producer[v] for v in behind if v in producer]
+        for maker in makers:
+            if maker.name == statistic and maker.inputs == (x,):
+                axes = tuple(sorted(map(int, maker.params["axes"])))
+                return axes if axes and _is_level(centre, x, axes) else None
+        behind = [v for maker in makers for v in maker.inputs if v.type.size < x.type.size]
+    return None
 
 
 def _is_level(value: Value, x: Value, axes: Sequence[int]) -> bool:

@@ -55,8 +55,12 @@ def _working(op: Op, hardware: Hardware) -> float:
         return max(each) if op.name == "cond" else sum(each) * int(times)
     if op.name in primitives.CALLS:
         return compute_seconds(inner(op, op.params["jaxpr"]), hardware)
+    if op.name == "unmerged":
+        return _working(op.params["merged"], hardware)
     if op.name in primitives.REARRANGEMENTS or not op.outputs:
         return 0.0  # XLA folds these into their readers
+    if op.name == "dynamic_update_slice":  # which is done in place
+        return 2 * op.inputs[1].type.device_bytes / hardware.memory_bandwidth
     touched = sum(value.type.device_bytes for value in op.outputs)
     if op.name in _PASSES:
         return touched * _PASSES[op.name] / hardware.memory_bandwidth
@@ -99,6 +103,9 @@ class Costs:
     microbatches: Microbatches = Microbatches.WHERE_CHEAP
     in_parts: bool = False  # a small part of a large array moves by itself, even if the whole fits
     wary: bool = False  # whether to expect XLA to copy what it could use where it lies
+    assembles: bool = (
+        False  # whether a loop's results stay on the device if they can, however large
+    )
     shards: int = 1  # tiles are multiples of this where they can be
 
     most_unrolled: ClassVar = 128  # layers
@@ -221,21 +228,26 @@ class Costs:
         """Whether what every tile reads is too much to stay resident beside the tiles."""
         return fixed > self.roomy
 
+    @property
+    def assembled(self) -> int:
+        """A result that a loop always puts together on the device, rather than on the host."""
+        return self.large // 2
+
     def assembly(self, fixed: int) -> int:
-        """For results that a loop puts together on the device, rather than on the host."""
-        return min(self.large // 2, self.dominant - fixed)
+        """For all such results of a loop."""
+        return self.roomy - fixed if self.assembles else min(self.assembled, self.dominant - fixed)
 
     def tile_room(self, fixed: int) -> int:
         """For one tile, while the next is uploaded and the one before is downloaded."""
         return self.dominant if self.is_tight(fixed) else (self.budget - fixed) // 3
 
-    def tiles(self, fixed: int, working: int, moved: int) -> float:
+    def tiles(self, fixed: int, working: int, moved: int, assembled: int = 0) -> float:
         """How many tiles for a loop over `working` bytes, of which `moved` cross the link.
 
         Each tile costs a call, and the first upload and the last download overlap nothing. The
         sum of the two is least at the square root below.
         """
-        fitting = working / max(self.tile_room(fixed), 1)
+        fitting = working / max(self.tile_room(fixed + assembled), 1)
         each = self.hardware.call_seconds + fixed / self.hardware.memory_bandwidth
         quickest = 0 if self.is_tight(fixed) else math.sqrt(self.moving(moved) / max(each, 1e-6))
         return max(2, fitting, min(quickest, moved / _LEAST_TRANSFER))
@@ -270,7 +282,8 @@ class OnDevice(Costs):
     def host_room(self) -> int:
         return -1
 
-    def assembly(self, fixed: int) -> int:
+    @property
+    def assembled(self) -> int:
         return 0  # a loop that XLA runs writes all its results in place
 
     def tile_room(self, fixed: int) -> int:
@@ -280,5 +293,5 @@ class OnDevice(Costs):
             return self.dominant
         return left if self.hardware.accelerator else left // 2
 
-    def tiles(self, fixed: int, working: int, moved: int) -> float:
+    def tiles(self, fixed: int, working: int, moved: int, assembled: int = 0) -> float:
         return max(2, working / max(self.tile_room(fixed), 1))

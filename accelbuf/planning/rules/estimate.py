@@ -123,7 +123,13 @@ def whole_peak(graph: Graph) -> int:
 def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
     """What a step takes, with no compiler to ask."""
     inputs = sum(value.nbytes for value in graph.inputs)
-    return Cost(max(whole_peak(graph) - inputs, 0), ())
+    uses = Counter(value for op in graph.ops for value in op.inputs)
+    updated = {op.inputs[0] for op in graph.ops if op.name == "dynamic_update_slice"}
+    in_place = [
+        at for at in donatable if graph.inputs[at] in updated and uses[graph.inputs[at]] == 1
+    ]
+    reused = sum(graph.inputs[at].nbytes for at in in_place)
+    return Cost(max(whole_peak(graph) - inputs - reused, 0), tuple(in_place))
 
 
 def footprint(op: Op, producer: Mapping[Value, Op]) -> int:

@@ -6,6 +6,7 @@ range reads of each operand, and gives of each result.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -85,6 +86,17 @@ class Tiling:
     grain: int = 1  # tiles are multiples of this
     least: int = 1  # the first tile has at least this many indices
 
+    @property
+    def alignment(self) -> int:
+        """So many indices share an element of an operand. A tile is widened to a multiple of it."""
+        return math.lcm(*(reach.stride.denominator for reach in self.inputs if reach))
+
+    @property
+    def keeps_apart(self) -> bool:
+        """Whether each index of the results needs only the same index of the operands."""
+        is_plain = not self.shifts and all(reach.stride == 1 for reach in self.inputs if reach)
+        return is_plain and self.run is not None and self.grain == 1 and not self.adds
+
 
 def tiling(
     op: Op,
@@ -104,9 +116,8 @@ def tiling(
         made = [v.shape[a] for v, a in zip(op.outputs, axes, strict=True) if a is not None]
         length = made[0] if made else read[0][0]
     shifts = any(r.offset or r.window != r.stride or n != length * r.stride for n, r in read)
-    is_fraction = any(reach.stride.denominator > 1 for _, reach in read)
     fold, grain = options.get("fold"), options.get("grain", 1)
-    options["exact"] = bool(options.get("exact") or is_fraction or fold or grain > 1)
+    options["exact"] = bool(options.get("exact") or fold or grain > 1)
     return Tiling(
         int(length), reaches, axes, shifts, run or (None if fold else Tile.bind), **options
     )

@@ -67,17 +67,18 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
     by_iterations = any(
         op.name == "scan" and tiling.run is None for op, tiling in group.owned.items()
     )
-    assembled = _assembled(
-        [value for value, _ in stored], 0 if by_iterations else costs.assembly(fixed)
-    )
-    fixed += sum(value.nbytes for value in assembled)
+    room = costs.assembly(fixed)
+    if by_iterations:  # one iteration must still fit, or its body would be cut around them
+        room = min(room, costs.usable - fixed - 3 * working // group.extent) * costs.assembles
+    assembled = _assembled([value for value, _ in stored], room)
+    held = sum(value.nbytes for value in assembled)
     moved = [(value, axis) for value, axis in group.taken if axis is not None]
     moved += [(value, axis) for value, axis in stored if value not in assembled]
     nbytes = sum(swept[value] for value, _ in moved)
     is_dominant = any(v.nbytes > costs.dominant for v, axis in group.taken if axis is None)
     if is_dominant and not any(op.name == "gather" for op in group.owned):
         working = min(working, 4 * nbytes)  # that operand is split inside each tile
-    tiles = costs.tiles(fixed, working, nbytes)
+    tiles = costs.tiles(fixed, working, nbytes, held)
     whole = [value for value, axis in group.taken if axis is None]
     exchanging = costs.exchanging([*whole, *(v for _, v, axis in results if axis is None)])
     if exchanging and not by_iterations:
@@ -112,8 +113,8 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
     work = sum(work_of(op, agenda, costs) for op in group.owned)
     is_futile = group.seed_fixed > costs.budget and working <= costs.roomy and not by_iterations
     return Choice(
-        group, stored, assembled, folded, deferred, tuple(recomputes), fixed, tiles, seconds, work,
-        is_futile,
+        group, stored, assembled, folded, deferred, tuple(recomputes), fixed + held, tiles, seconds,
+        work, is_futile,
     )  # fmt: skip
 
 
@@ -200,7 +201,7 @@ def _deferred(
             outside = (r for v in results for r in agenda.readers(v) if r not in group.owned)
             readers = list(itertools.islice(outside, _MOST_REREADS))
             nbytes = sum(value.nbytes for value in results)
-            least = costs.segment if agenda.crowded.isdisjoint(results) else costs.assembly(0)
+            least = costs.segment if agenda.crowded.isdisjoint(results) else costs.assembled
             can_defer = nbytes > least and agenda.keep.isdisjoint(results)
             can_defer = can_defer and all(_can_remake(reader, agenda) for reader in readers)
             found = _remaking(op, group, needed, stored, agenda, costs) if can_defer else None

@@ -16,7 +16,6 @@ from accelbuf.planning.rules.estimate import held_inside
 from accelbuf.planning.rules.tilings import Ratio, Reach, Tiling, ratio
 
 _MOST_MEMBERS = 8192
-_MOST_HOISTED = 64  # for one operand
 _MOST_USERS = 64  # of one value, that are tried as members
 _DEEPEST = 128
 _MOST_SPREAD = 2
@@ -86,7 +85,7 @@ class _Grower:
     def __init__(self, agenda: Agenda, costs: Costs, most_fixed: float) -> None:
         self._agenda, self._costs, self._most_fixed = agenda, costs, most_fixed
         # Each reader in a backward pass would otherwise search the whole network again.
-        self._blocked: set[Op] = set()  # known to need the loop's results, or too much else
+        self._blocked: set[Op] = set()  # known to need the loop's results
         self._refused: set[tuple[Op, int | None, bool]] = set()  # producers that could not join
         self._pulled: list[tuple[Op, int | None, bool]] = []  # for the reader that is being tried
         self._queue: list[tuple[tuple[int, int], int, Op, Tiling, Ratio]] = []
@@ -302,9 +301,6 @@ class _Grower:
             op = stack[-1]
             if op in group.owned or op in self._blocked or op is group.seed or op.effectful:
                 self._blocked.update(each for each in stack if each not in group.owned)
-                return False
-            if len(found) + len(stack) > _MOST_HOISTED and not agenda.is_remade(op):
-                self._blocked.add(stack[0])
                 return False
             if not op.remat and any(result.nbytes > largest for result in op.outputs):
                 return False

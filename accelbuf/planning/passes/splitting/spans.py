@@ -25,6 +25,10 @@ class Stretch(NamedTuple):
         start = min(self.start, other.start)
         return Stretch(start, max(self.end, other.end) - start)
 
+    def aligned(self, multiple: int) -> Stretch:
+        start = self.start - self.start % multiple
+        return Stretch(start, self.end + -self.end % multiple - start)
+
 
 class Span(NamedTuple):
     """Tile `i` covers `usual`, moved on by `i * step`. An odd last tile covers `last`."""
@@ -39,6 +43,9 @@ class Span(NamedTuple):
 
     def joined(self, other: Span) -> Span:
         return Span(self.step, self.usual.joined(other.usual), self.last.joined(other.last))
+
+    def aligned(self, multiple: int) -> Span:
+        return Span(self.step, self.usual.aligned(multiple), self.last.aligned(multiple))
 
     def holds(self, other: Span) -> bool:
         return self.joined(other) == self and self.step == other.step
@@ -88,7 +95,8 @@ def grid_of(choice: Choice, size: int) -> Grid:
     for op, tiling in reversed(group.members):
         parts = zip(op.outputs, tiling.outputs if tiling else [None], strict=True)
         spans = [span for part in parts if part not in group.taken for span in wanted[part]]
-        for span in _merged([*spans, roots[op]] if op in roots else spans):
+        spans += [roots[op]] if op in roots else []
+        for span in _merged([x.aligned(tiling.alignment) if x and tiling else x for x in spans]):
             runs.append((op, tiling, span))
             for at, value in enumerate(op.inputs):
                 if tiling and span and (reach := tiling.inputs[at]):

@@ -1,6 +1,7 @@
 """Factorisations and solves of one large matrix."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jax.lax import linalg
 from accelbuf.planning.ir.graph import Function, Op
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.decompositions.table import decomposition
+from accelbuf.planning.rules.tilings import positions
 
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -75,21 +77,20 @@ def _rows(a: Any, order: Any) -> Any:
 
 
 def tall_qr(a: Any, height: int) -> list[Any]:
-    """Factors blocks of `height` rows, and then their stacked triangles.
+    """Factors blocks of `height` rows, and then their stacked triangles. Also gives Q's top square.
 
-    The last block takes the odd rows too, so nothing has to be padded or trimmed.
+    Zeros fill the last block. It must have a row of `a` for each column, or Q would reach them.
     """
     rows, columns = a.shape
-    count = rows // height - bool(rows % height)
-    parts = [a[: count * height].reshape(count, height, columns), a[count * height :][None]]
-    blocks = [linalg.qr(part, full_matrices=False) for part in parts if part.size]
-    triangles = jnp.concatenate([triangle.reshape(-1, columns) for _, triangle in blocks])
-    outer, r = linalg.qr(triangles, full_matrices=False)
+    blocks = jnp.pad(a, ((0, -rows % height), (0, 0))) if rows % height else a
+    inner, triangles = linalg.qr(blocks.reshape(-1, height, columns), full_matrices=False)
+    outer, r = linalg.qr(triangles.reshape(-1, columns), full_matrices=False)
     outer = outer.reshape(-1, columns, columns)
-    signs = _householder_signs(_product(blocks[0][0][0, :columns], outer[0]))
-    pairs = zip(blocks, (outer[:count], outer[count:]), strict=False)
-    q = [_product(inner, own * signs[None, None]).reshape(-1, columns) for (inner, _), own in pairs]
-    return [jnp.concatenate(q), r * signs[:, None]]
+    # The loop over the blocks takes the top of each, so R does not need the rest of them.
+    top = _product(lax.optimization_barrier(inner[:, :columns])[0], outer[0])
+    signs = _householder_signs(top)
+    q = _product(inner, outer * signs[None, None]).reshape(-1, columns)[:rows]
+    return [q, r * signs[:, None], top * signs[None]]
 
 
 def _householder_signs(top: Any) -> Any:
@@ -106,6 +107,53 @@ def _householder_signs(top: Any) -> Any:
         return rest - factors[:, None] * rest[at][None], sign
 
     return lax.scan(eliminate, top, after)[1]
+
+
+def tall_reflectors(a: Any, height: int) -> list[Any]:
+    """A QR in LAPACK's raw form, rebuilt from Q and R (Ballard and others, 2015).
+
+    The reflectors are the lower factor of `I - Q` by elimination with no pivoting, and their scales
+    are the upper factor's diagonal.
+    """
+    q, r, square = tall_qr(a, height)
+    after = jnp.arange(columns := len(r))
+
+    def eliminate(rest: Any, at: Any) -> tuple[Any, Any]:
+        factors = jnp.where(after > at, rest[:, at] / rest[at, at], 0)
+        return rest - factors[:, None] * rest[at][None], factors
+
+    upper, lower = lax.scan(eliminate, jnp.eye(columns, dtype=a.dtype) - square, after)
+    top = jnp.where(after[:, None] > after[None], lower.T, r)
+    below = linalg.triangular_solve(upper, -q[columns:])
+    return [jnp.concatenate([top, below]), jnp.diagonal(upper)]
+
+
+def reflected(a: Any, scales: Any, c: Any, *, left: bool, transpose: bool) -> list[Any]:
+    """The product of `c` and the reflectors, which together are `I - Y T Y*`."""
+    y, t = _compact_form(a, scales)
+    t = t.T.conj() if transpose else t
+    if left:
+        return [c - _product(y, _product(t, _product(y.T.conj(), c)))]
+    return [c - _product(_product(_product(c, y), t), y.T.conj())]
+
+
+def householder_product(a: Any, scales: Any) -> list[Any]:
+    y, t = _compact_form(a, scales)
+    return [
+        jnp.eye(len(a), a.shape[1], dtype=a.dtype)
+        - _product(y, _product(t, y[: a.shape[1]].T.conj()))
+    ]
+
+
+def _compact_form(a: Any, scales: Any) -> tuple[Any, Any]:
+    """The reflectors as the columns of Y, and the triangle T (Schreiber and Van Loan, 1989)."""
+    a = a[:, : len(scales)]
+    row, column = (positions(0, size, axis, 2) for axis, size in enumerate(a.shape))
+    y = jnp.where(row > column, a, (row == column).astype(a.dtype))
+    overlaps = scales[:, None] * _product(y.T.conj(), y)
+    return y, linalg.triangular_solve(
+        overlaps, jnp.diag(scales), left_side=True, unit_diagonal=True
+    )
 
 
 def tall_svd(a: Any, *, compute_uv: bool, algorithm: Any) -> list[Any]:
@@ -127,7 +175,7 @@ def _for_one(op: Op, function: Callable[..., Sequence[Any]], least: int = 2) -> 
         return None
 
     def run(*matrices: Any) -> list[Any]:
-        results = function(*(x.reshape(x.shape[-2:]) for x in matrices))
+        results = function(*(x.reshape(x.shape[len(shape) - 2 :]) for x in matrices))
         return [x.reshape(value.shape) for x, value in zip(results, op.outputs, strict=True)]
 
     return run
@@ -153,15 +201,42 @@ def _block_height(op: Op, costs: Costs) -> int | None:
     width, length = sorted(op.inputs[0].shape[-2:])
     row = max(width, 1) * op.inputs[0].dtype.itemsize
     height = max(min(costs.large // 2 // row, length // 2), 2 * width)
-    return height if 2 * height <= length and height * row <= costs.segment else None
+    if 2 * height > length or height * row > costs.segment:
+        return None
+    heights = range(height, max(height // 2, 2 * width - 1), -1)
+    dividing = (each for each in heights if length % each == 0)
+    filled = (each for each in (*heights, *range(height, 2 * height)) if length % each >= width)
+    return next(itertools.chain(dividing, filled), None)
 
 
 @decomposition("qr", params="pivoting full_matrices use_magma")
 def _qr(op: Op, costs: Costs) -> Function | None:
-    (rows, columns), height = op.inputs[0].shape[-2:], _block_height(op, costs)
-    if height is None or rows < columns or op.params["full_matrices"] or op.params["pivoting"]:
+    if not _is_tall(op, costs) or op.params["full_matrices"] or op.params["pivoting"]:
         return None
-    return _for_one(op, functools.partial(tall_qr, height=height), 1)
+    return _for_one(op, lambda a: tall_qr(a, _block_height(op, costs) or 0)[:2], 1)
+
+
+def _is_tall(op: Op, costs: Costs) -> bool:
+    rows, columns = op.inputs[0].shape[-2:]
+    return rows > columns and _block_height(op, costs) is not None
+
+
+@decomposition("geqrf")
+def _raw_qr(op: Op, costs: Costs) -> Function | None:
+    run = functools.partial(tall_reflectors, height=_block_height(op, costs) or 0)
+    return _for_one(op, run, 1) if _is_tall(op, costs) else None
+
+
+@decomposition("ormqr", params="left transpose")
+def _reflected(op: Op, costs: Costs) -> Function | None:
+    is_possible = _is_tall(op, costs) and op.inputs[1].type.size
+    return _for_one(op, functools.partial(reflected, **op.params), 1) if is_possible else None
+
+
+@decomposition("householder_product")
+def _householder_product(op: Op, costs: Costs) -> Function | None:
+    is_possible = _is_tall(op, costs) and op.inputs[1].type.size
+    return _for_one(op, householder_product, 1) if is_possible else None
 
 
 @decomposition("svd", params="full_matrices compute_uv subset_by_index algorithm")

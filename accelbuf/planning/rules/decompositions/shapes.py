@@ -98,3 +98,9 @@ def _large_update(op: Op, costs: Costs) -> Function | None:
         if isinstance(target.dtype, np.dtype) and max(target.shape, default=0) < 2**30
         else None
     )
+
+
+@decomposition("unmerged", params="merged along")
+def _merged_again(op: Op, costs: Costs) -> Function:
+    """The operation that it holds has decompositions of its own."""
+    return lambda *arrays: op.apply(arrays)

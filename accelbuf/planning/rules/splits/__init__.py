@@ -4,10 +4,12 @@ from accelbuf.planning.rules.splits import (  # noqa: F401
     batches,
     control,
     indexing,
+    kernels,
     products,
     reductions,
     shapes,
     streaming,
+    unmerged,
     windows,
 )
 from accelbuf.planning.rules.splits.control import is_repeatable

@@ -62,7 +62,7 @@ def _fft(op: Op) -> Iterator[Tiling]:
 # Their tiles must not reach outside the array: an iteration might never converge on padding.
 
 
-@rule("cholesky", "hessenberg", "householder_product", "lu")
+@rule("cholesky", "geqrf", "hessenberg", "householder_product", "lu")
 @rule("eig", params="""compute_left_eigenvectors compute_right_eigenvectors enable_eigvec_derivs
       implementation use_magma""")  # fmt: skip
 @rule("eigh", params="lower sort_eigenvalues subset_by_index algorithm")

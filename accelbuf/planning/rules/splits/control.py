@@ -12,7 +12,7 @@ from accelbuf.dtypes import is_float
 from accelbuf.planning.ir.control import Scan, While, graphs_in, while_loop
 from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value
 from accelbuf.planning.ir.opening import without_calls
-from accelbuf.planning.ir.primitives import CONTROL
+from accelbuf.planning.ir.primitives import CONTROL, KERNELS
 from accelbuf.planning.rules.folds import Arrays, accumulator
 from accelbuf.planning.rules.tilings import (
     RULES,
@@ -38,7 +38,8 @@ def is_repeatable(op: Op) -> bool:
     """Whether running it again gives the same bits and does nothing else. Callbacks may not."""
     if op.name == "scan" and not op.effectful:
         return _is_repeatable_body(graphs_in(op)[0])
-    return op.name in RULES and op.name not in CONTROL and not (op.effectful or op.runs_once)
+    is_plain = op.name in RULES and op.name not in CONTROL and op.name not in KERNELS
+    return is_plain and not (op.effectful or op.runs_once)
 
 
 @functools.lru_cache(maxsize=64)
@@ -60,7 +61,7 @@ class _Body:
         """A tiling in which each tile of `value` needs only the matching tiles of its operands."""
         op = self.producer[value]
         if op not in self._tilings:
-            self._tilings[op] = [tiling for tiling in tilings_of(op) if _keeps_apart(tiling)]
+            self._tilings[op] = [tiling for tiling in tilings_of(op) if tiling.keeps_apart]
         at = op.outputs.index(value)
         return next((tiling for tiling in self._tilings[op] if tiling.outputs[at] == axis), None)
 
@@ -114,11 +115,6 @@ def _linear(op: Op) -> tuple[Reach | None, ...]:
     if op.name in ("div", "mul", "pad") and literals[1] is not None:
         return (term, None) if op.name != "pad" or literals[1] == 0 else ()
     return (None, term) if op.name == "mul" and literals[0] is not None else ()
-
-
-def _keeps_apart(tiling: Tiling) -> bool:
-    is_plain = not tiling.shifts and all(reach.stride == 1 for reach in tiling.inputs if reach)
-    return is_plain and tiling.run is not None and tiling.grain == 1 and not tiling.adds
 
 
 def _input_axes(op: Op, chosen: Tiling | None) -> list[Axis]:

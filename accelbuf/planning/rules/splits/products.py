@@ -72,6 +72,8 @@ def _convolution(op: Op) -> Iterator[Tiling]:
     for at, dilation in enumerate(op.params["lhs_dilation"]):
         if dilation == 1:
             yield from _along_space(op, at)
+        elif op.params["window_strides"][at] == 1:
+            yield _along_dilated_space(op, at)
 
 
 def _by_groups(op: Op, axis: int, kind: str) -> Tiling:
@@ -100,3 +102,21 @@ def _along_space(op: Op, at: int) -> Iterator[Tiling]:
     if fold := _contracting(op, run):
         reach = Reach(image, dilation, -before, (op.outputs[0].shape[result] - 1) * stride + 1)
         yield tiling(op, [reach, kernel], None, length=taps, fold=fold)
+
+
+def _along_dilated_space(op: Op, at: int) -> Tiling:
+    """For a transposed convolution, in which several positions of the result share an element."""
+    image, kernel, result = (spec[2 + at] for spec in op.params["dimension_numbers"])
+    spacing, before = int(op.params["lhs_dilation"][at]), int(op.params["padding"][at][0])
+    span = (op.inputs[1].shape[kernel] - 1) * int(op.params["rhs_dilation"][at])
+    first = -(before // spacing)
+    more = max((span - 1 - before) // spacing - first + 1, 0)
+
+    def run(tile: Tile) -> list[Any]:
+        low, size = first * spacing + before, tile.operands[0].shape[image]
+        padding = low, tile.size + span - low - (size - 1) * spacing - 1
+        changes = changed(op.params["padding"], at, padding)
+        return tile.bind(tile.masked(0, 0), tile.operands[1], padding=changes)
+
+    stride = Fraction(1, spacing)
+    return tiling(op, [Reach(image, stride, first, stride + more), None], result, run)

@@ -1,0 +1,83 @@
+"""Patterns of operations, and what matches them.
+
+`made_by("exp", made_by("sub", named("x"), named("y")))` matches `exp(x - y)`. A label that stands
+twice in a pattern must match the same value both times.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from accelbuf.planning.ir.graph import Op, Value
+
+Producers = Mapping[Value, Op]
+Labels = dict[str, Value]
+
+
+class Pattern(NamedTuple):
+    label: str = ""
+    names: Collection[str] = ()  # of the operation that makes the value; none for any value
+    operands: Sequence["Pattern"] = ()  # its first ones
+    through: Collection[str] = ()  # operations on one array that may come after it
+    commutes: bool = False  # whether its two operands may be in either order
+    where: Callable[[Op], bool] | None = None
+
+
+def named(label: str) -> Pattern:
+    """Any value."""
+    return Pattern(label)
+
+
+def made_by(
+    names: str | Collection[str],
+    *operands: Pattern,
+    label: str = "",
+    through: Collection[str] = (),
+    commutes: bool = False,
+    where: Callable[[Op], bool] | None = None,
+) -> Pattern:
+    """The result of such an operation. The label is for that result, before any `through`."""
+    names = (names,) if isinstance(names, str) else names
+    return Pattern(label, names, operands, through, commutes, where)
+
+
+def matches(pattern: Pattern, op: Op, producer: Producers) -> Iterator[Labels]:
+    """Each way in which the operation fits the pattern."""
+    return _operation(pattern, op, producer, {})
+
+
+def behind(value: Value, through: Collection[str], producer: Producers) -> Value:
+    """The value before those operations, as far as each reads only one array."""
+    while (op := producer.get(value)) and op.name in through:
+        arrays = [v for v in op.inputs if v.shape] or [v for v in op.inputs if v.literal is None]
+        if len(arrays) != 1:
+            break
+        (value,) = arrays
+    return value
+
+
+def _value(pattern: Pattern, value: Value, producer: Producers, known: Labels) -> Iterator[Labels]:
+    value = behind(value, pattern.through, producer)
+    if pattern.label:
+        if known.get(pattern.label, value) is not value:
+            return
+        known = {**known, pattern.label: value}
+    if not pattern.names:
+        yield known
+    elif (op := producer.get(value)) is not None:
+        yield from _operation(pattern, op, producer, known)
+
+
+def _operation(pattern: Pattern, op: Op, producer: Producers, known: Labels) -> Iterator[Labels]:
+    if op.name in pattern.names and (pattern.where is None or pattern.where(op)):
+        for inputs in (op.inputs, op.inputs[::-1])[: 1 + pattern.commutes]:
+            yield from _operands(pattern.operands, inputs, producer, known)
+
+
+def _operands(
+    patterns: Sequence[Pattern], values: Sequence[Value], producer: Producers, known: Labels
+) -> Iterator[Labels]:
+    if not patterns:
+        yield known
+    elif values:
+        for more in _value(patterns[0], values[0], producer, known):
+            yield from _operands(patterns[1:], values[1:], producer, more)

@@ -1,0 +1,50 @@
+"""Brings the ways to spell one computation to the form that the later passes know."""
+
+from typing import Any
+
+from accelbuf.planning.ir.control import Scan
+from accelbuf.planning.ir.graph import Graph, Op
+from accelbuf.planning.ir.opening import without_calls
+from accelbuf.planning.ir.patterns import made_by
+from accelbuf.planning.passes.canonical.counters import COUNTERS
+from accelbuf.planning.passes.canonical.merged_axes import MERGED_AXES
+from accelbuf.planning.passes.canonical.ranges import RANGES
+from accelbuf.planning.passes.canonical.rearrangements import REARRANGEMENTS
+from accelbuf.planning.passes.rewriting import Match, Rewrites
+from accelbuf.planning.passes.simplifying import simplified
+from accelbuf.planning.passes.splicing import spliced
+from accelbuf.planning.rules.costs import Costs
+from accelbuf.planning.rules.splits import tilings_of
+
+_MOST_ROUNDS = 16  # of one table; each takes apart one level of a nested spelling
+_BODIES = Rewrites()
+
+
+def canonical(graph: Graph, costs: Costs) -> Graph:
+    """For a graph whose calls are open. What is small stays as it was written."""
+    for rewrites in (COUNTERS, _BODIES, RANGES, REARRANGEMENTS, MERGED_AXES, REARRANGEMENTS):
+        for _ in range(_MOST_ROUNDS):
+            if (rewritten := rewrites(plain := simplified(graph), costs)) is plain:
+                break
+            graph = rewritten
+    return graph
+
+
+@_BODIES.of(made_by("scan"))
+def _with_canonical_body(match: Match) -> list[Op] | None:
+    """Where that lets a large carry run in tiles along one more axis."""
+    op, costs, scan = match.op, match.around.costs, Scan.of(match.op)
+    is_large = any(value.nbytes > costs.dominant for value in op.outputs[: scan.carried])
+    if not is_large or op.effectful or any(value.opaque for value in op.inputs + op.outputs):
+        return None
+    body = without_calls(scan.body)
+    if (new := canonical(body, costs)) is body:
+        return None
+
+    def run(*arrays: Any) -> list[Any]:
+        carry, stacked = scan._replace(body=new).run(*scan.parts(arrays), scan.length)
+        return [*carry, *stacked]
+
+    ops = spliced(run, op.inputs, op.outputs, op)
+    gains = any(x.name == "scan" and len(tilings_of(x)) > len(tilings_of(op)) for x in ops)
+    return ops if gains else None
