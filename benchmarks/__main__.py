@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import (
     accelerator,
+    attention,
     bounding,
     buffers,
     changes,
@@ -28,7 +29,7 @@ EVERYWHERE = [
     *(models.inference, models.budgets, models.tokens, models.overlap, models.training),
     *(models.clustering, startup.processes, startup.planning, buffers.reuse, buffers.windows),
     *(changes.sparse_steps, changes.stencil),
-    *(bounding.bounded, programs.passes, programs.gradients, programs.growth),
+    *(bounding.bounded, attention.attention, programs.passes, programs.gradients, programs.growth),
     *(plans.large_model, plans.rewrites, plans.sweeps, plans.refusal, first_calls.first_calls),
     *(estimates.estimates, host.host_work, buffers.calls, buffers.scaling, buffers.loop),
 ]

@@ -9,7 +9,7 @@ import numpy as np
 
 import accelbuf as ab
 from benchmarks.harness import run_named
-from examples import finetune, llama_files
+from examples import finetune, llama, llama_files
 
 
 def losses_of(label, step, ids, count):
@@ -58,10 +58,29 @@ def trained(report, small, *, full):
     report.target(f"{what}: last loss against the first", losses[-1] / losses[0], most=1)
 
 
+def long(report, small):
+    """A step on 8,192 tokens. Unbounded, only the forward pass fits this machine."""
+    with ab.MemoryPool("512MiB") as pool, tempfile.TemporaryDirectory() as folder:
+        path = llama_files.write_small(folder) if small else llama_files.locate(llama_files.MODEL)
+        tokens = llama_files.encode(path, finetune.parse([]).text)
+        ids = finetune.batch(tokens, 0, 1, 16 if small else 8192)
+        config, state, frozen = finetune.start(path, pool, full=False)
+        weights = jax.tree.map(np.asarray, frozen | state[0])
+        function = functools.partial(finetune.train_step, config=config, rate=1e-3, dtype="float32")
+        step = functools.partial(ab.inplace(function), state, frozen)
+        first, second = losses_of("accelbuf", step, ids, 2)
+    unbounded = jax.jit(functools.partial(llama.loss, config, dtype="float32"))
+    (wanted,) = losses_of("jax.jit", functools.partial(unbounded, weights), ids, 1)
+    gap = abs(first / wanted - 1)
+    report.target("8,192 tokens: the first loss differs from jax.jit's by", gap, most=1e-4, unit="")
+    report.target("8,192 tokens: second loss against the first", second / first, most=1)
+
+
 def main(arguments=None):
     known = {
         "lora": functools.partial(trained, full=False),
         "full": functools.partial(trained, full=True),
+        "long": long,
     }
     run_named(known, __doc__, arguments)
 

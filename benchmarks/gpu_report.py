@@ -103,6 +103,8 @@ def main(arguments=None):
     rows = [job(parts, report, name, size, 75 * options.patience) for name in options.jobs]
     report.table(COLUMNS, rows)
     if not options.only_jobs:
+        attention = ["-m", "benchmarks.attention", *["--small"] * (size == "small")]
+        parts.run("Causal attention", 60 * options.patience, attention)
         tests = ["-m", "pytest", "-q", "--tb=line", f"--backend={backend}", "-m", "not slow"]
         files = [f"tests/test_{name}.py" for name in TESTS]
         parts.run("Tests", 180 * options.patience, [*tests, *files])

@@ -99,6 +99,9 @@ def on_colab(report, small):
         "LoRA on 8 billion parameters in 4 bits": functools.partial(lora, bits=4),
         "LoRA on 8 billion parameters in 16 bits": lora,
     }
+    for tokens in () if small else (40_960, 131_072):
+        long = functools.partial(finetune.plan_lora, config, tokens, bits=4, hardware="colab")
+        jobs[f"In 4 bits, on {tokens:,} tokens"] = long
     for atomic in (True, False):
         run = ab.inplace(step, atomic=atomic)
         jobs[f"AdamW on GPT-2 XL, {atomic=}"] = functools.partial(

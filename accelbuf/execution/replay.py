@@ -189,7 +189,9 @@ class Replay:
             self.follow(body)
             self.follow(test)
 
-    def _branch(self, index: Register, branches: Sequence[Sequence[Command]]) -> None:
+    def _branch(
+        self, index: Register, branches: Sequence[Sequence[Command]], _: int | None
+    ) -> None:
         self.follow(branches[min(max(self._number(index), 0), len(branches) - 1)])
 
     def _refuse(self, message: str) -> None:

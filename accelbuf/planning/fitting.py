@@ -16,7 +16,8 @@ from accelbuf.planning.ir.nodes import BlockNode, LoopNode, Node, Unfit
 from accelbuf.planning.ir.primitives import CONTROL, ELEMENTWISE, LIGHT, REDUCTIONS
 from accelbuf.planning.passes.driver import Passes
 from accelbuf.planning.passes.emitting import emitted
-from accelbuf.planning.rules.costs import Costs, OnDevice
+from accelbuf.planning.passes.simplifying import simplified
+from accelbuf.planning.rules.costs import Costs, OnDevice, expected
 from accelbuf.planning.rules.estimate import Lifetimes, Tally, footprint, held_inside
 
 _SAME_MEMORY = frozenset({"reshape", "squeeze"})
@@ -36,7 +37,8 @@ def fitted(graph: Graph, passes: Passes) -> Fitted:
     has_checkpoints = passes.seeks_blocks(graph) and any(op.recomputed for op in graph.ops)
     is_doubted = has_checkpoints or (costs.wary and not passes.is_inner)
     if whole.need <= costs.budget and not is_doubted:
-        return whole
+        skipping = passes.skipping(plain := simplified(graph)) if passes.depth else None
+        return whole._replace(graph=skipping) if skipping and skipping is not plain else whole
     graph = _outside(passes.prepared(_outside(graph)))
     if blocks := passes.blocks(graph):
         return _fitted_blocks(blocks, passes.in_block())
@@ -91,7 +93,7 @@ def device_seconds(graph: Graph, costs: Costs) -> float:
         if isinstance(op, nodes.WhileNode):
             return (total(op.test) + total(op.body)) * (op.origin.iterations or 1)
         if isinstance(op, nodes.BranchNode):
-            return max(map(total, op.branches))
+            return expected(list(map(total, op.branches)), op.origin.odds)
         if isinstance(op, BlockNode):
             return total(op.body)
         return costs.running(op.origin if isinstance(op, Node) else op)
@@ -143,7 +145,7 @@ def _fitted_node(node: Node, passes: Passes) -> tuple[Node, int]:
         test, body = fitted(node.test, passes), fitted(node.body, passes)
         return replace(node, test=test.graph, body=body.graph), max(test.need, body.need)
     if isinstance(node, nodes.BranchNode):
-        branches = [fitted(graph, passes) for graph in node.branches]
+        branches = [fitted(graph, passes.in_branch(node)) for graph in node.branches]
         need = max(branch.need for branch in branches)
         return replace(node, branches=tuple(branch.graph for branch in branches)), need
     if not isinstance(node, LoopNode):

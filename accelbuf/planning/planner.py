@@ -230,7 +230,7 @@ class _Lowering:
             programs = planner.program(node.test, []), planner.program(node.body, carried)
             return While(*head, *programs, node.origin.iterations, **about)
         if isinstance(node, nodes.BranchNode):
-            return Branch(*head, self._branches(node.branches), **about)
+            return Branch(*head, self._branches(node), node.origin.odds, **about)
         if isinstance(node, nodes.SelectNode):
             return Select(*head, node.index, **about)
         if isinstance(node, nodes.PutNode):
@@ -249,9 +249,10 @@ class _Lowering:
         step = self._compute(Graph(node.inputs, ops, node.outputs), later)
         return step if step.peak_bytes <= self._planner.limit else None
 
-    def _branches(self, graphs: Sequence[Graph]) -> tuple[Program, ...]:
+    def _branches(self, node: nodes.BranchNode) -> tuple[Program, ...]:
         """A branch that cannot be planned, such as an error check's, fails only when taken."""
-        planner, programs = self._planner, list[Program]()
+        planner = replace(self._planner, passes=self._passes.in_branch(node))
+        graphs, programs = node.branches, list[Program]()
         for graph in graphs:
             try:
                 programs.append(planner.program(graph, graph.inputs))

@@ -19,6 +19,7 @@ _PROMISING = 1.3  # times the best price, within which a candidate's alternative
 _CALLS_A_PLAN = 30  # the calls whose savings must repay the time spent on searching
 _PATIENCE = 8.0  # seconds of searching, for each time the least possible that the best plan takes
 _UNNOTICED = 0.6  # seconds of searching that any first call can spare
+_LONGEST = 40.0  # seconds
 _SECONDS_AN_OPERATION = 2.5e-4  # to plan one
 _MOST_COMPILED = 3  # candidates that work
 _MOST_REFUSED = 8  # candidates that the compiler finds too large
@@ -104,4 +105,6 @@ def _is_worth_more(best: float, least: float, effort: int) -> bool:
         least = 0.0
     saving = _CALLS_A_PLAN * (best - least)
     patience = min(saving, _PATIENCE * min(best / max(least, 1e-9), 4)) + _UNNOTICED
+    if best < math.inf:  # beside a call that takes minutes, a longer search goes unnoticed too
+        patience = max(patience, min(best / 10, _LONGEST))
     return best > _NEAR_LEAST * least and effort * _SECONDS_AN_OPERATION < patience

@@ -13,6 +13,7 @@ from accelbuf.dtypes import HostArray
 from accelbuf.memory.tiers.media import Medium, chunks
 from accelbuf.memory.tiers.spill import SpillFile
 from accelbuf.planning.ir.graph import IDENTITY, Graph, Value
+from accelbuf.planning.ir.sampling import is_index
 from accelbuf.tensor_type import TensorType
 
 _LARGEST_EMBEDDED = 4096  # bytes; a larger closed-over array is an argument, and is counted
@@ -37,7 +38,14 @@ def lifted(graph: Graph) -> tuple[Graph, list[Any]]:
                     and data.sharding.device_set == type.sharding.device_set
                 ):
                     type = type.shaped(type.shape, tuple(getattr(data.sharding, "spec", ())))
-                inputs[id(data)] = Value(type)
+                is_plain = (
+                    is_index(source)
+                    and not isinstance(data, jax.core.Tracer)
+                    and not type.is_sharded
+                    and type.is_complete
+                )
+                samples = np.array(data)[None].copy if is_plain else None  # a mask may use it
+                inputs[id(data)] = Value(type, samples=samples)
                 arrays.append(data)
             renamed[op.outputs[0]] = inputs[id(data)]
     outputs = [renamed.get(value, value) for value in graph.outputs]

@@ -87,6 +87,7 @@ class Clock:
         kept = limits.page_locked_kept(limits.page_locked_limit(free, min(start.host_room, free)))
         self._pageable = max(1 - kept / max(self._on_host, 1), 0)  # the share of the host tier
         self._follow(schedule.commands)
+        self.peak_host += min(schedule.read_room, max(start.host_room - self.peak_host, 0))
 
     def next_start(self) -> Start:
         """What the next call finds, if it is given the same arguments."""
@@ -162,8 +163,8 @@ class Clock:
             case c.While(test, _, body, counted):
                 self._follow(test)
                 self._repeat([*body, *test], counted)
-            case c.Branch(_, branches):
-                self._take_longest(branches)
+            case c.Branch(_, branches, usual):
+                self._take_longest(branches, usual)
             case c.Repeat(body, times, between):
                 self._repeat(body, times, [between])
 
@@ -180,20 +181,22 @@ class Clock:
     def _counters(self) -> list[Counter[Any]]:
         return [self.to_device, self.from_device, self.disk]
 
-    def _take_longest(self, branches: Sequence[Sequence[Command]]) -> None:
-        """Follows each on a copy of the clock's state, and goes on from the one that ends last."""
-        start, ends = vars(self).copy(), []
-        for commands in branches:
+    def _take_longest(self, branches: Sequence[Sequence[Command]], usual: int | None) -> None:
+        """Follows each on a copy of the clock's state, and goes on from the usual or longest."""
+        start, ends = vars(self).copy(), {}
+        for at, commands in enumerate(branches):
             if not any(type(command) is c.Refuse for command in commands):
                 vars(self).update(start)
                 self.streams, self._running = self.streams.fork(), self._running.copy()
                 self.to_device, self.from_device, self.disk = map(copy.copy, self._counters())
                 self._slots = defaultdict(_Slot, {r: copy.copy(x) for r, x in self._slots.items()})
                 self._follow(commands)
-                ends.append(vars(self).copy())
-        vars(self).update(max(ends, key=lambda end: end["streams"].seconds))
+                ends[at] = vars(self).copy()
+        vars(self).update(
+            ends[max(ends, key=lambda at: (at == usual, ends[at]["streams"].seconds))]
+        )
         for peak in ("peak_host", "peak_disk", "peak_spilled"):
-            setattr(self, peak, max(end[peak] for end in ends))
+            setattr(self, peak, max(end[peak] for end in ends.values()))
 
     def _record(self, command: Command) -> None:
         slots = self._slots

@@ -248,6 +248,7 @@ class Branch(NamedTuple):
 
     choice: Register
     branches: tuple[Sequence[Command], ...]
+    usual: int | None  # the one to count in a plan, if the planner knows their odds
 
 
 class Refuse(NamedTuple):

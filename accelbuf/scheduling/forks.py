@@ -4,7 +4,9 @@ Every way through must leave the values in the same registers. Where the ways di
 resident, a cell keeps its room, but is no longer `certain` to be there.
 """
 
+import bisect
 import copy
+import itertools
 from collections.abc import Sequence
 
 from accelbuf.errors import OutOfBudgetError
@@ -42,7 +44,8 @@ def branch(
         _restore(device, end)
         _conform(device, merged)
         branches[at] = listing.close(mark)
-    listing.add_since(Branch(index, tuple(branches)), level)
+    median = bisect.bisect(list(itertools.accumulate(step.odds)), 0.5) if step.odds else None
+    listing.add_since(Branch(index, tuple(branches), median), level)
     return results
 
 

@@ -16,6 +16,8 @@ from accelbuf.scheduling.cells import STAYS, Cell, Cells, Standing
 from accelbuf.scheduling.commands import Command, Register, Tier
 from accelbuf.scheduling.device import Device, Lookup, SliceGrowth
 from accelbuf.scheduling.outbox import PIPELINE_DEPTH
+from accelbuf.scheduling.stays import Reserve
+from accelbuf.scheduling.stores import Stores
 from accelbuf.scheduling.walk import Walk
 from accelbuf.tensor_type import TensorType
 
@@ -52,6 +54,7 @@ class Schedule:
     lookups: Mapping[Register, Lookup]
     peaks: Mapping[int, int]  # bytes on each device, by the position of the outermost step
     disk_growth: int
+    read_room: int  # the part of the host's room that it leaves to reads ahead
 
     @functools.cached_property
     def peak(self) -> int:
@@ -82,9 +85,15 @@ class Scheduler:
         self.row_types = dict(layers) | {x: types[x.input].resized(0, x.height) for x in bands}
 
     def schedule(self, start: Start) -> Schedule:
+        first, stores = self._scheduled(start, Reserve())
+        reserve = stores.stays.reserve(len(self.program.work), start.host_room, stores.far_reads)
+        return self._scheduled(start, reserve)[0] if reserve else first
+
+    def _scheduled(self, start: Start, reserve: Reserve) -> tuple[Schedule, Stores]:
         cells = Cells(start.room)
         inputs = self._inputs(cells, start)
         device = Device(cells, start.host_room, self.transport, self._slice_growth)
+        device.stores.set_aside(reserve)
         rows = self._rows(device, start, inputs)
         inputs += (rows[row] for row in self.program.rows)
         self._prioritise(cells, inputs)
@@ -100,7 +109,7 @@ class Scheduler:
         if self.transport.has_link:
             self._send_down(device, results[: len(self.state)])
         commands = device.listing.close(0)
-        return Schedule(
+        schedule = Schedule(
             start,
             commands,
             cells.registers,
@@ -111,7 +120,9 @@ class Scheduler:
             device.lookups,
             device.listing.peaks,
             device.stores.most_on_disk - on_disk,
+            reserve.ahead,
         )
+        return schedule, device.stores
 
     @functools.cached_property
     def written_in_parts(self) -> set[int]:

@@ -19,6 +19,7 @@ from accelbuf.scheduling.commands import (
     Uncache,
 )
 from accelbuf.scheduling.listing import Listing
+from accelbuf.scheduling.stays import Reserve, Stays
 from accelbuf.sizes import MiB
 from accelbuf.tensor_type import TensorType
 
@@ -32,6 +33,16 @@ class Stores:
         self._on_disk = self._reading = self._forks = 0
         self.most_on_disk = 0
         self.room_for_new_state = ENDLESS  # on the host
+        self.stays, self._reserve = Stays(), Reserve()
+        self.far_reads = min(cells.room // 16, _MOST_READ_AHEAD // 2)  # bytes at a time
+
+    @property
+    def has_read_room(self) -> bool:
+        return self._reserve.ahead > 0
+
+    def set_aside(self, reserve: Reserve) -> None:
+        self._reserve = reserve
+        self._host_room -= reserve.ahead
 
     def recount(self) -> None:
         """Adds up the bytes on the host and on disk again, after cells were set or restored."""
@@ -78,8 +89,8 @@ class Stores:
 
         A read that `is_far` from its use gets a smaller share, so that it never blocks a near one.
         """
-        most = min(self._cells.room // 2, _MOST_READ_AHEAD)
-        most = min(most // 2, self._cells.room // 16) if is_far else most
+        most = self.far_reads if is_far else min(self._cells.room // 2, _MOST_READ_AHEAD)
+        most += self._reserve.ahead * (self._listing.on_host <= self._host_room)
         fits = self._reading + cell.type.nbytes <= most or not (self._reading or is_far)
         if fits and not cell.reading:
             cell.reading = True
@@ -95,6 +106,7 @@ class Stores:
         cells = [cell for cell in cells if cell.tier or cell.reading or cell.has_forked]
         for cell in cells:
             self.stop_reading(cell)
+            self.stays.end(cell, self._listing.position)
             self._listing.on_host -= cell.type.nbytes * (cell.tier is Tier.HOST)
             self._on_disk -= cell.type.nbytes * (cell.tier is Tier.DISK)
             cell.tier = None
@@ -115,7 +127,12 @@ class Stores:
 
     def _place(self, cell: Cell) -> Tier:
         nbytes, is_allowed = cell.type.nbytes, not cell.is_new_state or self.room_for_new_state > 0
-        if is_allowed and self._take_room(nbytes, is_for_file=False):
+        listing = self._listing
+        if (listing.position, nbytes) in self._reserve.lasting:
+            is_allowed &= listing.on_host + nbytes <= self._host_room - self._reserve.nbytes
+        is_on_host = is_allowed and self._take_room(nbytes, is_for_file=False)
+        self.stays.begin(cell, listing.position, is_on_disk=not is_on_host)
+        if is_on_host:
             self.room_for_new_state -= nbytes * cell.is_new_state
             return Tier.HOST
         self._on_disk += nbytes

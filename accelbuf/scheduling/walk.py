@@ -25,6 +25,8 @@ from accelbuf.scheduling.device import Device
 from accelbuf.scheduling.loops import LOOKAHEAD, Iterations
 from accelbuf.tensor_type import TensorType
 
+_FARTHEST = 16  # steps
+
 
 class Walk:
     def __init__(self, device: Device, priorities: Mapping[TensorId, int]) -> None:
@@ -68,6 +70,9 @@ class Walk:
             far = max(far, position + LOOKAHEAD + 1)
             while far < len(work) and self._foresee(work[far], cells, is_far=True):
                 far += 1
+            if device.stores.has_read_room and not depth:  # for what has been evicted since
+                later = work[position + LOOKAHEAD + 1 : position + _FARTHEST]
+                all(self._foresee(coming, cells, is_far=True) for coming in later)
             position += 1
             operands = [cells[id] for id in step.inputs]
             types = [program.types[id.index] for id in step.outputs]

@@ -43,7 +43,7 @@ class Constants:
             elif top.literal is not None:
                 known[top] = self._literal(top)
             elif op is None:
-                known[top] = self._given[top]() if top in self._given else None
+                known[top] = self._input(top)
             elif op.name == "floor":
                 known[top] = self._rounded_quotient(op)
             elif op.name == "scan":
@@ -90,6 +90,9 @@ class Constants:
             self._bodies[op] = body, Constants(producer, given, self._most)
         return self._bodies[op]
 
+    def _input(self, value: Value) -> Array | None:
+        return self._given[value]() if value in self._given else None
+
     def _rounded_quotient(self, op: Op) -> Array | None:
         """XLA may divide inexactly, so it is known only if no quotient is near an integer."""
         division = self._producer.get(op.inputs[0])
@@ -127,7 +130,7 @@ class Constants:
 
     def _result(self, op: Op, arrays: list[Any]) -> Array | None:
         (result,) = op.outputs
-        if op.name in _ELEMENTWISE:
+        if op.name in ELEMENTWISE:
             arrays = [x if x.ndim > 1 else x.reshape(-1, *[1] * len(result.shape)) for x in arrays]
             size = math.prod(np.broadcast_shapes(*(x.shape for x in arrays)))
         elif op.name == "iota":
@@ -193,7 +196,7 @@ def _select(which: Array, *cases: Array) -> Array | None:
     return np.where(which, cases[1], cases[0]) if which.dtype.kind == "b" else None
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*COPIES, "convert_element_type"), np.asarray),
     "add": np.add,
     "sub": np.subtract,
@@ -222,7 +225,7 @@ _DENSE: dict[str, Callable[..., Any]] = {
     "reshape": lambda op, x: _dense(op.inputs[0], x).reshape(len(x), *op.outputs[0].shape),
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: lambda op, *arrays: _ELEMENTWISE[op.name](*arrays) for name in _ELEMENTWISE},
+    **{name: lambda op, *arrays: ELEMENTWISE[op.name](*arrays) for name in ELEMENTWISE},
     **_DENSE,
     "broadcast_in_dim": _broadcast,
     "iota": _iota,

@@ -20,7 +20,8 @@ from accelbuf.places import with_cell_named
 from accelbuf.tensor_type import TensorType, spread
 
 IDENTITY = "identity"
-MOST_ITERATIONS = "most_iterations_"
+# Scopes by which an operation keeps what the planner knows of it, when it is traced again.
+MOST_ITERATIONS, ODDS = "most_iterations_", "odds_"
 
 Function = Callable[..., Sequence[Any]]
 
@@ -31,6 +32,8 @@ class Value:
     literal: Any = None
     opaque: str = ""  # what it is if not an array (a token, a reference), so cannot be stored
     outside: bool = False  # its memory is the caller's, and not part of the budget
+    samples: Callable[[], Any] | None = None  # what it is in some iterations; see `sampling.py`
+    hides: bool = False  # it is a loop's operand that was made as a very negative bias
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +78,7 @@ class Op:
     remat: bool = False  # rematerialised: each step that reads its result makes it anew
     runs_once: bool = False  # its results are never computed again; see `comparing.py`
     iterations: int | None = None  # the most that a `while` can run, if its counter says
+    odds: tuple[float, ...] = ()  # of each branch, for a `cond` that skips what a mask hides
     recomputes: tuple[Recomputed, ...] = ()  # what the planner has it recompute
 
     @property
@@ -106,8 +110,10 @@ class Op:
         stack = contextlib.ExitStack()
         if self.source is not None:
             names = self.source.name_stack
-            if self.iterations is not None:  # so that the loop keeps its bound when traced again
+            if self.iterations is not None:
                 names = names.extend(f"{MOST_ITERATIONS}{self.iterations}")
+            if self.odds:
+                names = names.extend(ODDS + "_".join(map(str, self.odds)))
             stack.enter_context(
                 source_info_util.user_context(self.source.traceback, name_stack=names)
             )

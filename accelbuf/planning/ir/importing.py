@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 from accelbuf.compat import jaxprs
 from accelbuf.layout.element import Element
 from accelbuf.planning.ir.counting import most_iterations
-from accelbuf.planning.ir.graph import MOST_ITERATIONS, Graph, Op, Value, identity
+from accelbuf.planning.ir.graph import MOST_ITERATIONS, ODDS, Graph, Op, Value, identity
 from accelbuf.tensor_type import TensorType, spread, tensor_type
 
 CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
@@ -79,17 +79,23 @@ def _flatten(
             ops.append(Op(name, tuple(operands), tuple(results), *described, effectful=effectful))
             if name == "while":
                 ops[-1] = replace(ops[-1], iterations=_iterations(equation, ops, base))
+            elif name == "cond" and (odds := _noted(equation, ODDS)):
+                ops[-1] = replace(ops[-1], odds=tuple(map(float, odds.split("_"))))
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(look_up, jaxpr.outvars))
 
 
 def _iterations(equation: Any, ops: Sequence[Op], base: Sharding) -> int | None:
     """For the `while` that ends `ops`. A pass may since have hidden its counter's start."""
-    scope = str(equation.source_info.name_stack).rpartition("/")[2]
-    if scope.startswith(MOST_ITERATIONS):
-        return int(scope.removeprefix(MOST_ITERATIONS))
+    if most := _noted(equation, MOST_ITERATIONS):
+        return int(most)
     test, body = (graph_of(equation.params[name], base) for name in ("cond_jaxpr", "body_jaxpr"))
     return most_iterations(ops[-1], test, body, Graph((), ops, ()).producers())
+
+
+def _noted(equation: Any, prefix: str) -> str:
+    scope = str(equation.source_info.name_stack).rpartition("/")[2]
+    return scope.removeprefix(prefix) if scope.startswith(prefix) else ""
 
 
 def _constrains(params: Mapping[str, Any]) -> bool:

@@ -5,9 +5,11 @@ twice in a pattern must match the same value both times.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from accelbuf.planning.ir.graph import Op, Value
+import numpy as np
+
+from accelbuf.planning.ir.graph import IDENTITY, Op, Value
 
 Producers = Mapping[Value, Op]
 Labels = dict[str, Value]
@@ -53,6 +55,19 @@ def behind(value: Value, through: Collection[str], producer: Producers) -> Value
             break
         (value,) = arrays
     return value
+
+
+def number_in(value: Value, producer: Producers) -> Any:
+    """The number that fills an array, if it is a constant."""
+    fills = "broadcast_in_dim", "convert_element_type", IDENTITY
+    if value.literal is None:
+        op = producer.get(value)
+        found = number_in(op.inputs[0], producer) if op and op.name in fills else None
+    else:
+        is_number = not (value.shape or value.opaque or value.type.element.is_key)
+        found = np.asarray(value.literal) if is_number and value.dtype.kind != "c" else None
+    with np.errstate(all="ignore"):
+        return None if found is None else found.astype(value.dtype)
 
 
 def _value(pattern: Pattern, value: Value, producer: Producers, known: Labels) -> Iterator[Labels]:

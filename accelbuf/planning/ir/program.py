@@ -151,6 +151,7 @@ class Branch(Step):
     """Runs the program that its first input chooses, on the others."""
 
     branches: tuple[Program, ...] = field(repr=False)
+    odds: tuple[float, ...]  # of each, if they are known
 
     @property
     def programs(self) -> Sequence[Program]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from accelbuf.planning.ir.graph import Graph, Op
-from accelbuf.planning.ir.nodes import LoopNode, Unfit
+from accelbuf.planning.ir.nodes import BranchNode, LoopNode, Unfit
 from accelbuf.planning.passes.blocks import has_batch_axis, in_blocks, may_share_weights
+from accelbuf.planning.passes.masks.skipping import with_masks_skipped
 from accelbuf.planning.passes.preparing import prepared
 from accelbuf.planning.passes.recomputing import recomputed
 from accelbuf.planning.passes.splitting.splitter import crowding, split
@@ -27,6 +28,7 @@ class Passes:
     costs: Costs
     is_inner: bool = False  # whether the graph is what a loop or a branch holds
     depth: int = 0  # how many loops over tiles are around it
+    skips: bool = True  # false inside a branch that already skips what a mask hides
     # What each pass gave for each graph. Copies share it, so to plan again costs little.
     done: dict[tuple[str, Graph], Any] = field(default_factory=dict)
 
@@ -37,7 +39,12 @@ class Passes:
         return result
 
     def prepared(self, graph: Graph) -> Graph:
-        return self.once("prepare", graph, lambda: prepared(graph, self.costs))
+        return self.once("prepare", graph, lambda: prepared(graph, self.costs, self.skipping))
+
+    def skipping(self, graph: Graph) -> Graph:
+        """A simplified graph, without the work that its masks hide."""
+        in_tile = self.depth > 0
+        return with_masks_skipped(graph, self.costs, in_tile=in_tile) if self.skips else graph
 
     def seeks_blocks(self, graph: Graph) -> bool:
         """No loop runs through more than one block, so microbatches rule them out."""
@@ -75,6 +82,9 @@ class Passes:
             need = footprint(node.origin, {})
             raise Unfit(node.origin, need, "its tiles never become small enough")
         return replace(self, is_inner=True, depth=depth)
+
+    def in_branch(self, node: BranchNode) -> Self:
+        return replace(self, skips=self.skips and not node.origin.odds)
 
     def other_microbatches(self, graph: Graph) -> set[Microbatches]:
         """The settings that could give another result, for a graph that has been through them."""

@@ -111,6 +111,8 @@ def _touches(graph: Graph, tables: Collection[Value], costs: Costs) -> bool:
 
 
 def _holds_parts(op: Op, at_hand: Collection[Value], costs: Costs) -> bool:
+    if op.odds:  # it is one step by choice; see `masks/skipping.py`
+        return False
     if op.effectful or any(value.opaque or value.type.is_sharded for value in op.inputs):
         return False
     if op.name == "while" and While.of(op).test.outputs[0].shape:

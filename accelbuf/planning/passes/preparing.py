@@ -35,13 +35,15 @@ def opened(graph: Graph, costs: Costs) -> Graph:
     return graph.rewritten(inside)
 
 
-def prepared(graph: Graph, costs: Costs) -> Graph:
+def prepared(graph: Graph, costs: Costs, skipping: Callable[[Graph], Graph] | None = None) -> Graph:
     """The passes up to splitting, for a graph whose calls are open."""
     graph = simplified(canonical(opened(graph, costs), costs))
     if (rewritten := factorised(graph, costs)) is not graph:
         graph = simplified(canonical(rewritten, costs))
     if costs.in_parts:
         graph = simplified(rewritten_for_parts(graph, costs))
+    if skipping and (rewritten := skipping(graph)) is not graph:
+        graph = simplified(rewritten)
     rewrites: list[Callable[[Graph, Costs], Graph]] = [with_comparisons_guarded, streamed]
     rewrites += [with_batches_first, with_wide_halos, with_constants_sunk]
     # Microbatches could not be followed through segments.

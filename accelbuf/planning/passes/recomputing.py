@@ -17,6 +17,8 @@ from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.estimate import Lifetimes
 from accelbuf.planning.rules.splits import is_repeatable
 
+_PASSES = 16  # over its large operand, of which a product is one
+
 
 def recomputed(graph: Graph, costs: Costs) -> Graph:
     lifetimes, outputs = Lifetimes(graph.ops, graph.outputs), set(graph.outputs)
@@ -47,15 +49,24 @@ def recomputed_by_blocks(
     if (excess := most - room) <= 0 or most <= costs.large:
         return graph
     ends = [0, *seams[: seams.index(peak) + 1]]
+    forward = sum(map(costs.running, lifetimes.ops[:peak]))
+    most_kept = max(costs.dominant, costs.host_room + costs.disk_room(forward))
     # Several blocks make one segment if their inputs alone would be too much to keep.
     for count in (1 << power for power in itertools.count()):
         bounds = itertools.pairwise([*ends[:-1:count], peak])
         segments = [lifetimes.ops[start:end] for start, end in bounds]
         kept = _handed_on(segments, lifetimes).intersection(lifetimes.producer) - outputs
-        is_light = sum(value.nbytes for value in kept) <= max(costs.dominant, costs.host_room)
-        if is_light or 2 * count > len(segments):
+        if sum(value.nbytes for value in kept) <= most_kept or 2 * count > len(segments):
             break
     spare = room * 2 // 3 - sum(value.nbytes for value in kept)
+    # The result of attention over a long sequence would take a loop of its own to make again.
+    tiled = {
+        op.outputs[0]
+        for op in lifetimes.ops[:peak]
+        if op.name in PRODUCTS and max(value.nbytes for value in op.inputs) > costs.budget
+        if costs.running(op) * _PASSES > costs.by_disk().spilling(op.outputs[0].nbytes)
+    }
+    kept |= tiled if sum(value.nbytes for value in kept | tiled) <= most_kept else set()
     kept |= outputs
     return _with_segments_again(graph, lifetimes, peak, segments, kept, excess, costs, spare)
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from accelbuf.planning.rules.splits import RULES
 
 _KEEPS_DECODING = {"convert_element_type", "transpose"}  # even a narrow type is wider than packed
 _MOST_REMADE = 16  # operations behind one rematerialised value
+_LEAST_MASK = 2**20  # elements of a mask that is made again wherever it is used
 _MOST_FOLDED = 32  # elements of an index that is worked out while planning
 
 _KEEP_ZERO = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
@@ -143,23 +144,37 @@ def with_remat_marked(graph: Graph) -> Graph:
     stored, constant = set(outputs), set[Value]()
     stored.update(value for op in graph.ops if isinstance(op, Node) for value in op.inputs)
     history: Counter[Value] = Counter()
-    ops, decoded = [], set[Value]()
+    ops, decoded, masks = [], set[Value](), set[Value]()
     for op in (*graph.ops, *copies.values()):
         is_constant = all(v.literal is not None or v in constant for v in op.inputs)
         length = 1 + sum(history[value] for value in op.inputs)
         is_light = op.name in primitives.LIGHT and not tells_layers_apart(op)
-        cheap = _only_rearranges(op) or (is_constant and is_light)
+        is_mask = is_light and _makes_mask(op, masks)
+        cheap = _only_rearranges(op) or (is_constant and is_light) or is_mask
         is_decoding = op.name == "decode_blocks" or (
             op.name in _KEEPS_DECODING and op.inputs[0] in decoded
         )
-        remat = (cheap or is_decoding) and length <= _MOST_REMADE and len(op.outputs) == 1
+        remat = (
+            (cheap or is_decoding)
+            and length <= _MOST_REMADE * (1 + 3 * is_mask)
+            and len(op.outputs) == 1
+        )
         remat = remat and op.outputs[0] not in stored
         if remat:
             history[op.outputs[0]] = length
             constant.update(op.outputs if is_constant else ())
+            masks.update(op.outputs if is_mask else ())
             decoded.update(op.outputs if is_decoding else ())
         ops.append(op if op.remat == remat else replace(op, remat=remat))
     return Graph(graph.inputs, ops, outputs)
+
+
+def _makes_mask(op: Op, masks: Collection[Value]) -> bool:
+    """Whether it gives a large array of flags or indices from far smaller ones, or from others."""
+    size = op.outputs[0].type.size
+    if size < _LEAST_MASK or getattr(op.outputs[0].dtype, "kind", "") not in ("b", "i"):
+        return False
+    return all(value in masks or value.type.size**2 <= 64 * size for value in op.inputs)
 
 
 def _only_rearranges(op: Op) -> bool:

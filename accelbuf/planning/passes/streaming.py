@@ -6,25 +6,40 @@ moved to the one that the user chose.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from accelbuf.layout.element import Element
 from accelbuf.planning.ir.graph import Op, Value
-from accelbuf.planning.ir.patterns import made_by, named
+from accelbuf.planning.ir.patterns import Producers, behind, made_by, named, number_in
+from accelbuf.planning.ir.primitives import REARRANGEMENTS
 from accelbuf.planning.passes.rewriting import Match, Replacements, Rewrites
 from accelbuf.planning.passes.splicing import spliced
+from accelbuf.planning.rules.folds import accumulator
 from accelbuf.planning.rules.splits import streaming
+from accelbuf.planning.rules.tilings import along, changed, run_alone
+from accelbuf.tensor_type import tensor_type
 
 _FARTHEST = 8  # operations between a statistic and its use
+_FLOATS = np.float32, np.float64, np.float16, jnp.bfloat16
 
 streamed = Rewrites()
 
 _CENTRED = made_by("sub", named("x"), named("centre"), label="centred")
+
+
+class _Weights(NamedTuple):
+    """`value` is `exp(x - levels[0])`, over the other levels. None of them varies along `axes`."""
+
+    value: Value
+    x: Value
+    levels: list[Value]
+    axes: tuple[int, ...]
 
 
 @streamed.of(made_by("exp", _CENTRED))
@@ -32,21 +47,64 @@ def _exponentials(match: Match) -> Replacements | None:
     """For `exp(x - max(x))`, if all that reads it can stream. Otherwise it is made anyway."""
     if (axes := _centred_along(match, "reduce_max")) is None:
         return None
-    x, centre, rewritten = match.values["x"], match.values["centre"], {}
-    stack: list[tuple[Value, list[Value]]] = [(match.op.outputs[0], [])]
+    first = _Weights(match.op.outputs[0], match.values["x"], [match.values["centre"]], axes)
+    stack, rewritten = [first], Replacements()
     while stack:
-        weights, divisors = stack.pop()
-        if weights in match.around.outputs:
+        weights = stack.pop()
+        if weights.value in match.around.outputs:
             return None
-        for reader in match.around.readers[weights]:
-            is_division = reader.name == "div" and reader.inputs[0] is weights
-            if is_division and _is_level(reader.inputs[1], x, axes):
-                stack.append((reader.outputs[0], [*divisors, reader.inputs[1]]))
-            elif ops := _weighted(reader, weights, x, [centre, *divisors], axes):
+        for reader in match.around.readers[weights.value]:
+            before = list[Op]()
+            if ops := _weighted(reader, weights):
                 rewritten[reader] = ops
+            elif later := _followed(reader, weights, match.around.producer, before):
+                stack.append(later._replace(value=reader.outputs[0]))
+                rewritten |= {reader: [*before, replace(reader)]} if before else {}
             else:
                 return None
     return rewritten
+
+
+def _followed(op: Op, weights: _Weights, producer: Producers, ops: list[Op]) -> _Weights | None:
+    """The same for the result of a division, a cast, a mask or a rearrangement. Extends `ops`."""
+    value, x, levels, axes = weights
+    if op.name == "div" and op.inputs[0] is value and _is_level(op.inputs[1], x, axes):
+        return weights._replace(levels=[*levels, op.inputs[1]])
+    if op.name == "convert_element_type":
+        return weights if op.outputs[0].dtype in _FLOATS else None
+
+    def made(function: Callable[..., Any], inputs: list[Value], shape: Sequence[int]) -> Value:
+        result = Value(inputs[0].type.shaped(tuple(shape)))
+        ops.extend(spliced(lambda *arrays: [function(*arrays)], inputs, [result], op))
+        return result
+
+    if op.inputs.count(value) > 1 or value.type.is_sharded:
+        return None
+    if mask := _zeroing(op, value, producer):
+        hidden = made(lambda x, kept: jnp.where(kept, x, -np.inf), [x, mask], x.shape)
+        return weights._replace(x=hidden) if op.outputs[0].shape == x.shape else None
+    is_moved = op.name in ("reshape", "squeeze", "transpose") and len(axes) == 1
+    if not is_moved or (tiling := along(op, value, axes[0])) is None:
+        return None
+    axis = tiling.outputs[0] or 0
+
+    def moved(level: Any) -> Any:
+        spread = jnp.broadcast_to(level, changed(x.shape, axes[0], 1))
+        return run_alone(op, tiling, [spread], 0, 1)
+
+    shape = op.outputs[0].shape
+    levels = [made(moved, [level], changed(shape, axis, 1)) for level in levels]
+    return _Weights(value, made(lambda x: op.apply([x])[0], [x], shape), levels, (axis,))
+
+
+def _zeroing(op: Op, weights: Value, producer: Producers) -> Value | None:
+    """The mask in `weights * mask`, or in `where(mask, weights, 0)`."""
+    if op.name == "mul":
+        other = op.inputs[op.inputs[0] is weights]
+        source = behind(other, REARRANGEMENTS | {"convert_element_type"}, producer)
+        return other if source.dtype == bool else None
+    is_where = op.name == "select_n" and op.inputs[0].dtype == bool and op.inputs[-1] is weights
+    return op.inputs[0] if is_where and number_in(op.inputs[1], producer) == 0 else None
 
 
 def _is_square(op: Op) -> bool:
@@ -59,7 +117,7 @@ def _is_square(op: Op) -> bool:
 def _squares(match: Match) -> list[Op] | None:
     """For `sum((x - mean(x)) ** 2)`."""
     op, x, axes = match.op, match.values["x"], _centred_along(match, "reduce_sum")
-    if axes is None or set(axes) != set(op.params["axes"]):
+    if axes is None or set(axes) != set(op.params["axes"]) or x.dtype.itemsize < 4:
         return None
     count = float(math.prod(x.shape[axis] for axis in axes))
 
@@ -77,17 +135,27 @@ def _centred_along(match: Match, statistic: str) -> tuple[int, ...] | None:
     """For a large `x - c`, with `c` from that reduction of `x`: its axes."""
     x, centre, centred = (match.values[label] for label in ("x", "centre", "centred"))
     is_large = centred.nbytes > match.around.costs.dominant
-    if not is_large or x.shape != centred.shape or x.dtype not in (np.float32, np.float64):
+    if not is_large or x.shape != centred.shape or x.dtype not in _FLOATS:
         return None
-    behind, producer = [centre], match.around.producer
+    latest, producer = [centre], match.around.producer
+    source, order = _untransposed(x, producer)
     for _ in range(_FARTHEST):
-        makers = [producer[v] for v in behind if v in producer]
-        for maker in makers:
-            if maker.name == statistic and maker.inputs == (x,):
-                axes = tuple(sorted(map(int, maker.params["axes"])))
+        makers = [producer[v] for v in latest if v in producer]
+        for maker in (maker for maker in makers if maker.name == statistic):
+            reduced, own = _untransposed(maker.inputs[0], producer)
+            if reduced is source:
+                axes = tuple(sorted(order.index(own[axis]) for axis in maker.params["axes"]))
                 return axes if axes and _is_level(centre, x, axes) else None
-        behind = [v for maker in makers for v in maker.inputs if v.type.size < x.type.size]
+        latest = [v for maker in makers for v in maker.inputs if v.type.size < x.type.size]
     return None
+
+
+def _untransposed(value: Value, producer: Producers) -> tuple[Value, list[int]]:
+    """The array before any transposes, and its axis for each of the value's."""
+    order = list(range(len(value.shape)))
+    while (op := producer.get(value)) and op.name == "transpose":
+        value, order = op.inputs[0], [int(op.params["permutation"][axis]) for axis in order]
+    return value, order
 
 
 def _is_level(value: Value, x: Value, axes: Sequence[int]) -> bool:
@@ -101,24 +169,31 @@ def _squeezed(level: Any, axes: Sequence[int]) -> Any:
     return lax.squeeze(level, axes) if jnp.ndim(level) else level
 
 
-def _weighted(
-    op: Op, weights: Value, x: Value, levels: list[Value], axes: tuple[int, ...]
-) -> list[Op] | None:
-    """A sum or a product over `axes` of `weights`, which is `exp(x - levels[0])` over the rest."""
+def _weighted(op: Op, weights: _Weights) -> list[Op] | None:
+    """For a sum or a product over the weights' axes."""
+    value, x, levels, axes = weights
 
-    def factor(peak: Any, centre: Any, *divisors: Any) -> Any:
-        scale = streaming.rescaling(peak, _squeezed(centre, axes))
-        return scale / math.prod(_squeezed(each, axes) for each in divisors)
+    def factor(peak: Any, *levels: Any) -> Any:
+        centre, *divisors = (jnp.asarray(_squeezed(each, axes), peak.dtype) for each in levels)
+        return streaming.rescaling(peak, centre) / math.prod(divisors)
+
+    def summed(peak: Any, total: Any, *levels: Any) -> list[Any]:
+        return [(total * factor(peak, *levels)).astype(op.outputs[0].dtype)]
 
     if op.name == "reduce_sum" and set(op.params["axes"]) == set(axes):
-        finish = lambda peak, total, *levels: [total * factor(peak, *levels)]  # noqa: E731
-        return _in_one_pass(op, streaming.shifted_sum, [x], {"axes": axes}, finish, levels)
-    if op.name != "dot_general" or Counter(op.inputs)[weights] != 1:
+        return _in_one_pass(op, streaming.shifted_sum, [x], {"axes": axes}, summed, levels)
+    if op.name != "dot_general" or op.inputs.count(value) != 1:
         return None
-    order = 1 if op.inputs[0] is weights else -1
+    order = 1 if op.inputs[0] is value else -1
     numbers = tuple(tuple(map(tuple, pair[::order])) for pair in op.params["dimension_numbers"])
     (_, values), (result,) = op.inputs[::order], op.outputs
-    if set(numbers[0][0]) != set(axes) or not x.dtype == values.dtype == result.dtype:
+    if values.dtype.itemsize > accumulator(x.dtype).itemsize:
+        return None
+    if (
+        set(numbers[0][0]) != set(axes)
+        or value.dtype != values.dtype
+        or result.dtype not in _FLOATS
+    ):
         return None
     # With the weights on the left, their axes come before those of the values.
     batch, own = len(numbers[1][0]), len(x.shape) - len(axes)
@@ -127,7 +202,7 @@ def _weighted(
 
     def rescale(peak: Any, total: Any, mean: Any, *levels: Any) -> list[Any]:
         scale = streaming.beside_product(total * factor(peak, *levels), numbers, mean.ndim)
-        return [lax.transpose(mean * scale, moved)]
+        return [lax.transpose(mean * scale, moved).astype(result.dtype)]
 
     params = {"dimension_numbers": numbers, "precision": op.params["precision"]}
     shape = tuple(result.shape[moved.index(axis)] for axis in range(len(moved)))
@@ -148,7 +223,8 @@ def _in_one_pass(
     remaining = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     shapes = [remaining] * (1 if function is streaming.shifted_sum else 2) + [shape or remaining]
     spec = tuple(entry for axis, entry in enumerate(x.type.spec) if axis not in axes)
-    results = tuple(Value(x.type.shaped(each, spec * (each == remaining))) for each in shapes)
+    like = tensor_type(x.shape, Element(accumulator(x.dtype)), x.type.sharding)
+    results = tuple(Value(like.shaped(each, spec * (each == remaining))) for each in shapes)
     described = {"context": op.context, "source": op.source, "function": function}
     streaming_op = Op(function.__name__, tuple(inputs), results, params=params, **described)
     return [streaming_op, *spliced(finish, [*results, *levels], op.outputs, op)]

@@ -48,11 +48,16 @@ def operation_seconds(op: Op, hardware: Hardware) -> float:
     return _working(op, hardware) + exchanged(op) / hardware.peer_bandwidth
 
 
+def expected(seconds: Sequence[float], odds: Sequence[float]) -> float:
+    """Of branches. The longest counts, unless their odds are known."""
+    return sum(a * b for a, b in zip(seconds, odds, strict=True)) if odds else max(seconds)
+
+
 def _working(op: Op, hardware: Hardware) -> float:
     if op.name in primitives.CONTROL:
         each = [compute_seconds(graph, hardware) for graph in graphs_in(op)]
         times = op.params.get("length", 1 if op.iterations is None else op.iterations)
-        return max(each) if op.name == "cond" else sum(each) * int(times)
+        return expected(each, op.odds) if op.name == "cond" else sum(each) * int(times)
     if op.name in primitives.CALLS:
         return compute_seconds(inner(op, op.params["jaxpr"]), hardware)
     if op.name == "unmerged":
@@ -204,6 +209,11 @@ class Costs:
         """For waiting values. A hosted notebook has about as much host memory as device memory."""
         return self.hardware.memory_bytes // 4
 
+    def disk_room(self, seconds: float) -> int:
+        """For more of them: what the disk can take behind so much compute, and still hold."""
+        hidden = seconds * self.by_disk().hardware.link_bandwidth / 2
+        return int(min(hidden, (self.hardware.disk_bytes or math.inf) / 2))
+
     @property
     def streamed(self) -> int:
         """What one step uploads. The next step's share is uploaded while it runs, and most of the
@@ -281,6 +291,9 @@ class OnDevice(Costs):
     @property
     def host_room(self) -> int:
         return -1
+
+    def disk_room(self, seconds: float) -> int:
+        return 0
 
     @property
     def assembled(self) -> int:

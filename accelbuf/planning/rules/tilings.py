@@ -18,7 +18,7 @@ from jax import lax
 
 from accelbuf.compat import backend
 from accelbuf.dtypes import Shape
-from accelbuf.planning.ir.graph import Op
+from accelbuf.planning.ir.graph import Op, Value
 
 # Positions are int32. One that wraps round counts as outside its array, as it should.
 _LONGEST_COUNTED = 2**31 - 1
@@ -226,3 +226,22 @@ def _is_usable(op: Op, tiling: Tiling) -> bool:
         if tiling.shifts and is_sharded and backend.has_explicit_axes(value.type.sharding):
             return False
     return tiling.length >= 2 * max(tiling.grain, tiling.least)
+
+
+def along(op: Op, value: Value, axis: int) -> Tiling | None:
+    """The tiling of `op` that splits the value there, if it takes each index by itself."""
+    for tiling in tilings_of(op):
+        axes = (*(reach and reach.axis for reach in tiling.inputs), *tiling.outputs)
+        own = {a for v, a in zip(op.inputs + op.outputs, axes, strict=True) if v is value}
+        is_plain = not tiling.shifts and all(r.stride == 1 for r in tiling.inputs if r)
+        if own == {axis} and is_plain and len(op.outputs) == 1:
+            return tiling
+    return None
+
+
+def run_alone(op: Op, tiling: Tiling, operands: Sequence[Any], start: Any, size: int) -> Any:
+    """The one result of a tile, which is not merged with any other."""
+    with op.traced():
+        if tiling.run is None:
+            return op.apply(operands)[0]
+        return tiling.run(Tile(op, tiling, operands, start, size))[0]

@@ -17,8 +17,7 @@ from accelbuf.planning.ir.control import Scan, While
 from accelbuf.planning.ir.counting import is_only_counted
 from accelbuf.planning.ir.folding import Array, Constants
 from accelbuf.planning.ir.graph import Graph, Op, Value, read
-from accelbuf.planning.ir.patterns import behind, made_by
-from accelbuf.planning.ir.primitives import COPIES
+from accelbuf.planning.ir.patterns import made_by, number_in
 from accelbuf.planning.passes.canonical.accesses import READS, Access, access_of
 from accelbuf.planning.passes.canonical.runs import OUTSIDE, Run, runs_of, taken, updated
 from accelbuf.planning.passes.rewriting import Match, Rewrites
@@ -124,13 +123,7 @@ def _scanned(op: Op, outside: Constants, costs: Costs) -> list[Op] | None:
 
 
 def _is_zero(value: Value, body: Graph) -> bool:
-    source = behind(value, {"broadcast_in_dim", *COPIES}, producer := body.producers())
-    literal = producer[source].inputs[0].literal if _is_filled(source, producer) else source.literal
-    return literal is not None and not np.any(literal)
-
-
-def _is_filled(value: Value, producer: dict[Value, Op]) -> bool:
-    return value in producer and producer[value].name == "broadcast_in_dim"
+    return bool(number_in(value, body.producers()) == 0)
 
 
 def _accesses(body: Graph, scan: Scan, at: int) -> Iterator[list[Access]]:

@@ -58,7 +58,8 @@ def _region(start: Value, axis: int, outer: int, around: Surroundings) -> dict[O
         if (value, axes[value]) in around.notes or len(region) > _MOST_OPERATIONS:
             return None
         around.notes[value, axes[value]] = None  # so that no other reshape searches it again
-        makers = [around.producer[value]] if value in around.producer else []
+        maker = around.producer.get(value)
+        makers = [maker] if maker and maker.name != "decode_blocks" else []  # blocks stay whole
         for op in (*makers, *around.readers[value]):
             if op.name == "reshape":
                 other = op.inputs[0] if op in makers else op.outputs[0]
@@ -130,7 +131,10 @@ def _traced(op: Op, tiling: Tiling, outer: int) -> list[Op]:
         made = jax.vmap(one, tuple(axes), list(tiling.outputs), axis_size=outer)(*arrays)
         return [x.reshape(value.shape) for x, value in zip(made, op.outputs, strict=True)]
 
-    ops = spliced(both, op.inputs, op.outputs, op)
+    try:
+        ops = spliced(both, op.inputs, op.outputs, op)
+    except NotImplementedError:  # it has no rule for `vmap`
+        return _wrapped(op, tiling, outer)
     # `vmap` may only have merged them again.
     is_merged = any(
         each.name == op.name != "reshape" and tiling.length in each.outputs[0].shape

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from accelbuf.planning.ir.graph import Graph, Op, Value, sources
+from accelbuf.planning.passes.masks.gates import gates_in
+from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.splits import tilings_of
 from accelbuf.planning.rules.tilings import Tiling
 
@@ -32,6 +34,10 @@ class Agenda:
         self._count = itertools.count()
         for position, op in enumerate(graph.ops):
             self.add([op], position)
+        self.masked: dict[Op, set[int]] = {}  # the long axes along which each mask varies
+        for gate in gates_in(graph, self.producer):
+            self.masked.setdefault(gate.op, set()).add(gate.axis)
+        self._sizes = {op.outputs[0].type.size for op, axes in self.masked.items() if len(axes) > 1}
 
     def add(self, ops: Iterable[Op], position: int) -> None:
         for op in ops:
@@ -49,6 +55,11 @@ class Agenda:
     def force(self, op: Op) -> None:
         self.deferred.discard(op)
         self.forced.add(op)
+
+    def has_scores(self, op: Op, costs: Costs) -> bool:
+        """Whether it reads or makes an array that cannot fit, and is masked along two axes."""
+        values = op.inputs + op.outputs if self._sizes else ()
+        return any(v.type.size in self._sizes and v.nbytes > costs.budget for v in values)
 
     def tilings(self, op: Op) -> list[Tiling]:
         if op not in self._tilings:

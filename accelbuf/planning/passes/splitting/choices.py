@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from accelbuf.planning.ir.graph import Op, Recomputed, Value, sources
+from accelbuf.planning.ir.primitives import PRODUCTS
 from accelbuf.planning.passes.splitting.agenda import Agenda
 from accelbuf.planning.passes.splitting.fusing import FusionGroup, fusion_groups
 from accelbuf.planning.rules.costs import Costs
@@ -16,6 +17,9 @@ from accelbuf.planning.rules.tilings import Reach
 
 _MOST_DEFERRED = 64  # operations behind one value
 _MOST_REREADS = 3  # later readers are likely to share a loop, so no more than these are counted
+_ALIKE = 8  # times its keys, that attention holds whole with the values and their gradients
+_HIDDEN = 0.4  # the share of the work that a mask is taken to save, as a causal one does
+_SOFTMAX = "reduce_max", "shifted_dot", "shifted_sum"
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,9 @@ def choices(seed: Op, agenda: Agenda, costs: Costs, measured: int = 0) -> list[C
     found = []
     for tiling in agenda.tilings(seed):
         # Either what is held whole stays resident, or it is uploaded again for every tile.
-        for most_fixed in (costs.roomy, 2 * costs.budget):
+        whole = sum(v.nbytes for v, r in zip(seed.inputs, tiling.inputs, strict=True) if not r)
+        more = [_ALIKE * whole] * (whole > costs.dominant and seed.name in PRODUCTS)
+        for most_fixed in (costs.roomy, 2 * costs.budget, *more):
             grown = list(fusion_groups(seed, tiling, agenda, costs, most_fixed))
             found += [weighed(group, agenda, costs, measured) for group in grown]
             if not any(group.is_cut_short for group in grown):
@@ -91,7 +97,9 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
     nested = min(nbytes * group.totals.smallest // group.extent, costs.large) if is_coarse else 0
     outside = [(v, axis) for v, axis in (*group.taken, *stored) if v.outside]
     reread = sum(value.type.device_bytes for value, axis in outside if axis is None)
-    seconds = later + costs.looping(tiles, fixed, nested + reread) + tiles * exchanging
+    own = tiles if costs.is_tight(fixed) or not is_coarse else group.extent / group.totals.smallest
+    seconds = later + costs.looping(own, fixed, nested + reread) + tiles * exchanging
+    seconds += costs.looping(tiles - own, 0, nested + reread)
     sliced = sum(value.type.device_bytes for value, axis in outside if axis is not None)
     if sliced * group.totals.smallest > costs.segment * group.extent:
         seconds += costs.moving(sliced)  # even its smallest tile is a large temporary
@@ -101,6 +109,12 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
     seconds += sum(
         costs.moving_tiles(v, axis, tiles) * swept[v] / max(v.nbytes, 1) for v, axis in moved
     )
+    if gates := [(op, x) for op, x in group.members if x and op in agenda.masked]:
+        is_by_rows = is_coarse or all(_is_row(x.outputs[0], agenda.masked[op]) for op, x in gates)
+        totals = sum(value.nbytes for _, value, axis in results if axis is None)
+        seconds += _attending(group, costs, own * totals, is_by_rows)
+        # The gradients that it has no room to sum will each take a pass of their own.
+        seconds += 2 * later * group.leaves_scores
     read = {value for op in group.owned for value in sources(op, agenda.producer)}
     again = (op for op, _ in group.members if op in agenda.deferred)
     recomputes = [
@@ -116,6 +130,22 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
         group, stored, assembled, folded, deferred, tuple(recomputes), fixed + held, tiles, seconds,
         work, is_futile,
     )  # fmt: skip
+
+
+def _is_row(axis: int | None, masked: set[int]) -> bool:
+    """Whether tiles along it leave a masked axis whole, and narrow the mask if any can."""
+    return (axis in masked) == (len(masked) > 1)
+
+
+def _attending(group: FusionGroup, costs: Costs, added: float, is_by_rows: bool) -> float:
+    """What else a loop through a mask costs: the bytes `added` to totals, and what is not skipped.
+
+    A mask saves work only in tiles of its rows, or in those that are split into rows in turn.
+    """
+    is_streamed = any(x.fold and op.name in _SOFTMAX for op, x in group.owned.items())
+    running = sum(costs.running(op) for op, _ in group.members)
+    lost = 0 if is_by_rows and not is_streamed else _HIDDEN * running
+    return lost + 3 * added / costs.hardware.memory_bandwidth
 
 
 def _assembled(results: list[Value], room: int) -> frozenset[Value]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from accelbuf.planning.ir.graph import Op, Value
+from accelbuf.planning.ir.primitives import PRODUCTS
 from accelbuf.planning.passes.splitting.agenda import Agenda
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.estimate import held_inside
@@ -65,6 +66,7 @@ class FusionGroup:
     totals: Totals = field(default_factory=Totals)
     seed_fixed: int = 0
     is_cut_short: bool = False  # an operation was left out because its unsplit operands are large
+    leaves_scores: bool = False  # and it reads the scores of long attention; see `Agenda`
     is_narrowed: bool = False  # an operation was left out because its smallest tile is too large
 
 
@@ -73,7 +75,10 @@ def fusion_groups(
 ) -> Iterator[FusionGroup]:
     """The largest group whose tiles fit; then a larger one, whose tiles must be split again."""
     group = _Grower(agenda, costs, most_fixed).grow(seed, tiling, costs.large)
-    if group is not None:
+    if group is not None and group.leaves_scores and not agenda.has_scores(seed, costs):
+        grower = _Grower(agenda, costs, most_fixed, takes_scores=False)
+        yield from filter(None, [grower.grow(seed, tiling, costs.large)])
+    elif group is not None:
         yield group
         if group.is_narrowed and (wide := _Grower(agenda, costs, most_fixed).grow(seed, tiling)):
             yield wide
@@ -82,8 +87,11 @@ def fusion_groups(
 class _Grower:
     """Grows one group. With `most_fixed`, operations join only while so much is held whole."""
 
-    def __init__(self, agenda: Agenda, costs: Costs, most_fixed: float) -> None:
+    def __init__(
+        self, agenda: Agenda, costs: Costs, most_fixed: float, *, takes_scores: bool = True
+    ) -> None:
         self._agenda, self._costs, self._most_fixed = agenda, costs, most_fixed
+        self._takes_scores = takes_scores
         # Each reader in a backward pass would otherwise search the whole network again.
         self._blocked: set[Op] = set()  # known to need the loop's results
         self._refused: set[tuple[Op, int | None, bool]] = set()  # producers that could not join
@@ -111,7 +119,8 @@ class _Grower:
                 continue
             mark, self._pulled = self._mark(), []
             if self._try(op, tiling, scale, shifted=False, depth=0):
-                is_crowded = group.totals.fixed > most_fixed
+                is_crowded = group.totals.fixed > most_fixed or self._is_burdened(mark[2])
+                group.leaves_scores |= is_crowded and self._agenda.has_scores(op, self._costs)
                 is_wide = group.totals.widest * group.totals.smallest > widest
                 if not (is_crowded or is_wide):
                     continue
@@ -121,6 +130,13 @@ class _Grower:
             # The next reader would pull the same long history in, and fail in the same way.
             self._refused.update(self._pulled if len(self._pulled) > _MOST_USERS // 4 else ())
         return group
+
+    def _is_burdened(self, before: Totals) -> bool:
+        """Whether a loop through long attention has just taken on a large array to hold whole."""
+        group, costs = self._group, self._costs
+        is_more = group.totals.whole - before.whole > costs.large
+        is_more &= group.seed_fixed <= costs.dominant  # or its tiles are split again anyway
+        return is_more and any(self._agenda.has_scores(op, costs) for op in group.owned)
 
     def _offer_readers(self, value: Value, axis: int, scale: Ratio) -> None:
         """Queues the operations that could read a tile which the fusion group has in hand."""
@@ -159,6 +175,8 @@ class _Grower:
         if tiling is not None and (
             (tiling.exact and shifted) or tiling.order * group.totals.order < 0
         ):
+            return False
+        if not self._takes_scores and self._agenda.has_scores(op, self._costs):
             return False
         if self._agenda.is_remade(op):
             return tiling is None or tiling.fold is None
@@ -236,7 +254,8 @@ class _Grower:
             grain = math.lcm(grain, ratio(each, shards).denominator)
             if not self._is_unstored(value):
                 widest = max(widest, value.nbytes / value.shape[axis] * float(each))
-        states = [value.nbytes for value, axis in outputs if axis is None]
+        is_summed = op.name in PRODUCTS and op.outputs[0].dtype.itemsize == 2  # as float32
+        states = [value.nbytes * (1 + is_summed) for value, axis in outputs if axis is None]
         halos = sum(v.nbytes * max(int(r.window - r.pace), 0) // v.shape[r.axis] for v, r in inputs)
         # An iteration's own needs, if split by iterations.
         inside = held_inside(op) if tiling.run is None else 0

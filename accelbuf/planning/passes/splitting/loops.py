@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value
 from accelbuf.planning.ir.importing import trace
 from accelbuf.planning.ir.nodes import LoopNode, Unfit
 from accelbuf.planning.ir.program import Tiles
+from accelbuf.planning.ir.sampling import SAMPLES, is_index, of_operand, sampled_iterations
+from accelbuf.planning.passes.masks.gates import is_bias
 from accelbuf.planning.passes.splicing import spliced, stored, subgraph
 from accelbuf.planning.passes.splitting.bodies import Iteration, inside
 from accelbuf.planning.passes.splitting.choices import Choice
@@ -180,7 +183,23 @@ class _Builder:
             need = sum(value.nbytes for value in self._seed.inputs + self._seed.outputs)
             reason = f"JAX refuses its tiles ({str(error).splitlines()[0]})"
             raise Unfit(self._seed, need, reason) from error
-        return subgraph(graph, inputs, carried + [tile(*each) for each in written])
+        graph = subgraph(graph, inputs, carried + [tile(*each) for each in written])
+        return self._annotated(graph, grid, is_last)
+
+    def _annotated(self, body: Graph, grid: Grid, is_last: bool) -> Graph:
+        """Tells the body's passes what is known here of its counter, its indices and its masks."""
+        numbers = np.full(SAMPLES, grid.count) if is_last else sampled_iterations(grid.count)
+        counts = grid.count - 1 - numbers if self._reverse else numbers
+        names = {own: replace(own, samples=counts.copy) for own in body.inputs[: self._counts]}
+        operands = body.inputs[len(self._carries) :]
+        for ((value, axis), span), own in zip(grid.reads, operands, strict=True):
+            if is_index(value):
+                tiles = _tiles(grid, value, axis, span)
+                samples = of_operand(value, own, tiles, numbers, self._producer)
+                names[own] = replace(own, samples=samples)
+            elif is_bias(value, self._producer):
+                names[own] = replace(own, hides=True)
+        return body.renamed(names) if names else body
 
 
 def _pasted(target: Any, part: Any, start: Any, axis: int) -> Any:

@@ -235,6 +235,9 @@ class _Splitter:
             if spared <= costs.negligible:
                 continue
             choice, gain = weighed(group, agenda, costs), costs.spilling(min(spared, self._excess))
+            if self._overrules(choice):
+                self._tried.difference_update(group.owned)
+                continue
             if not (self._eager and 2 * spared > self._excess):
                 gain = 0 if costs.is_tight(choice.fixed) else gain - choice.seconds
             if gain > most:
@@ -245,6 +248,12 @@ class _Splitter:
             replace(x, is_microbatched=True) if isinstance(x, LoopNode) else x
             for x in self._loop(best)
         ]
+
+    def _overrules(self, choice: Choice) -> bool:
+        """Whether a slow loop would take in attention, which can choose a better one itself."""
+        owned, costs = choice.group.owned, self._costs
+        is_large = any(self._agenda.has_scores(op, costs) for op in owned)
+        return is_large and 4 * choice.seconds > sum(map(costs.running, owned))
 
     def _loop(self, choice: Choice) -> list[Op]:
         agenda = self._agenda

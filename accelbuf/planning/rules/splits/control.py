@@ -329,6 +329,8 @@ def _while(op: Op) -> Iterator[Tiling]:
 
 @rule("cond", params="branches")
 def _cond(op: Op) -> Iterator[Tiling]:
+    if op.odds:  # its tiles would be read whole, with all that it is there to skip
+        return
     bodies = [_Body(graph, range(1, len(op.inputs))) for graph in graphs_in(op)]
     for batch in _Follower(bodies, {}).batches():
 

@@ -13,7 +13,7 @@ from jax import lax
 
 from accelbuf.compat import jaxprs
 from accelbuf.planning.ir.graph import Op
-from accelbuf.planning.rules.folds import Arrays, added, reducing, unless_first
+from accelbuf.planning.rules.folds import Arrays, accumulator, added, reducing, unless_first
 from accelbuf.planning.rules.splits.products import free_axes
 from accelbuf.planning.rules.splits.shapes import remaining
 from accelbuf.planning.rules.tilings import Fold, Tile, Tiling, rule, tiling
@@ -30,6 +30,7 @@ def rescaling(peak: Any, wanted: Any) -> Any:
 
 
 def _exponentials(x: Any, axes: Sequence[int]) -> tuple[Any, Any]:
+    x = x.astype(accumulator(x.dtype))
     peak = jnp.max(x, axes)
     return peak, jnp.exp(x - lax.expand_dims(finite(peak), axes))
 
@@ -44,8 +45,9 @@ def shifted_dot(x: Any, values: Any, **params: Any) -> list[Any]:
     (axes, _), _ = params["dimension_numbers"]
     peak, weights = _exponentials(x, axes)
     total = weights.sum(axes)
-    shares = weights / lax.expand_dims(_divisor(total), axes)
-    return [peak, total, lax.dot_general(shares, values, **params)]
+    shares = (weights / lax.expand_dims(_divisor(total), axes)).astype(values.dtype)
+    mean = lax.dot_general(shares, values, preferred_element_type=total.dtype, **params)
+    return [peak, total, mean]
 
 
 def _divisor(total: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Skips what a mask hides. `skipping.py` is the pass."""
