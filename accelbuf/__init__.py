@@ -18,6 +18,7 @@ from accelbuf.formats.orbax import orbax_handler
 from accelbuf.formats.save import save
 from accelbuf.hardware import Hardware
 from accelbuf.integrations.keras import keras
+from accelbuf.integrations.plan import plan
 from accelbuf.layout.blocks import BlockQuantFact
 from accelbuf.memory.allocator.storage import Residency
 from accelbuf.notebook.extension import load_ipython_extension
@@ -26,7 +27,6 @@ from accelbuf.planning.ir.program import FreeOp, TensorId
 from accelbuf.pool import MemoryPool
 from accelbuf.run.freeing import free
 from accelbuf.run.jit import inplace, jit
-from accelbuf.run.plan import plan
 from accelbuf.run.plan_record import Plan
 from accelbuf.run.tape import Tape
 

@@ -85,6 +85,11 @@ class Hardware:
                     f"Hardware's {name}={value!r} must be a positive number, in bytes and seconds."
                 )
 
+    @property
+    def widens(self) -> bool:
+        """Whether it has float16 but no bfloat16, which XLA then multiplies as float32."""
+        return self.accelerator and "float16" in self.flops and "bfloat16" not in self.flops
+
     def rate(self, dtype: Any) -> float:
         """Operations a second on `dtype`. A type that is not listed runs as float32 does."""
         return self.flops.get(str(dtype), self.flops["float32"])

@@ -360,11 +360,10 @@ def test_a_picked_transpose_larger_than_the_budget_is_read_in_tiles(make_pool, p
         (None, "'w' is missing(?s:.*)give pick="),
         (lambda name, t: t["a.wieght"], "in vain for 'a.wieght'.*'a.weight'"),
         (lambda name, t: t["a.weight"], r"(?s)What pick chose.*\(5, 3\), not \(3, 5\)"),
-        (lambda name, t: t["a.weight"].to_host().T, "not one of the file's tensors"),
-        (lambda name, t: t["a.weight"].T.clone(), "not one of the file's tensors"),
+        (lambda name, t: [t["a.weight"], t["a.weight"].T], "list of shapes"),
         (lambda name, t: None, "returned None"),
     ],
-    ids=["none", "name", "shape", "array", "copy", "nothing"],
+    ids=["none", "name", "shape", "list", "nothing"],
 )
 def test_a_wrong_pick_is_explained(pool, path, pick, message):
     with pytest.raises(ab.AccelbufError, match=message):

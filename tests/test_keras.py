@@ -10,7 +10,7 @@ from test_frameworks import framework
 
 import accelbuf as ab
 from accelbuf.compat import backend
-from support import assert_close, random
+from support import LiveBytes, assert_close, compilations, random
 
 pytestmark = pytest.mark.slow
 X, Y = random(48, 32), np.arange(48, dtype=np.int32) % 3
@@ -116,3 +116,50 @@ def test_an_older_keras_is_told_the_least_version(keras, pool, monkeypatch):
     monkeypatch.setattr(keras, "__version__", "3.10.0")
     with pytest.raises(ab.AccelbufError, match=r"3\.11 or later"):
         ab.keras(small(keras), pool)
+
+
+def test_the_second_step_of_fit_is_not_planned_again(keras, make_pool):
+    model = ab.keras(small(keras), make_pool("256KiB"))
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["acc"])
+    model.train_on_batch(X, Y)
+    with compilations() as count:
+        model.train_on_batch(X, Y)
+    assert count() == 0
+
+
+@pytest.mark.every_jax
+def test_calling_a_model_keeps_to_its_pool(keras, make_pool):
+    def script(model):
+        found = [model(X, training=True), model(X), jax.grad(lambda x: model(x).sum())(X)]
+        return [*found, *map(np.asarray, model.non_trainable_variables)]
+
+    wanted, pool = script(small(keras)), make_pool("64KiB")
+    model = ab.keras(small(keras), pool)
+    assert_close(script(model), wanted)
+    pool.reset_stats()
+    assert isinstance(model(X[:2]), jax.Array)
+    assert pool.stats().bytes_to_device > 160 * 160 * 4 - pool.budget
+
+
+@pytest.mark.every_jax
+def test_a_plan_needs_no_values_and_changes_nothing(keras, make_pool):
+    def compiled(model):
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["acc"])
+        return model
+
+    with keras.StatelessScope(initialize_variables=False):
+        dense = [keras.layers.Dense(2**15) for _ in range(4)]  # 16 GiB
+        huge = keras.Sequential([keras.Input((2**15,)), *dense])
+    x, before = jax.ShapeDtypeStruct((8, 2**15), "f"), LiveBytes()
+    predict, fit = (ab.plan(compiled(huge), *b, hardware="colab") for b in [(x,), (x, Y[:8])])
+    keras.backend.clear_session()
+    assert before() < 2**20
+    assert 16 <= predict.bytes_to_device / 2**30 < 17 and fit.bytes_from_device > 32 * 2**30
+
+    wanted = compiled(small(keras)).train_on_batch(X, Y)
+    model = compiled(small(keras))
+    ab.plan(model, X, Y, budget="256KiB")
+    assert not model.optimizer.built
+    found = ab.keras(model, make_pool("256KiB")).train_on_batch(X, Y)
+    assert_close(np.float32(found), np.float32(wanted))
+    assert ab.plan(model, X, Y).budget == 256 * 1024

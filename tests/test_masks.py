@@ -219,7 +219,7 @@ def test_long_keys_are_read_once(make_pool, function, dtype):
         random(2, 2**14, 1, 16, dtype=jnp.dtype(dtype)),
     )
     tolerance = 1e-4 if dtype == "float32" else 2**-5
-    plan = check(make_pool("256KiB", hardware="T4"), function, q, k, v + 1, tolerance=tolerance)
+    plan = check(make_pool("256KiB", hardware="L4"), function, q, k, v + 1, tolerance=tolerance)
     assert plan.bytes_to_device + plan.bytes_from_device <= k.nbytes + v.nbytes + 32 * KiB
 
 

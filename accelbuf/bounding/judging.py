@@ -35,16 +35,21 @@ class ByDeviceTime:
         self._seconds = functools.cache(functools.partial(device_seconds, costs=costs))
         self._has_batch_axis = functools.cache(has_batch_axis)
         self._refuted: set[int] = set()  # the estimates that the compiler has found too low
-        self._excess = 0  # how far the compiler's last figure was above the estimate
+        # How far the compiler's last figure was above the estimate, with skipping and without.
+        self._excess = {True: 0, False: 0}
+        self._failures = 0  # of plans that skip
 
     def first(self) -> list[Candidate]:
         return [self.candidates.plain]
 
     def trial(self, candidate: Candidate) -> Trial:
         found, budget, price = self._fitted(candidate), self._costs.budget, math.inf
-        may_be_less = self._temporaries is not None and not self._excess
+        excess = self._excess[candidate.skips]
+        may_be_less = self._temporaries is not None and not excess
+        if candidate.skips and self._failures > 1 and self.candidates.has_masks:
+            found = None
         if found is not None and found.need <= budget * (_DOUBT if may_be_less else 1):
-            price, overrun = self.price(found), (found.need + self._excess) / budget
+            price, overrun = self.price(found), (found.need + excess) / budget
             price = price if overrun <= 1 else price + self.least * overrun * _OVERRUN
         size = len(self.candidates.form(candidate).graph.ops)
         effort = size if found is None or found.blocks else 4 * size
@@ -54,7 +59,8 @@ class ByDeviceTime:
         if (found := self._fitted(candidate)) is None or self._temporaries is None:
             return found
         need = self._temporaries(found.graph)
-        self._excess = min(max(need - found.need, 0), self._costs.budget // 2)
+        self._failures += candidate.skips and need > self._costs.budget
+        self._excess[candidate.skips] = min(max(need - found.need, 0), self._costs.budget // 2)
         self._refuted.update([found.need] * (need > self._costs.budget))
         return found if need <= self._costs.budget else None
 
@@ -76,9 +82,11 @@ class ByDeviceTime:
         may_span = self._has_batch_axis(found.blocks) if found and found.blocks else bool(found)
         others = set(Microbatches) if may_span or not self.candidates.is_deep else ()
         near = list(self.candidates.near(candidate, others))
+        if self._failures and candidate.skips and self.candidates.has_masks:
+            near.insert(0, self.candidates.plain._replace(skips=False))
         if found is None or not self._may_gain_by_less(candidate, found):
-            return [other for other in near if other.budget == candidate.budget]
-        overrun = found.need + self._excess - budget
+            return [x for x in near if x.budget == candidate.budget or x.skips != candidate.skips]
+        overrun = found.need + self._excess[candidate.skips] - budget
         aim = (min(budget, found.need) - overrun) * 31 // 32
         just_less = [candidate._replace(budget=aim)] * (candidate.budget == budget < 2 * aim)
         return [*just_less, candidate._replace(wary=True), *near]
@@ -88,8 +96,7 @@ class ByDeviceTime:
         budget = self._costs.budget
         if (found.blocks or candidate.budget < budget) and found.need > budget * _DOUBT:
             return False
-        alike = (
-            x for other, x in self.tried.items() if other.microbatches is candidate.microbatches
-        )
+        kind = candidate.microbatches, candidate.skips
+        alike = (x for other, x in self.tried.items() if (other.microbatches, other.skips) == kind)
         needs = {x.need for x in alike if isinstance(x, Fitted)} - self._refuted
-        return all(need + self._excess > budget for need in needs)
+        return all(need + self._excess[candidate.skips] > budget for need in needs)

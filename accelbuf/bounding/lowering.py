@@ -17,7 +17,7 @@ from accelbuf.planning.ir import manual
 from accelbuf.planning.ir.graph import Function, Graph
 from accelbuf.planning.ir.importing import graph_of
 from accelbuf.planning.ir.keys import graph_key
-from accelbuf.planning.ir.opening import without_calls
+from accelbuf.planning.ir.opening import without_calls, without_mesh
 from accelbuf.planning.rules.costs import OnDevice
 from accelbuf.sizes import format_size
 
@@ -46,6 +46,8 @@ def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
     if jaxprs.is_manual(jaxpr):  # under `shard_map`, where it is a function of one device
         if (own := manual.plain(without_calls(graph), None, without_calls)) is None:
             raise UsageError(f"Under shard_map, ab.bounded cannot see into all of {bound.name}.")
+    elif jaxprs.explicit_devices(jaxpr) == 1:
+        own = without_mesh(graph)
     elif effects.outward(jaxpr) != jaxpr.effects and not effects.takes_references(jaxpr):
         own = without_calls(graph)  # JAX does not take references out of a lowering rule
     graph, plain = (own, own.evaluate) if own else (graph, core.jaxpr_as_fun(jaxpr))

@@ -204,7 +204,7 @@ def _to_lojax(*arrays: Any, jaxpr: Any, bound: Bound) -> list[Any]:
 
 
 def _lower(context: Any, *values: Any, jaxpr: Any, bound: Bound) -> Any:
-    with per_device(context, jaxprs.is_manual(jaxpr)) as own:
+    with per_device(context, jaxprs.is_manual(jaxpr) or jaxprs.explicit_devices(jaxpr) == 1) as own:
         function = lowered(jaxpr, bound, target_of(own))
         return mlir.lower_fun(function, multiple_results=True)(own, *values)
 

@@ -22,7 +22,9 @@ from accelbuf.memory.allocator.storage import Residency, Storage
 from accelbuf.memory.device.admission import check_usable
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
+from accelbuf.memory.tiers.boxed import Viewed
 from accelbuf.memory.tiers.identities import Identity, file_identity, identities_of
+from accelbuf.memory.tiers.media import Sequential
 from accelbuf.memory.tiers.targets import ArrayTarget
 from accelbuf.places import call_site
 from accelbuf.render.table import Table
@@ -35,7 +37,8 @@ _SAVERS: dict[Any, str] = {np.save: ".npy", np.savez: ".npz", np.savez_compresse
 
 TRANSFORMED = (
     "JAX's transformations cannot see through buffers. Put them inside: write "
-    "ab.jit(jax.grad(f)) or ab.jit(jax.vmap(f)), not jax.grad(ab.jit(f))."
+    "ab.jit(jax.grad(f)) or ab.jit(jax.vmap(f)), not jax.grad(ab.jit(f)). Wrap a library's own "
+    "call too: ab.jit(lambda params, ids: model.generate(ids, params=params))(params, ids)."
 )
 
 
@@ -225,6 +228,29 @@ class TPUTensorBuffer(Handle):
             )
         self._storage.type.element.raw_layout(Layout.dense(target))  # refuses to split a block
         return self._copied(self._type.shaped(target))
+
+    def ravel(self, order: str = "C") -> TPUTensorBuffer:
+        """The elements along one axis: a view where `reshaped` gives one, else a copy.
+
+        >>> ab.MemoryPool("1MiB").zeros((2, 3)).ravel().shape
+        (6,)
+        """
+        if order not in ("C", "F"):
+            raise UsageError(f"order={order!r} is not 'C' or 'F'.")
+        return (self if order == "C" else self.T).reshaped(self.size)
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        """A new buffer. If this one lies in a user's file, so does that, and nothing is read."""
+        storage = self._use()
+        source, element = storage.disk, storage.type.element
+        is_plain = not (options or element.format or element.is_key or storage.type.is_sharded)
+        if not (is_plain and isinstance(source, Sequential) and source.is_users_file):
+            return super().reshape(*shape, **options)
+        type = self._type.shaped(self._view.resolved(shape[0] if len(shape) == 1 else shape))
+        values = source if self._layout is None else Viewed(source, self._raw, source.dtype)
+        with deferred:
+            made = placing.register(storage.memory, type, storage.name, values)
+            return TPUTensorBuffer(self._pool, made)
 
     def __getitem__(self, index: Any) -> TPUTensorBuffer:
         """A view by NumPy's basic indexing, or a new buffer of the rows in an integer array."""

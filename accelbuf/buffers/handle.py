@@ -181,6 +181,39 @@ class Handle(Computing, metaclass=_WithRemedy):
     def T(self) -> TPUTensorBuffer:  # noqa: N802
         return self.transpose()
 
+    @property
+    def mT(self) -> TPUTensorBuffer:  # noqa: N802
+        return self.swapaxes(-1, -2)
+
+    def swapaxes(self, axis1: int, axis2: int) -> TPUTensorBuffer:
+        """A view with two axes exchanged.
+
+        >>> ab.MemoryPool("1MiB").zeros((2, 3, 4)).swapaxes(0, 1).shape
+        (3, 2, 4)
+        """
+        order, (first, second) = list(range(self.ndim)), self._axes((axis1, axis2))
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
+    def squeeze(self, axis: Any = None) -> TPUTensorBuffer:
+        """A view without those axes of length 1, by default all.
+
+        >>> ab.MemoryPool("1MiB").zeros((1, 3, 1)).squeeze(-1).shape
+        (1, 3)
+        """
+        units = [at for at, size in enumerate(self.shape) if size == 1]
+        gone = units if axis is None else self._axes(axis)
+        if not set(gone) <= set(units) or len(set(gone)) < len(gone):
+            raise LayoutError(f"Cannot squeeze axis {axis} out of shape {self.shape}.")
+        index = tuple(0 if at in gone else slice(None) for at in range(self.ndim))
+        return self._viewed(self._view.indexed(index))
+
+    def _axes(self, axes: Any) -> list[int]:
+        given = integers(axes, "Axes")
+        if not all(-self.ndim <= axis < self.ndim for axis in given):
+            raise LayoutError(f"Axis {axes} is out of range for shape {self.shape}.")
+        return [axis % self.ndim for axis in given]
+
     def broadcast_to(self, shape: Any) -> TPUTensorBuffer:
         """A view that repeats its elements, by NumPy's rules.
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from accelbuf import trees
 from accelbuf.buffers.buffer import TPUTensorBuffer
-from accelbuf.buffers.quantizing import PackedShape
+from accelbuf.buffers.packed_shape import PackedShape
 
 _STAND_INS = TPUTensorBuffer, PackedShape, jax.ShapeDtypeStruct
 

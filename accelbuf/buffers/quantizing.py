@@ -2,45 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from accelbuf.buffers import array_likes, intake
+from accelbuf.buffers import array_likes, intake, objects
 from accelbuf.buffers.buffer import TPUTensorBuffer
-from accelbuf.dtypes import Shape, is_float
+from accelbuf.buffers.packed_shape import PackedShape
+from accelbuf.dtypes import Shape, is_float, is_number
 from accelbuf.errors import DTypeError, LayoutError, UsageError
 from accelbuf.layout import blocks
-from accelbuf.layout.element import Element
 from accelbuf.memory.allocator.storage import Residency
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing
 from accelbuf.memory.tiers.boxed import dtype_of, shape_of
 from accelbuf.memory.tiers.media import Source
 from accelbuf.memory.tiers.packing import packing
+from accelbuf.render.progress import counted
 from accelbuf.tensor_type import spread, tensor_type
+from accelbuf.trees import dotted
 
 if TYPE_CHECKING:
     from accelbuf.pool import MemoryPool
-
-
-@dataclass(frozen=True)
-class PackedShape:
-    """What a `jax.ShapeDtypeStruct` is to an array, this is to a packed one."""
-
-    shape: Shape
-    format: str
-    dtype = np.dtype(np.float32)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def raw(self) -> tuple[Shape, Element]:
-        return self.shape, Element(self.dtype, format=self.format)
 
 
 def quantize(
@@ -52,12 +36,39 @@ def quantize(
     device if it fits the budget. `array` is read a few megabytes at a time.
 
     Given a `jax.ShapeDtypeStruct`, it needs no pool, and gives a leaf that `ab.plan` takes as a
-    packed weight. Then `format` can be any that `ab.load` keeps packed.
+    packed weight. Then `format` can be any that `ab.load` keeps packed. As a leaf of `ab.load`'s
+    `like`, it has the tensor packed as it is read.
+
+    In a tree, it packs each float leaf that has two or more axes and whole blocks along the last,
+    and leaves the others. Those buffers start on the host.
 
     >>> packed = ab.quantize(np.ones((4, 64)), "Q8_0", ab.MemoryPool("1MiB"))
     >>> packed.shape, packed.size_bytes
     ((4, 64), 272)
     """
+    pure = objects.split(array)
+    paths, structure = jax.tree.flatten_with_path(pure)
+    if not paths or all(not path or is_number(leaf) for path, leaf in paths):
+        return _quantized(array, format, pool, name, Residency.DEVICE)
+    size, leaves = blocks.FORMATS[_known(format, blocks.FORMATS)].size, []
+    for path, leaf in counted(paths, "Packing"):
+        is_packed = _is_matrix(leaf) and not leaf.shape[-1] % size
+        leaves.append(
+            _quantized(leaf, format, pool, dotted(path, name), None) if is_packed else leaf
+        )
+    return objects.merge(jax.tree.unflatten(structure, leaves))
+
+
+def _is_matrix(leaf: Any) -> bool:
+    is_array = intake.is_foreign_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    if not is_array or getattr(leaf, "opaque_fact", None) or len(leaf.shape) < 2:
+        return False
+    return is_float(leaf.dtype if isinstance(leaf, jax.Array) else dtype_of(leaf))
+
+
+def _quantized(
+    array: Any, format: str, pool: MemoryPool | None, name: str | None, tier: Residency | None
+) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct):
         return _packed(array.shape, array.dtype, _known(format, blocks.FORMATS))
     if pool is None:
@@ -71,13 +82,13 @@ def quantize(
     wanted = _packed(shape_of(array, "The array"), dtype_of(array), format)
     values = array_likes.sliced(array, "The array", dtype=wanted.dtype)
     type = tensor_type(*wanted.raw, spread(pool._placement))
-    packed, tier = packing(values, format), None
+    packed, tier = packing(values, format), tier if type.device_bytes <= pool.budget else None
     source = Source.reading(packed, type.raw_layout)
-    if type.device_bytes <= pool.budget:
+    if tier is Residency.DEVICE:
         # Reading a buffer may need room on the device, so it must end before the upload begins.
         whole = np.empty(type.raw_shape, np.uint8)
         packed.read(type.raw_layout, whole)
-        source, tier = Source.of(whole), Residency.DEVICE
+        source = Source.of(whole)
     with deferred:
         return TPUTensorBuffer(pool, placing.create(pool._memory, type, source, tier, name))
 

@@ -140,6 +140,19 @@ def is_manual(jaxpr: Any) -> bool:
     return any(getattr(aval, "shape", ()) and aval.sharding.mesh.manual_axes for aval in avals)
 
 
+def explicit_devices(jaxpr: Any) -> int:
+    """The size of the mesh whose explicit axes its values' types name; 0 if none does."""
+    avals = (v.aval for equation in open_jaxpr(jaxpr)[0].eqns for v in equation.outvars)
+    shardings = (aval.sharding for aval in avals if getattr(aval, "shape", ()))
+    return max((x.mesh.size for x in shardings if x.mesh.explicit_axes and any(x.spec)), default=0)
+
+
+def context_without_mesh() -> Any:
+    """The settings that an equation would be traced under now, if there were no mesh."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(jax.lax.neg)(0.0).eqns[0].ctx
+
+
 def equally_varying(arrays: Sequence[Any]) -> list[Any]:
     """Under `shard_map`, each typed as differing between devices wherever any of them does."""
 

@@ -22,7 +22,7 @@ class Target(NamedTuple):
         device = self.device or backend.default_device()
         meshes = (getattr(getattr(aval, "sharding", None), "mesh", None) for aval in jaxpr.in_avals)
         mesh = next((mesh for mesh in meshes if mesh is not None and mesh.explicit_axes), None)
-        if mesh is None:
+        if mesh is None or mesh.size == 1:
             return backend.single_device(device)
         devices = np.reshape(device.client.devices()[: mesh.size], mesh.axis_sizes)
         return NamedSharding(Mesh(devices, mesh.axis_names, mesh.axis_types), PartitionSpec())
@@ -37,9 +37,9 @@ def target_of(context: Any) -> Target:
 
 
 @contextlib.contextmanager
-def per_device(context: Any, is_manual: bool) -> Iterator[Any]:
-    """Under `shard_map`, a context in which arrays are plain, and there is no mesh."""
-    if not is_manual:
+def per_device(context: Any, is_alone: bool) -> Iterator[Any]:
+    """For code that has one device to itself, a context in which there is no mesh."""
+    if not is_alone:
         yield context
         return
 

@@ -19,6 +19,13 @@ class Entry(NamedTuple):
     element: Element
     source: Sequential
     layout: Layout | None = None  # where its raw elements lie in the source, if not in order
+    is_copied: bool = False  # into the pool, since it is not in a file or is dear to read again
+    parts: tuple["Entry", ...] = ()  # if it is a stack of others
+
+    @property
+    def tensors(self) -> list["Entry"]:
+        """Itself, or those that it is a stack of."""
+        return [each for part in self.parts for each in part.tensors] or [self]
 
     @property
     def in_order(self) -> Sequential:

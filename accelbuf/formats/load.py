@@ -1,6 +1,7 @@
 """`ab.load`."""
 
 import difflib
+import math
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
@@ -13,24 +14,28 @@ from jax.sharding import NamedSharding
 from accelbuf.buffers import objects
 from accelbuf.buffers.array_likes import is_array_like
 from accelbuf.buffers.buffer import TPUTensorBuffer, is_array
+from accelbuf.buffers.packed_shape import PackedShape
 from accelbuf.dtypes import canonical, is_float
 from accelbuf.errors import DTypeError, LayoutError, StorageError, UsageError
 from accelbuf.formats.entry import Entry, Lone, Unreadable
 from accelbuf.formats.leaves import is_scalar
 from accelbuf.formats.locating import find_entries
+from accelbuf.formats.picking import entry_of, stacked
 from accelbuf.formats.scales import Scales, ones_like
+from accelbuf.layout.blocks import PACKABLE
 from accelbuf.layout.element import Element
 from accelbuf.memory.allocator.storage import Residency
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing
 from accelbuf.memory.tiers.files import Cast
-from accelbuf.memory.tiers.media import Sequential
-from accelbuf.memory.tiers.packing import unpacking
+from accelbuf.memory.tiers.media import Source
+from accelbuf.memory.tiers.packing import packing, unpacking
 from accelbuf.pool import MemoryPool
+from accelbuf.render.progress import progress
 from accelbuf.tensor_type import spread
 from accelbuf.trees import dotted
 
-Pick = Callable[[str, dict[str, TPUTensorBuffer]], TPUTensorBuffer]
+Pick = Callable[[str, dict[str, TPUTensorBuffer]], Any]
 _MOST_LISTED = 20
 
 
@@ -46,7 +51,8 @@ def load(
     """Buffers over a safetensors, GGUF, `.npy` or `.npz` checkpoint. Reads only headers.
 
     Returns a dict by name, one buffer for `.npy`, or the structure and dtypes of the tree `like`.
-    `pick(name, tensors)` chooses each leaf of `like`: one of the file's buffers, or a view of one.
+    `pick(name, tensors)` gives each leaf of `like`: one of the file's buffers, a view, any other
+    array, or a list of those to stack. A leaf that `quantize` has marked is packed now.
     `dtype` casts the floats as they are read; quantised tensors stay packed. An 8-bit weight
     that is cast is multiplied by its scale. `device` is a device,
     a sharding or a tree of them. The file is never written, and must not be overwritten while its
@@ -78,46 +84,57 @@ def load(
     paths, structure = jax.tree.flatten_with_path(pure)
     names, leaves = [dotted(keys) for keys, _ in paths], [leaf for _, leaf in paths]
     wanted = {at for at, leaf in enumerate(leaves) if like is None or _has_shape(leaf)}
-    stored = entries
+    stored, found = entries, []
     if like is not None:
         asked = {names[at]: leaves[at] for at in sorted(wanted)}
         if pick is not None:
             entries = entries | _picked(path, pool, entries, asked, pick)
-        _check_readable(entries[name] for name in asked if name in entries)
+        found = [each for name in asked if name in entries for each in entries[name].tensors]
+        _check_readable(found)
         _check_matches(path, entries, asked, has_picked=pick is not None)
-    scales = Scales(stored, () if like is None else {entries[names[at]].source for at in wanted})
+    scales = Scales(stored, {entry.source for entry in found})
     converted = {}
     for at in sorted(wanted):
         shape = None if like is None else leaves[at]
         converted[at] = _converted(
             names[at] or file.name, entries[names[at]], shape, floats, scales
         )
-    for at, place in enumerate(objects.per_leaf(device, tree, pure, "device")):
-        name, leaf = names[at], leaves[at]
-        if at in wanted:
-            label, entry = name or file.name, converted[at]
-            if like is None and name in scales.applied:
-                entry = _converted(label, ones_like(entry), None, floats)
-            own = getattr(leaf, "sharding", None)
-            chosen = own if place is None and isinstance(own, NamedSharding) else place
-            leaves[at] = _buffer(pool, label, entry, chosen)
-        elif is_scalar(leaf) and name in entries and not entries[name].shape:
-            value = np.empty(1, entries[name].source.dtype)
-            entries[name].in_order.read_run(0, value)
-            leaves[at] = value.item()  # such as a step count
+    places = objects.per_leaf(device, tree, pure, "device")
+    copied = sum(_nbytes(entry) for entry in converted.values() if entry.is_copied)
+    with progress("Loading", copied, shown=bool(copied)) as bar:
+        for at, (name, leaf, place) in enumerate(zip(names, leaves, places, strict=True)):
+            if at in wanted:
+                label, entry = name or file.name, converted.pop(at)
+                if like is None and name in scales.applied:
+                    entry = _converted(label, ones_like(entry), None, floats)
+                own = getattr(leaf, "sharding", None)
+                chosen = own if place is None and isinstance(own, NamedSharding) else place
+                leaves[at] = _buffer(pool, label, entry, chosen)
+                bar.update(_nbytes(entry) * entry.is_copied)
+            elif is_scalar(leaf) and name in entries and not entries[name].shape:
+                value = np.empty(1, entries[name].source.dtype)
+                entries[name].in_order.read_run(0, value)
+                leaves[at] = value.item()  # such as a step count
     return objects.merge(jax.tree.unflatten(structure, leaves))
+
+
+def _nbytes(entry: Entry) -> int:
+    return math.prod(entry.element.raw_shape(entry.shape)) * entry.element.raw_dtype.itemsize
 
 
 def _buffer(pool: MemoryPool, name: str, entry: Entry, place: Any) -> TPUTensorBuffer:
     type = pool._type(entry.shape, entry.element, place, Residency.DISK, name)
     with deferred:
-        return TPUTensorBuffer(pool, placing.register(pool._memory, type, name, entry.in_order))
+        if not entry.is_copied:
+            return TPUTensorBuffer(pool, placing.register(pool._memory, type, name, entry.in_order))
+        source = Source.reading(entry.in_order, type.raw_layout)
+        return TPUTensorBuffer(pool, placing.create(pool._memory, type, source, None, name))
 
 
 def _picked(
     path: Any, pool: MemoryPool, entries: dict[str, Entry], names: Iterable[str], pick: Pick
 ) -> dict[str, Entry]:
-    """For each name, the part of the file that `pick` chooses."""
+    """For each name, what `pick` gives."""
     place, picked = spread(pool._placement), {}
     tensors = {n: _buffer(pool, n, _converted(n, e, None, None), place) for n, e in entries.items()}
     for name in names:
@@ -131,16 +148,7 @@ def _picked(
                 f"For {name!r}, pick looked in vain for {key!r}{_nearest(key, list(tensors))}. "
                 f"To see the names, print list(ab.load({str(path)!r}, pool))."
             ) from error
-        source = chosen._use().disk if isinstance(chosen, TPUTensorBuffer) else None
-        if not (isinstance(source, Sequential) and source.is_users_file):
-            raise UsageError(
-                f"For {name!r}, pick returned {chosen!r}, which is not one of the file's tensors "
-                "or a view of one. Slice, transpose or reshape it there, and compute anything "
-                "else afterwards, with ab.jit."
-            )
-        type = chosen._storage.type
-        layout = None if chosen._raw == type.raw_layout else chosen._raw
-        picked[name] = Entry(chosen.shape, type.element, source, layout)
+        picked[name] = entry_of(chosen, name, pool)
     return picked
 
 
@@ -156,13 +164,21 @@ def _nearest(name: str, names: list[str]) -> str:
 
 
 def _has_shape(leaf: Any) -> bool:
-    return is_array(leaf) or is_array_like(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    return (
+        is_array(leaf)
+        or is_array_like(leaf)
+        or isinstance(leaf, jax.ShapeDtypeStruct | PackedShape)
+    )
 
 
 def _converted(
     name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None, scales: Scales | None = None
 ) -> Entry:
     element = entry.element
+    if entry.parts:
+        return _stack(name, entry, like, floats, scales)
+    if isinstance(like, PackedShape):
+        return entry if element.format == like.format else _packed(name, entry, like, scales)
     if like is not None and Element(like.dtype).is_key:
         return entry._replace(shape=like.shape, element=Element(like.dtype))
     if element.is_key and like is not None:
@@ -172,9 +188,7 @@ def _converted(
     if element.format:
         if like is None or floats is not None or like.dtype == element.dtype:
             return entry
-        entry = Entry(
-            entry.shape, Element(element.dtype), unpacking(entry.in_order, element.format)
-        )
+        entry = _unpacked(entry)
     target = canonical(element.dtype if like is None else like.dtype)
     target = floats if floats is not None and is_float(target) else target
     if target == entry.source.dtype:
@@ -182,6 +196,37 @@ def _converted(
     source = scales.scaled(entry.source) if scales and is_float(target) else entry.source
     cast = source if source.dtype == target else Cast(source, target, f"Tensor {name!r}")
     return entry._replace(element=Element(target), source=cast)
+
+
+def _unpacked(entry: Entry) -> Entry:
+    if not entry.element.format:
+        return entry
+    source = unpacking(entry.in_order, entry.element.format)
+    return entry._replace(element=Element(entry.element.dtype), source=source, layout=None)
+
+
+def _packed(name: str, entry: Entry, like: PackedShape, scales: Scales | None) -> Entry:
+    """It is packed once, rather than each time that it is read."""
+    if like.format not in PACKABLE:
+        raise DTypeError(
+            f"Tensor {name!r} is {entry.element}, and cannot be packed as {like.format}. Give "
+            f"quantize one of {list(PACKABLE)}."
+        )
+    floats = jax.ShapeDtypeStruct(like.shape, like.dtype)
+    values = _converted(name, _unpacked(entry), floats, None, scales).in_order
+    return Entry(entry.shape, like.raw[1], packing(values, like.format), is_copied=True)
+
+
+def _stack(
+    name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None, scales: Scales | None
+) -> Entry:
+    """Each layer is converted by itself, since it has a scale or a format of its own."""
+    is_packed, shape = isinstance(like, PackedShape), like.shape[1:]
+    row = PackedShape(shape, like.format) if is_packed else jax.ShapeDtypeStruct(shape, like.dtype)
+    parts = [_converted(name, part, row, floats, scales) for part in entry.parts]
+    if len({part.element.format for part in parts}) > 1:
+        parts = [_converted(name, _unpacked(part), row, floats, scales) for part in entry.parts]
+    return stacked(parts)
 
 
 def _check_matches(
@@ -211,8 +256,8 @@ def _check_matches(
         if has_picked:
             raise MismatchError(f"What pick chose from {path} does not match `like`:{lines}")
         raise MismatchError(
-            f"{path} does not match `like`:{lines}\nTo rename, transpose, slice or tie tensors, "
-            "give pick=lambda name, tensors: ..., which returns a tensor or a view for each name."
+            f"{path} does not match `like`:{lines}\nTo rename, transpose, stack or tie tensors, "
+            "give pick=lambda name, tensors: ..., which returns the values for each name."
         )
 
 

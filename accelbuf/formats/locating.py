@@ -10,11 +10,18 @@ from accelbuf.formats.entry import Entry
 from accelbuf.memory.tiers.files import OpenFile
 
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SUFFIXES = ".gguf", ".json", ".npy", ".npz", ".safetensors"
 
 
 def find_entries(path: Path, spill_dir: Path) -> dict[str, Entry]:
     if path.is_dir():
         return _folder(path)
+    if _HUB_NAME.fullmatch(str(path)) and not (path.parent.exists() or path.suffix in _SUFFIXES):
+        raise MissingFileError(
+            f"{path} is not a file or a folder. If it names a model on the Hugging Face Hub, "
+            f"download it first: ab.load(huggingface_hub.snapshot_download({str(path)!r}), pool)."
+        )
     file = OpenFile(path)
     start = file.read_bytes(0, min(file.size, len(npy.MAGIC)))
     if start == npy.MAGIC:

@@ -8,43 +8,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accelbuf.buffers.buffer import tier_below
+from accelbuf.buffers.buffer import is_array, tier_below
 from accelbuf.errors import UsageError
+from accelbuf.integrations import keras_steps
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import inplace
 
 Model = TypeVar("Model")
 
-_GROUPS = ("trainable_variables", "non_trainable_variables", "optimizer_variables")
 _STEPS = ("train", "test", "predict")
-_LEAST_VERSION = (3, 11)
 
 
 def keras(model: Model, pool: MemoryPool) -> Model:
     """Moves a Keras 3 model's variables and optimiser into the pool, and returns the model.
 
-    Its own `fit`, `evaluate`, `predict` and `save` then run within the budget. It may be compiled,
-    or be given LoRA's adapters, before or after. Keras must use its JAX backend. A model
-    that shares layers with it joins the pool too.
+    Calling it, and its `fit`, `evaluate`, `predict` and `save`, then run within the budget. It may
+    be compiled, or be given LoRA's adapters, before or after. Keras must use its JAX backend. A
+    model that shares layers with it joins the pool too.
     """
     import keras
 
     if not isinstance(model, keras.Model) or not isinstance(pool, MemoryPool):
         raise UsageError(f"ab.keras takes a keras.Model and a pool, not {model!r} and {pool!r}.")
-    if tuple(map(int, keras.__version__.split(".")[:2])) < _LEAST_VERSION:
-        raise UsageError(
-            f"ab.keras needs Keras 3.11 or later, and this is {keras.__version__}. "
-            "Run `pip install --upgrade keras`."
-        )
-    if keras.backend.backend() != "jax":
-        raise UsageError("Keras is not using JAX. Set KERAS_BACKEND=jax before importing it.")
-    if keras.distribution.distribution() is not None or keras.config.is_nnx_enabled():
-        raise UsageError(
-            "ab.keras works without a keras.distribution, and without Keras's NNX mode."
-        )
+    keras_steps.check_setup(keras)
     if any(getattr(v, "_pool", pool) is not pool for v in model.variables):
         raise UsageError(f"{model.name} is in another pool. Save it, and load it again.")
     _follow_shared_layers(keras.Model)
+    _follow_calls(keras)
     _Trainer(model, pool).install()
     return model
 
@@ -71,11 +61,33 @@ def _follow_shared_layers(base: Any) -> None:
         setattr(base, name, joining(getattr(base, name)))
 
 
+@functools.cache
+def _follow_calls(keras: Any) -> None:
+    """Has `model(x)` run in the model's pool, unless something is tracing it."""
+    from keras.src.backend.common import stateless_scope, symbolic_scope
+
+    own = keras.Model.__call__
+
+    @functools.wraps(own)
+    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+        pooled = vars(model).get("_call_in_pool")
+        is_traced = stateless_scope.in_stateless_scope() or symbolic_scope.in_symbolic_scope()
+        if pooled is None or is_traced or not model.built:
+            return own(model, *args, **kwargs)
+        leaves = jax.tree.leaves((args, kwargs))
+        if any(isinstance(leaf, keras.KerasTensor | jax.core.Tracer) for leaf in leaves):
+            return own(model, *args, **kwargs)
+        return pooled(*args, **kwargs)
+
+    keras.Model.__call__ = call
+
+
 class _Trainer:
     """Replaces the model's steps, and has Keras call them as they are rather than compile them."""
 
     def __init__(self, model: Any, pool: MemoryPool) -> None:
         self._model, self._pool = model, pool
+        self._calls = inplace(keras_steps.calling(model), pool=pool)
 
     def install(self) -> None:
         model, kind = self._model, type(self._model)
@@ -88,11 +100,12 @@ class _Trainer:
             self._adopt()
 
         model.compile, model._get_jax_state = compile, self._state
+        model._call_in_pool = self.call
         self._adopt()
 
     def _adopt(self) -> None:
         optimiser = getattr(self._model, "optimizer", None)
-        for variable in self._variables(*_GROUPS):
+        for variable in self._variables(*keras_steps.GROUPS):
             _move(variable, self._pool)
         while optimiser is not None:
             # Each moment moves as it is made, since together they may be larger than the device.
@@ -103,16 +116,11 @@ class _Trainer:
         return _move(type(optimiser).add_variable(optimiser, *args, **kwargs), self._pool)
 
     def _variables(self, *groups: str) -> list[Any]:
-        model, found = self._model, list[Any]()
-        for group in groups:
-            is_optimisers = group == "optimizer_variables"
-            owner = getattr(model, "optimizer", None) if is_optimisers else model
-            found += getattr(owner, "variables" if is_optimisers else group, [])
-        return found
+        return [x for group in groups for x in keras_steps.variables(self._model, group)]
 
     def _state(self, **wanted: bool) -> tuple[list[Any], ...]:
         """What Keras hands to a step. Metrics are a few numbers, and stay as they are."""
-        groups = [self._variables(group) for group in _GROUPS if wanted.get(group)]
+        groups = [self._variables(group) for group in keras_steps.GROUPS if wanted.get(group)]
         state = [[_move(variable, self._pool)._value for variable in group] for group in groups]
         if wanted.get("metrics_variables"):
             state.append([variable.value for variable in self._model.metrics_variables])
@@ -122,8 +130,7 @@ class _Trainer:
         model = self._model
         if getattr(model, f"{name}_function") is not None and not force:
             return
-        own = functools.partial(getattr(type(model), f"{name}_step"), model)
-        step = self._predicting(own) if name == "predict" else self._measuring(own)
+        step = self._predicting() if name == "predict" else self._measuring(name)
         setattr(model, f"{name}_step", step)
         compiles, model.jit_compile = model.jit_compile, False
         try:
@@ -131,28 +138,28 @@ class _Trainer:
         finally:
             model.jit_compile = compiles
 
-    def _measuring(self, own: Callable[..., Any]) -> Callable[..., Any]:
-        def keras_step(variables: Any, metrics: Any, data: Any) -> Any:
-            logs, (*variables, metrics) = own((*variables, metrics), data)
-            return list(map(list, variables)), (logs, metrics)
-
+    def _measuring(self, name: str) -> Callable[..., Any]:
         def step(state: Any, data: Any) -> Any:
-            logs, metrics = jax.tree.map(np.asarray, run(list(state[:-1]), state[-1], data))
+            # The metrics are of one kind in every step, or the second would be planned again.
+            found = run(list(state[:-1]), list(map(np.asarray, state[-1])), data)
+            logs, metrics = jax.tree.map(np.asarray, found)
             return logs, (*state[:-1], metrics)
 
-        run = inplace(keras_step, pool=self._pool)
+        run = inplace(keras_steps.measuring(self._model, name), pool=self._pool)
         return step
 
-    def _predicting(self, own: Callable[..., Any]) -> Callable[..., Any]:
-        def keras_step(others: Any, trainable: Any, data: Any) -> Any:
-            outputs, others = own((trainable, others), data)
-            return list(others), outputs
-
+    def _predicting(self) -> Callable[..., Any]:
         def step(state: Any, data: Any) -> Any:
             return jax.tree.map(np.asarray, run(state[1], state[0], data)), state[1]
 
-        run = inplace(keras_step, pool=self._pool)
+        run = inplace(keras_steps.predicting(self._model), pool=self._pool)
         return step
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """`model(x)`. Its results are the caller's own arrays, as they would be from Keras."""
+        trainable, others = self._state(trainable_variables=True, non_trainable_variables=True)
+        found = self._calls(others, trainable, args, kwargs)
+        return jax.tree.map(lambda x: jnp.asarray(np.asarray(x)) if is_array(x) else x, found)
 
 
 def _move(variable: Any, pool: MemoryPool) -> Any:

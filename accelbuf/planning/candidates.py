@@ -5,10 +5,13 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from accelbuf.planning.ir.control import graphs_in
 from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.keys import graph_key
+from accelbuf.planning.ir.opening import without_calls
 from accelbuf.planning.passes import parts, stacks
 from accelbuf.planning.passes.canonical import canonical
+from accelbuf.planning.passes.masks.gates import gates_in
 from accelbuf.planning.passes.seams import seams
 from accelbuf.planning.passes.simplifying import simplified
 from accelbuf.planning.passes.stacks import Unrolled
@@ -27,6 +30,7 @@ class Candidate(NamedTuple):
     wary: bool = False  # see `Costs`
     unrolled: bool = False  # whether each layer of a stack is a value of its own
     assembles: bool = False  # see `Costs`
+    skips: bool = True  # see `Costs`
     checkpoints: bool = True  # whether it recomputes what the function's `jax.checkpoint`s say
 
     def lies_between(self, smaller: "Candidate", larger: "Candidate") -> bool:
@@ -58,13 +62,17 @@ class Candidates:
         """Whether a small part of a large array could move by itself."""
         return parts.has_parts(self.form(self.plain._replace(in_parts=True)).graph, self._costs)
 
+    @functools.cached_property
+    def has_masks(self) -> bool:
+        return _has_masks(self._graph)
+
     def key(self, settings: Hashable) -> Hashable:
         """Equal where a judge with those settings would make the same choice."""
         marks = tuple((op.recomputed, op.iterations) for op in self._graph.ops)
         return graph_key(self._graph), marks, self._costs, settings
 
     def costs(self, candidate: Candidate) -> Costs:
-        names = "budget", "microbatches", "in_parts", "wary", "assembles"
+        names = "budget", "microbatches", "in_parts", "wary", "assembles", "skips"
         return replace(self._costs, **{name: getattr(candidate, name) for name in names})
 
     def form(self, candidate: Candidate) -> Unrolled:
@@ -95,3 +103,8 @@ class Candidates:
         if not isinstance(self._costs, OnDevice):  # there, an argument is best indexed where it is
             graph = canonical(graph, self._costs)
         return Unrolled(parts.rewritten_for_parts(graph, self._costs) if in_parts else graph, ())
+
+
+def _has_masks(graph: Graph) -> bool:
+    inside = (without_calls(each) for op in graph.ops for each in graphs_in(op))
+    return any(gates_in(graph, graph.producers())) or any(map(_has_masks, inside))

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from accelbuf.buffers import array_likes, intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
-from accelbuf.buffers.quantizing import PackedShape
+from accelbuf.buffers.packed_shape import PackedShape
 from accelbuf.dtypes import canonical, is_number
 from accelbuf.errors import UsageError
 from accelbuf.layout.element import Element

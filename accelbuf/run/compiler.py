@@ -21,10 +21,10 @@ from accelbuf.memory.device.recovery import Relief
 from accelbuf.memory.interrupts import interruptible
 from accelbuf.memory.limits import ENDLESS
 from accelbuf.memory.transports.choice import transport_for
-from accelbuf.planning.ir.graph import Graph
+from accelbuf.planning.ir.graph import Graph, Op
 from accelbuf.planning.ir.keys import graph_key
 from accelbuf.planning.ir.program import Cost
-from accelbuf.planning.rules.estimate import footprint, has_half_products, whole_peak
+from accelbuf.planning.rules.estimate import footprint, half_products, whole_peak, widening
 from accelbuf.tensor_type import TensorType, local_devices, spread, tensor_type
 
 _KEPT = 256
@@ -49,7 +49,7 @@ class Request(NamedTuple):
     donatable: tuple[int, ...] = ()
     is_step: bool = False  # of a cut call
     estimate: Callable[[], int] = int  # of its peak, for a compiler that cannot say
-    has_half_products: Callable[[], bool] = bool
+    half_products: Callable[[], Sequence[Op]] = list
 
 
 Compile = Callable[[Request], Executable | None]
@@ -78,7 +78,7 @@ class Compiler:
         with self._standing_in(request):
             if not self._would_mislead(request):
                 return _compiled.get(self._key(request), lambda: _with_room(build, needs, nbytes))
-        peak = request.estimate()
+        peak = request.estimate() + widening(request.half_products()) * self.hardware.widens
         growth = max(peak - sum(type.device_bytes for type in request.inputs), 0)
         return Executable(None, needs, tuple(request.outputs), growth, peak)
 
@@ -88,7 +88,8 @@ class Compiler:
 
     def _would_mislead(self, request: Request) -> bool:
         """A CPU makes float32 copies of 16-bit matrices, which an accelerator does not."""
-        return self._is_stand_in(request) and not self._is_rehearsed and request.has_half_products()
+        is_guessed = self._is_stand_in(request) and not self._is_rehearsed
+        return is_guessed and bool(request.half_products())
 
     def _is_stand_in(self, request: Request) -> bool:
         is_cpu = backend.is_host_memory(local_devices(request.base)[0])
@@ -160,7 +161,7 @@ def step_request(graph: Graph, donatable: tuple[int, ...]) -> Request:
         donatable,
         True,
         estimate,
-        functools.partial(has_half_products, graph),
+        functools.partial(half_products, graph),
     )
 
 

@@ -11,6 +11,7 @@ from accelbuf.buffers import objects
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
+from accelbuf.errors import DTypeError
 from accelbuf.execution.lease import standing
 from accelbuf.hardware import Hardware, hardware_for, is_hardware
 from accelbuf.memory import limits
@@ -22,11 +23,13 @@ from accelbuf.planning.ir.program import (
     Row,
     TensorId,
 )
+from accelbuf.planning.rules.estimate import half_products
 from accelbuf.run import remedies
 from accelbuf.run.jit import Jitted, jit
 from accelbuf.run.out import wanted
 from accelbuf.run.plan_record import Estimate, Figures, Plan, repeated_call
 from accelbuf.run.programs import Form, Programs
+from accelbuf.run.tracing import Trace
 from accelbuf.run.views import from_zero, route
 from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.clock import Clock, repeated
@@ -55,6 +58,8 @@ def plan(
     arguments, pass the `ab.jit` or `ab.inplace` function. `device` may be a compile-only one.
     `hardware` is a name or a `Hardware`. It and both budgets default to those of the buffers'
     pool, or else to the defaults on that hardware.
+
+    A Keras model with `x` stands for a step of `predict`, and with `x` and `y` for one of `fit`.
 
     >>> x = jax.ShapeDtypeStruct((2**20, 8192), np.float32)  # 32 GiB
     >>> plan = ab.plan(jnp.mean, x, hardware="T4")
@@ -98,6 +103,8 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
     programs, given = job.programs(), jax.tree.leaves(job.tree)
     budget, hardware = job.budget, job.hardware
     trace = programs.trace
+    if hardware.widens and not job.has_pool:
+        _check_algorithms(trace, hardware)
     values = [given[at] for at in trace.stored + trace.plain] + trace.constants
     buffers = {at: x for at, x in enumerate(values) if isinstance(x, TPUTensorBuffer) and not moved}
     forms, uploads = list(map(Form, programs.inputs)), {}
@@ -167,6 +174,16 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
         estimate=lambda: _then_saved(_estimate(scheduler, first), saved, hardware),
         filling_lines=functools.partial(programs.filling_lines, budget),
     )
+
+
+def _check_algorithms(trace: Trace, hardware: Hardware) -> None:
+    """A product that asks for bfloat16 by name is not widened. XLA refuses to compile it."""
+    for op in half_products(trace.graph):
+        if getattr(op.params.get("precision"), "name", "").startswith("BF16"):
+            raise DTypeError(
+                f"{trace.name} would not compile on {hardware.name}, which has no bfloat16: {op} "
+                "asks for it by name, as jax.nn.dot_product_attention does. Use float16."
+            )
 
 
 def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer], budget: int) -> Start:

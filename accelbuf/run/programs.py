@@ -20,6 +20,7 @@ from accelbuf.planning.ir.graph import Graph
 from accelbuf.planning.ir.indexing import shielded
 from accelbuf.planning.ir.keys import graph_key
 from accelbuf.planning.ir.nodes import Unfit
+from accelbuf.planning.ir.opening import without_mesh
 from accelbuf.planning.ir.program import Cost, Program, Row
 from accelbuf.planning.passes.simplifying import simplified
 from accelbuf.planning.passes.sparsity import filling
@@ -27,9 +28,10 @@ from accelbuf.planning.passes.splicing import subgraph
 from accelbuf.planning.refusals import alone, enough_for
 from accelbuf.planning.rules.costs import Costs, compute_seconds
 from accelbuf.planning.rules.estimate import (
-    has_half_products,
+    half_products,
     largest_product,
     whole_peak,
+    widening,
 )
 from accelbuf.render.progress import waiting
 from accelbuf.run import collector
@@ -151,7 +153,7 @@ class Programs:
             plain,
             self.given,
             estimate=lambda: self.estimated_whole,
-            has_half_products=functools.partial(has_half_products, trace.graph),
+            half_products=functools.partial(half_products, trace.graph),
         )
         with waiting(f"Compiling {trace.name}"):
             executable = self._compiler.compile(request)
@@ -275,7 +277,8 @@ class Programs:
 
     @functools.cached_property
     def _opened(self) -> Graph:
-        return subgraph(self.trace.graph, self.inputs, self.outputs)
+        graph = without_mesh(self.trace.graph) if self.trace.has_mesh_of_one else self.trace.graph
+        return subgraph(graph, self.inputs, self.outputs)
 
     def _measure(self, graph: Graph, donatable: tuple[int, ...]) -> Cost:
         return cost_of(self._compiler.compile(step_request(graph, donatable)))
@@ -306,10 +309,13 @@ class Programs:
         )
         culprit = f"{unfit.op}" if unfit.op.line else f"{unfit.op} at {call_site()}"
         state = "Its arguments are as they were" if is_branch else "Nothing has run"
+        is_widened = self._compiler.hardware.widens and widening(half_products(self.trace.graph))
+        advice = f" {self._compiler.hardware.name} has no bfloat16, so float16 may need less."
         return (
             f"{self.trace.name} {'took a branch that ' * is_branch}cannot run in a budget of "
             f"{format_size(budget)}: {culprit} needs {format_size(need)}, and "
             f"{unfit.reason}. {state}. {remedy} budget={suggest_size(enough)}."
+            f"{advice if is_widened else ''}"
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Sharding
 
-from accelbuf.buffers.quantizing import PackedShape
+from accelbuf.buffers.packed_shape import PackedShape
 from accelbuf.compat import backend
 from accelbuf.dtypes import is_float, is_number
 from accelbuf.hardware import Hardware

@@ -9,11 +9,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from accelbuf.buffers import intake, objects
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
+from accelbuf.compat import jaxprs
 from accelbuf.dtypes import is_number
 from accelbuf.errors import UsageError
-from accelbuf.planning.ir.graph import Graph
+from accelbuf.planning.ir.graph import Graph, Value
 from accelbuf.planning.ir.importing import graph_of
 from accelbuf.planning.passes.absorbing import Absorbable, absorbed
+from accelbuf.planning.passes.forwarding import with_operands_forwarded
 from accelbuf.planning.passes.simplifying import without_zeros
 from accelbuf.run import variables
 from accelbuf.run.arguments import (
@@ -51,6 +53,7 @@ class Trace:
     names: list[str]
     kept: set[int]  # leaves of NNX objects that go on holding them, so are never donated
     changed: list[int]  # the other leaves of those objects
+    has_mesh_of_one: bool  # whether it names explicit axes of one device, and its inputs do not
 
 
 @dataclass
@@ -64,6 +67,7 @@ class _Observed:
     state: list[int] = field(default_factory=list)  # leaves of the state that it may have changed
     kept: set[int] = field(default_factory=set)
     changed: list[int] = field(default_factory=list)
+    origins: list[int | None] = field(default_factory=list)  # see `Inside`
     mutated: list[tuple[str, int | None]] = field(default_factory=list)  # path, and its old leaf
 
 
@@ -96,6 +100,7 @@ def trace_call(
                 new_state, result = state.split(result)
             result = inside.outcome(result, list(new_state))
         seen.state, seen.kept, seen.changed = list(new_state), inside.kept, inside.changed
+        seen.origins = inside.origins if isinstance(result, variables.Outcome) else []
         outputs = [*new_state.values(), *_flatten_result(name, result, seen)]
         returned = set(map(id, outputs))
         for path, leaf, old in inside.strays():
@@ -119,8 +124,15 @@ def trace_call(
         base = NamedSharding(mesh, PartitionSpec())
         types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
         graph = graph_of(jaxpr, base, types)
-    graph = without_zeros(graph)
-    inputs = dict(zip(dynamic, graph.inputs, strict=True))
+    if len(base.device_set) < (size := jaxprs.explicit_devices(jaxpr)):
+        raise UsageError(
+            f"{name} shards its values over a mesh of {size} devices, but its arguments lie on "
+            f"{len(base.device_set)}. Place them on the mesh, as by MemoryPool(device=sharding), "
+            "with sharding=jax.NamedSharding(mesh, jax.P())."
+        )
+    graph = without_zeros(with_operands_forwarded(graph))
+    decoded = {op.inputs[0]: op.outputs[0] for op in graph.ops if op.name == "decode_blocks"}
+    inputs = {at: decoded.get(v, v) for at, v in zip(dynamic, graph.inputs, strict=True)}
     outputs = list(graph.outputs[: len(graph.outputs) - len(seen.mutated)])
     for (path, at), value in zip(seen.mutated, graph.outputs[len(outputs) :], strict=True):
         if value not in outputs and value is not inputs.get(-1 if at is None else at):
@@ -131,7 +143,8 @@ def trace_call(
             )
     changes = [(at, v) for at, v in zip(seen.state, outputs, strict=False) if v is not inputs[at]]
     changes = [(at, v) for at, v in changes if _check_update(name, leaves[at], v.type)]
-    graph = replace(graph, outputs=[value for _, value in changes] + outputs[len(seen.state) :])
+    results = _without_kept(outputs[len(seen.state) :], inputs, seen)
+    graph = replace(graph, outputs=[value for _, value in changes] + results)
     updated = [at for at, _ in changes]
 
     graph, views = _absorb_views(graph.pruned(), dynamic, leaves, budget)
@@ -144,7 +157,23 @@ def trace_call(
     return Trace(
         name, graph, leaves, stored, plain, constants, updated, views, base,
         seen.structure, seen.template, seen.positions, seen.names, seen.kept, seen.changed,
+        size == 1 and not isinstance(base, NamedSharding),
     )  # fmt: skip
+
+
+def _without_kept(results: list[Value], inputs: dict[int, Value], seen: _Observed) -> list[Value]:
+    """An NNX variable that gets its own old value back keeps its buffer."""
+    left = []
+    for position, name, value in zip(seen.positions, seen.names, results, strict=True):
+        at = seen.origins[position] if position < len(seen.origins) else None
+        if at is None or value is not inputs.get(at):
+            left.append((position, name, value))
+        else:
+            seen.template[position] = variables.Kept(at)
+            seen.kept.add(at)
+    seen.positions, seen.names = [x[0] for x in left], [x[1] for x in left]
+    seen.changed = [at for at in seen.changed if at not in seen.kept]
+    return [x[2] for x in left]
 
 
 def _flatten_result(name: str, result: Any, seen: _Observed) -> list[Any]:

@@ -51,6 +51,9 @@ class Inside:
         self._positions = {path: at for (path, _), at in zip(paths, positions, strict=True)}
         self.kept: set[int] = set()  # the objects' leaves that are to stay as they are
         self.changed: list[int] = []  # and the others
+        self.origins: list[
+            int | None
+        ] = []  # the leaf that each of an outcome's first ones replaces
 
     def strays(self) -> Iterator[tuple[Any, Any, int | None]]:
         """Arrays that the function has put in its arguments' plain containers, such as dicts.
@@ -79,6 +82,7 @@ class Inside:
         in_place = set(state)
         is_same = self._structure == jax.tree.structure(objects.split(self._objects))
         after, pure = objects.split((self._objects, result), self._tag)
+        self.origins = [self._positions.get(path) for path, _ in jax.tree.leaves_with_path(after)]
         after = jax.tree.map_with_path(mark, after)
         self.changed = [at for at in self._positions.values() if at not in self.kept]
         is_plain = is_same and not self.changed and not objects.objects_in(result)

@@ -108,10 +108,13 @@ def _joined(names: list[str], mesh: Any, array: Any, spec: Spec) -> Any:
 
 
 def plain(graph: Graph, context: Any, opened: Open) -> Graph | None:
-    """Without the manual mesh, which the body's settings, shardings and inner types all name."""
+    """Without its mesh, which its settings, shardings and inner types all name.
+
+    That is right for the body of a `shard_map`, and for a mesh of one device.
+    """
     ops: list[Op] = []
     for op in graph.ops:
-        if op.name == "pvary":
+        if op.name in ("pvary", "reshard"):
             ops += map(identity, map(_untyped, op.inputs), op.outputs)
             continue
         function, params = _UNCHECKED.get(op.name, op.function), dict(op.params)

@@ -86,3 +86,9 @@ def _no_iterations(op: Op) -> list[Op]:
 def in_place_of(op: Op, graph: Graph, *, recomputed: bool) -> list[Op]:
     ops = graph.inlined(op.inputs, op.outputs)
     return [replace(each, recomputed=True) for each in ops] if recomputed else ops
+
+
+def without_mesh(graph: Graph) -> Graph:
+    """For a graph of one device. Tiles need then not match the types that a mesh gives."""
+    opened = without_calls(graph)
+    return manual.plain(opened, jaxprs.context_without_mesh(), without_calls) or opened

@@ -28,7 +28,6 @@ class Passes:
     costs: Costs
     is_inner: bool = False  # whether the graph is what a loop or a branch holds
     depth: int = 0  # how many loops over tiles are around it
-    skips: bool = True  # false inside a branch that already skips what a mask hides
     # What each pass gave for each graph. Copies share it, so to plan again costs little.
     done: dict[tuple[str, Graph], Any] = field(default_factory=dict)
 
@@ -44,7 +43,7 @@ class Passes:
     def skipping(self, graph: Graph) -> Graph:
         """A simplified graph, without the work that its masks hide."""
         in_tile = self.depth > 0
-        return with_masks_skipped(graph, self.costs, in_tile=in_tile) if self.skips else graph
+        return with_masks_skipped(graph, self.costs, in_tile=in_tile) if self.costs.skips else graph
 
     def seeks_blocks(self, graph: Graph) -> bool:
         """No loop runs through more than one block, so microbatches rule them out."""
@@ -84,7 +83,8 @@ class Passes:
         return replace(self, is_inner=True, depth=depth)
 
     def in_branch(self, node: BranchNode) -> Self:
-        return replace(self, skips=self.skips and not node.origin.odds)
+        """A branch that already skips what a mask hides must not do so again."""
+        return replace(self, costs=replace(self.costs, skips=False)) if node.origin.odds else self
 
     def other_microbatches(self, graph: Graph) -> set[Microbatches]:
         """The settings that could give another result, for a graph that has been through them."""

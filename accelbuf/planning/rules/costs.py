@@ -111,6 +111,7 @@ class Costs:
     assembles: bool = (
         False  # whether a loop's results stay on the device if they can, however large
     )
+    skips: bool = True  # whether what a mask hides is skipped, which takes XLA more memory
     shards: int = 1  # tiles are multiples of this where they can be
 
     most_unrolled: ClassVar = 128  # layers

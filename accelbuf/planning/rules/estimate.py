@@ -177,14 +177,22 @@ def largest_product(graph: Graph) -> int:
     return largest
 
 
-def has_half_products(graph: Graph) -> bool:
-    """Whether it multiplies matrices of 16-bit numbers."""
-    return any(
-        any(map(has_half_products, graphs_in(op)))
-        if op.name in CONTROL
-        else op.name in PRODUCTS and op.inputs[0].dtype.itemsize == 2
-        for op in without_calls(graph).ops
-    )
+def half_products(graph: Graph) -> list[Op]:
+    """Its products of matrices of 16-bit numbers, at any depth."""
+    found = list[Op]()
+    for op in without_calls(graph).ops:
+        if op.name in CONTROL:
+            found += (each for inner in graphs_in(op) for each in half_products(inner))
+        elif op.name in PRODUCTS and op.inputs[0].dtype.itemsize == 2:
+            found.append(op)
+    return found
+
+
+def widening(products: Sequence[Op]) -> int:
+    """The most that one takes more if bfloat16 has to be multiplied as float32, as on a T4."""
+    arrays = (op.inputs + op.outputs for op in products if op.inputs[0].dtype.name == "bfloat16")
+    narrow = ([value for value in each if value.dtype.itemsize == 2] for each in arrays)
+    return max((sum(2 * value.type.device_bytes for value in each) for each in narrow), default=0)
 
 
 def _sums(product: Op) -> bool:

@@ -18,7 +18,7 @@ class Agenda:
     If something turns out to need that result stored, the operation is *forced* back.
     """
 
-    def __init__(self, graph: Graph, crowded: set[Value]) -> None:
+    def __init__(self, graph: Graph, crowded: set[Value], *, skips: bool = False) -> None:
         """The `crowded` values wait while more is alive than fits."""
         self.keep, self.crowded = set(graph.outputs), crowded
         self.producer: dict[Value, Op] = {}
@@ -35,7 +35,7 @@ class Agenda:
         for position, op in enumerate(graph.ops):
             self.add([op], position)
         self.masked: dict[Op, set[int]] = {}  # the long axes along which each mask varies
-        for gate in gates_in(graph, self.producer):
+        for gate in gates_in(graph, self.producer) if skips else ():
             self.masked.setdefault(gate.op, set()).add(gate.axis)
         self._sizes = {op.outputs[0].type.size for op, axes in self.masked.items() if len(axes) > 1}
 

@@ -49,7 +49,7 @@ class _Splitter:
     ) -> None:
         self._graph, self._costs, self._in_tile, self._measured = graph, costs, in_tile, measured
         self._excess, crowded = crowding(graph, costs)
-        self._agenda, self._eager = Agenda(graph, crowded), eager
+        self._agenda, self._eager = Agenda(graph, crowded, skips=costs.skips), eager
         self._tried: set[Op] = set()  # for a loop that only relieves crowding
         self._allowance = _ATTEMPTS * len(graph.ops)
 
