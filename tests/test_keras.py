@@ -163,3 +163,28 @@ def test_a_plan_needs_no_values_and_changes_nothing(keras, make_pool):
     found = ab.keras(model, make_pool("256KiB")).train_on_batch(X, Y)
     assert_close(np.float32(found), np.float32(wanted))
     assert ab.plan(model, X, Y).budget == 256 * 1024
+
+
+def test_generate_keeps_to_the_pool(keras, make_pool):
+    """KerasHub needs TensorFlow, so it is no part of the test extra."""
+    models = pytest.importorskip("keras_hub").models
+
+    def script(pool):
+        keras.utils.set_random_seed(0)
+        sizes = {"num_query_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+        backbone = models.GemmaBackbone(512, 2, hidden_dim=64, intermediate_dim=256, **sizes)
+        model = models.GemmaCausalLM(backbone, preprocessor=None)
+        model = ab.keras(model, pool) if pool else model
+        backbone.enable_lora(2)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.SGD(1.0), loss, sampler="greedy")
+        ids = np.arange(32, dtype="i").reshape(2, 16)
+        batch = {"token_ids": ids, "padding_mask": ids % 16 < 5}
+        losses = model.fit(batch, ids + 1, epochs=2, verbose=0, shuffle=False).history["loss"]
+        if pool:
+            pool.reset_stats()
+        return np.float32(losses), model.generate(batch, stop_token_ids=[1])["token_ids"]
+
+    pool = make_pool("256KiB")
+    assert_close(script(pool), script(None), 1e-3)
+    assert pool.stats().bytes_to_device > pool.budget

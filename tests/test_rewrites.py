@@ -251,3 +251,16 @@ def test_a_pattern_binds_a_label_to_one_value():
 
     assert count(lambda x, y: x * jnp.exp(x)) == count(lambda x, y: jnp.exp(y) * y) == 1
     assert count(lambda x, y: x * jnp.exp(y)) == count(lambda x, y: x + jnp.exp(x)) == 0
+
+
+@pytest.mark.parametrize("bad", [1.0, np.nan])
+def test_a_guarded_update_becomes_a_where(bad):
+    def step(w, g, count):
+        def update():
+            return w - g / g.var(), lax.cond(count > 2, lambda: count * 0, lambda: count + 1)
+
+        return lax.cond(jnp.isfinite(g).all(), update, lambda: (w, count - 1))
+
+    args = random(8, 4), random(8, 4, seed=1) * bad, np.int32(3)
+    assert "cond" not in rewritten(step, *args, tolerance=1e-6)
+    assert "cond" in rewritten(lambda w, at: lax.cond(at > 0, jnp.sin, jnp.cos, w), *args[::2])

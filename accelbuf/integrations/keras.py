@@ -12,7 +12,7 @@ from accelbuf.buffers.buffer import is_array, tier_below
 from accelbuf.errors import UsageError
 from accelbuf.integrations import keras_steps
 from accelbuf.pool import MemoryPool
-from accelbuf.run.jit import inplace
+from accelbuf.run.jit import inplace, jit
 
 Model = TypeVar("Model")
 
@@ -101,6 +101,8 @@ class _Trainer:
 
         model.compile, model._get_jax_state = compile, self._state
         model._call_in_pool = self.call
+        if hasattr(model, "generate_step"):
+            model.make_generate_function, model.generate_function = self._generate_function, None
         self._adopt()
 
     def _adopt(self) -> None:
@@ -154,6 +156,27 @@ class _Trainer:
 
         run = inplace(keras_steps.predicting(self._model), pool=self._pool)
         return step
+
+    def _generate_function(self) -> Callable[..., Any]:
+        """KerasHub sets the model's to None when it has to be made again."""
+        model = self._model
+
+        def generate(*args: Any, **options: Any) -> Any:
+            stops = options.get("stop_token_ids")
+            static = (tuple(stops) if isinstance(stops, list) else stops,) * bool(options)
+            values = [_move(variable, self._pool)._value for variable in model.variables]
+            seeds = keras_steps.seeds_of(model)
+            found = run(values, list(map(np.asarray, seeds)), args, static)
+            outputs, new = jax.tree.map(np.asarray, found)
+            for seed, value in zip(seeds, new, strict=True):
+                seed.assign(value)
+            return outputs
+
+        if model.generate_function is None:
+            run = jit(keras_steps.generating(model), pool=self._pool, static_argnums=3)
+            model.generate_function = generate
+        function: Callable[..., Any] = model.generate_function
+        return function
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """`model(x)`. Its results are the caller's own arrays, as they would be from Keras."""

@@ -54,3 +54,21 @@ def calling(model: Any) -> Callable[..., Any]:
         return list(others), outputs
 
     return keras_call
+
+
+def generating(model: Any) -> Callable[..., Any]:
+    """KerasHub's step of `generate`. It also gives the new seeds of the model's sampler."""
+    import keras
+
+    def keras_generate(values: Any, seeds: Any, args: Any, stops: Any) -> Any:
+        own = seeds_of(model)
+        mapping = [*zip(model.variables, values, strict=True), *zip(own, seeds, strict=True)]
+        with keras.StatelessScope(state_mapping=mapping) as scope:
+            outputs = model.generate_step(*args, *stops)
+        return outputs, list(map(scope.get_current_value, own))
+
+    return keras_generate
+
+
+def seeds_of(model: Any) -> list[Any]:
+    return list(getattr(getattr(model, "sampler", None), "variables", []))

@@ -7,6 +7,7 @@ from accelbuf.planning.ir.graph import Graph, Op
 from accelbuf.planning.ir.opening import without_calls
 from accelbuf.planning.ir.patterns import made_by
 from accelbuf.planning.passes.canonical.counters import COUNTERS
+from accelbuf.planning.passes.canonical.guards import GUARDS
 from accelbuf.planning.passes.canonical.merged_axes import MERGED_AXES
 from accelbuf.planning.passes.canonical.ranges import RANGES
 from accelbuf.planning.passes.canonical.rearrangements import REARRANGEMENTS
@@ -22,7 +23,8 @@ _BODIES = Rewrites()
 
 def canonical(graph: Graph, costs: Costs) -> Graph:
     """For a graph whose calls are open. What is small stays as it was written."""
-    for rewrites in (COUNTERS, _BODIES, RANGES, REARRANGEMENTS, MERGED_AXES, REARRANGEMENTS):
+    tables = GUARDS, COUNTERS, _BODIES, RANGES, REARRANGEMENTS, MERGED_AXES, REARRANGEMENTS
+    for rewrites in tables:
         for _ in range(_MOST_ROUNDS):
             if (rewritten := rewrites(plain := simplified(graph), costs)) is plain:
                 break

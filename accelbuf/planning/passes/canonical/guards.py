@@ -1,0 +1,64 @@
+"""A large update that is skipped unless its gradients are finite, as a `where` on each array.
+
+Loss scaling and `optax.apply_if_finite` write it as a `cond`. That branch is nearly always taken,
+and outside a `cond` each parameter's update can be planned by itself.
+"""
+
+from typing import Any
+
+from jax import lax
+
+from accelbuf.planning.ir.control import graphs_in
+from accelbuf.planning.ir.graph import Graph, Op, Value
+from accelbuf.planning.ir.opening import without_calls
+from accelbuf.planning.ir.patterns import Producers, made_by
+from accelbuf.planning.ir.primitives import PRODUCTS
+from accelbuf.planning.passes.rewriting import Match, Rewrites
+from accelbuf.planning.passes.splicing import spliced
+from accelbuf.planning.rules.splits import is_repeatable
+
+GUARDS = Rewrites()
+
+
+@GUARDS.of(made_by("cond"))
+def _as_selects(match: Match) -> list[Op] | None:
+    op, around = match.op, match.around
+    if sum(value.nbytes for value in op.outputs) <= around.costs.dominant or op.odds:
+        return None
+    if not (_is_harmless(op) and _tests_finiteness(op.inputs[0], around.producer)):
+        return None
+    return spliced(lambda *arrays: _selected(op, *arrays), op.inputs, op.outputs, op)
+
+
+def _selected(op: Op, index: Any, *arrays: Any) -> list[Any]:
+    """Inner branches go the same way, and the same work in two of them is merged later."""
+
+    def run(graph: Graph) -> list[Any]:
+        def opened(each: Op) -> list[Op] | None:
+            if each.name != "cond":
+                return None
+            return spliced(lambda *xs: _selected(each, *xs), each.inputs, each.outputs, each)
+
+        return without_calls(graph).rewritten(opened).evaluate(*arrays)
+
+    cases = zip(*map(run, graphs_in(op)), strict=True)
+    return [lax.select_n(index, *each) for each in cases]
+
+
+def _is_harmless(op: Op) -> bool:
+    """Whether it can run when it is not wanted, at little cost."""
+    if op.name != "cond":
+        return is_repeatable(op) and op.name not in PRODUCTS
+    is_plain = not any(v.opaque or v.type.element.is_key for v in op.inputs + op.outputs)
+    return is_plain and all(_is_harmless(x) for g in graphs_in(op) for x in without_calls(g).ops)
+
+
+def _tests_finiteness(flag: Value, producer: Producers) -> bool:
+    stack, seen = [flag], set[Op]()
+    while stack:
+        if (op := producer.get(stack.pop())) is not None and op not in seen:
+            if op.name == "is_finite":
+                return True
+            seen.add(op)
+            stack += (value for value in op.inputs if value.dtype == bool)
+    return False
