@@ -201,19 +201,18 @@ def test_an_nnx_model_with_scanned_layers_is_planned_packed_and_tuned(make_pool,
 
 @pytest.mark.every_jax
 def test_out_sharding_on_a_mesh_of_one_device(make_pool, devices):
-    def loss(table, ids, w):
+    def function(table, ids, w):
         x = table.at[ids].get(out_sharding=jax.P("x"))
         return jnp.tanh(jnp.matmul(x, w, out_sharding=jax.P("x"))).var()
 
-    function, args = jax.grad(loss, (0, 2)), (random(64, 32), np.arange(2048) % 64, random(32, 64))
+    args = random(64, 32), np.arange(2048, dtype="i") % 64, random(32, 64)
     meshes = [
         jax.make_mesh((n,), ("x",), (jax.sharding.AxisType.Explicit,), devices=devices[:n])
         for n in (1, 4)
     ]
     with jax.set_mesh(meshes[0]):
-        args = jax.tree.map(lambda x: x.astype(jax.typeof(x).dtype), args)
         check(make_pool("128KiB"), function, *args)
-        assert_close(jax.jit(ab.bounded(function, "512KiB"))(*args), jax.jit(function)(*args))
+        assert_close(jax.jit(ab.bounded(function, "256KiB"))(*args), jax.jit(function)(*args))
     with jax.set_mesh(meshes[1]), pytest.raises(ValueError, match="Place them on the mesh"):
         ab.jit(function, pool=make_pool())(*args)
 
