@@ -47,9 +47,6 @@ class Stays:
                 spared += nbytes * is_on_disk
         brief = max(itertools.accumulate(changes[moment] for moment in sorted(changes)), default=0)
         brief = min(brief, host_room) * (bool(lasting) and spared > 2 * brief)
-        ahead = (
-            min(_AHEAD * max(large), host_room // 4, host_room - brief)
-            if len(large) > _BRIEF
-            else 0
-        )
+        is_worth_it = len(large) > _BRIEF and 2 * brief <= host_room
+        ahead = min(_AHEAD * max(large), host_room // 4) if is_worth_it else 0
         return Reserve(brief, frozenset(lasting), ahead) if brief or ahead else None
