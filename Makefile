@@ -1,6 +1,7 @@
 # Each target sets up the environment that it needs, under .venv*/.
 PYTHON ?= python3
 OLDEST_JAX := 0.7.2
+COLAB := jax==$(OLDEST_JAX) 'numpy==2.1.*' ipython==7.34.0 flax==0.11.2 keras==3.13.2
 NEWER_PYTHON = $(shell .venv-uv/bin/uv python find --system '>=3.12' 2>/dev/null || \
 	ls -d $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python 2>/dev/null | tail -n 1)
 PYTEST := -m pytest -n 2 --dist worksteal
@@ -9,8 +10,8 @@ GPU_COMPILER_JAX := 0.10.2
 # Many tests start a process, and without bytecode each would compile JAX's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo finetune test test-long lint test-oldest test-newest test-gpu-compiler test-tpu
-.PHONY: gpu-report soak bench bench-files bench-finetune bench-machine peers
+.PHONY: demo finetune test test-long lint test-oldest test-newest test-models test-gpu-compiler
+.PHONY: test-tpu gpu-report soak bench bench-files bench-finetune bench-machine peers
 
 demo: .venv/examples
 	.venv/bin/python -m examples.demo $(ARGS)
@@ -35,6 +36,9 @@ test-oldest: MODE = --always-spill
 test-newest: MODE = --rehearse
 test-oldest test-newest: test-%: .venv-%/ready
 	.venv-$*/bin/python $(PYTEST) -m 'every_jax or not slow' $(MODE) $(ARGS)
+
+test-models: .venv-models/ready
+	$(<D)/bin/python $(PYTEST) -m model_zoo $(ARGS)
 
 test-gpu-compiler: .venv-gpu-compiler/ready
 	JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_enable_cub_radix_sort=false \
@@ -82,18 +86,21 @@ peers: .venv/peers
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/pip install --quiet uv
 
-# The oldest environment is Colab's: its Python, its JAX on TPUs, its NumPy and its IPython.
-.venv-oldest/ready: PACKAGES = '.[test]' jax==$(OLDEST_JAX) 'numpy==2.1.*' ipython==7.34.0
+.venv-oldest/ready: PACKAGES = '.[test]' $(COLAB)
+# torchax 0.0.13 does not import on PyTorch 2.13.
+.venv-models/ready: PACKAGES = '.[test]' $(COLAB) keras-hub==0.26.0 torch==2.11.0 torchax==0.0.13 \
+	transformers peft
 .venv-newest/ready: PACKAGES = '.[test]'
 .venv-gpu-compiler/ready: PACKAGES = . pytest jax==$(GPU_COMPILER_JAX) nvidia-cuda-nvcc-cu12 \
 	jax-cuda12-pjrt==$(GPU_COMPILER_JAX) jax-cuda12-plugin==$(GPU_COMPILER_JAX)
 .venv-tpu-oldest/ready: PACKAGES = . pytest 'jax[tpu]==$(OLDEST_JAX)'
 .venv-tpu-newest/ready: PACKAGES = . pytest 'jax[tpu]'
 .venv-newest/ready .venv-tpu-newest/ready: BASE = $(or $(NEWER_PYTHON),3.13)
-.venv-oldest/ready: BASE = $(or $(lastword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python)),3.13)
+.venv-oldest/ready .venv-models/ready: BASE = \
+	$(or $(lastword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python)),3.13)
 .venv-gpu-compiler/ready .venv-tpu-oldest/ready: BASE = .venv-uv/bin/python
 
-.venv-%/ready: pyproject.toml | .venv-uv/bin/uv
+.venv-%/ready: pyproject.toml Makefile | .venv-uv/bin/uv
 	.venv-uv/bin/uv venv --quiet --clear --python $(BASE) $(@D)
 	UV_NATIVE_TLS=1 .venv-uv/bin/uv pip install --quiet --python $(@D) --editable $(PACKAGES)
 	touch $@

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from accelbuf.compat import backend
+from accelbuf.compat import backend, meshes
 from accelbuf.compat.backend import Device
 from accelbuf.dtypes import Shape
 from accelbuf.errors import LayoutError, UsageError
@@ -102,8 +102,8 @@ class TensorType:
         )
 
     def struct(self) -> jax.ShapeDtypeStruct:
-        """What a function is traced with."""
-        sharding = self.sharding if backend.has_explicit_axes(self.sharding) else None
+        """What the user's function is traced with. The planner's own traces have no mesh."""
+        sharding = self.sharding if meshes.is_explicit(self.sharding) else None
         return jax.ShapeDtypeStruct(
             self.shape, self.element.dtype, sharding=sharding, weak_type=self.element.weak
         )

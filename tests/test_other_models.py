@@ -95,6 +95,18 @@ def test_packing_takes_no_more_than_the_budgets(make_pool, tmp_path):
     assert (stack[1, -1].to_host() == 1).all()
 
 
+@pytest.mark.parametrize("shape", [(2048, 2048), (2048, 32, 64)])
+def test_a_transposed_tensor_is_read_once_to_be_packed(pool, tmp_path, monkeypatch, shape):
+    ab.save(tmp_path / "w.safetensors", [w := random(2048, 2048)])
+    files, sizes = ab.memory.tiers.files, []
+    read = files.read_at
+    monkeypatch.setattr(files, "read_at", lambda *a: sizes.append(a[2].nbytes) or read(*a))
+    like, pick = ab.quantize(shaped(*shape), "Q4_0"), lambda _, t: t["0"].T.reshape(shape)
+    found = ab.load(tmp_path / "w.safetensors", pool, like=like, pick=pick)
+    assert sum(sizes) < 1.01 * w.nbytes and len(sizes) < 64
+    assert_same_bits(found, ab.quantize(w.T.reshape(shape), "Q4_0", pool))
+
+
 def test_quantize_packs_the_matrices_of_a_tree(pool):
     tree = {"w": random(4, 64), "odd": random(4, 40), "bias": random(64), "text": "relu"}
     tree |= {
@@ -197,24 +209,6 @@ def test_an_nnx_model_with_scanned_layers_is_planned_packed_and_tuned(make_pool,
     theirs = functools.partial(nnx.jit(step), plain, new(plain), x)
     assert_close([ours(), ours()], [theirs(), theirs()])
     assert model.layers.kernel[...]._storage is frozen
-
-
-@pytest.mark.every_jax
-def test_out_sharding_on_a_mesh_of_one_device(make_pool, devices):
-    def function(table, ids, w):
-        x = table.at[ids].get(out_sharding=jax.P("x"))
-        return jnp.tanh(jnp.matmul(x, w, out_sharding=jax.P("x"))).var()
-
-    args = random(64, 32), np.arange(2048, dtype="i") % 64, random(32, 64)
-    meshes = [
-        jax.make_mesh((n,), ("x",), (jax.sharding.AxisType.Explicit,), devices=devices[:n])
-        for n in (1, 4)
-    ]
-    with jax.set_mesh(meshes[0]):
-        check(make_pool("128KiB"), function, *args)
-        assert_close(jax.jit(ab.bounded(function, "256KiB"))(*args), jax.jit(function)(*args))
-    with jax.set_mesh(meshes[1]), pytest.raises(ValueError, match="Place them on the mesh"):
-        ab.jit(function, pool=make_pool())(*args)
 
 
 def test_a_t4_widens_bfloat16():

@@ -110,3 +110,17 @@ def test_taking_only_a_zero_point_does_not_drop_the_scale(pool, saved):
     path = saved(weight_scale=scales(300, 1), weight_zero_point=zeros)
     with pytest.raises(ab.StorageError, match="weight_scale"):
         ab.load(path, pool, like={"l": LIKE["l"] | {"weight_zero_point": zeros}})
+
+
+def test_a_reshape_in_pick_keeps_the_scale_and_a_copy_is_refused(pool, saved):
+    path, wanted = saved(weight_scale=scales(300, 1)), CODES.astype("f4") * scales(300, 1)
+    like = jax.ShapeDtypeStruct((4875, 32), np.float32)
+
+    def loaded(change, like=like):
+        return ab.load(path, pool, like=like, pick=lambda _, t: change(t["l.weight"].T))
+
+    assert_close(loaded(lambda w: w.reshape(-1, 32)), wanted.T.reshape(-1, 32))
+    packed = loaded(lambda w: w.reshape(-1, 32), ab.quantize(like, "Q8_0"))
+    assert_same_bits(packed, ab.quantize(wanted.T.reshape(-1, 32), "Q8_0", pool))
+    with pytest.raises(ab.StorageError, match="need a scale"):
+        loaded(lambda w: w.reshaped((-1, 32)))

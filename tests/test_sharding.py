@@ -187,7 +187,7 @@ def test_the_body_of_shard_map_runs_in_tiles(make_pool, on, checked):
     pool, mesh = make_pool("96KiB"), on().mesh
     mapping = functools.partial(jax.shard_map, mesh=mesh, check_vma=checked)
     swap = functools.partial(lax.ppermute, axis_name="x", perm=[(0, 1), (1, 0)])
-    body = functools.partial(_per_device, swap if AxisType.Auto in mesh.axis_types else jnp.sin)
+    body = functools.partial(_per_device, swap)
     by_rows = mapping(body, in_specs=(P("x"), P()), out_specs=(P(), P("x"), P()))
     both = mapping(_tensor_parallel, in_specs=(P("x"), P("x", "y")), out_specs=P(("x", "y")))
     cases = [
@@ -286,3 +286,37 @@ def test_two_processes_of_two_devices(isolated):
     """
     printed = run_python(both, WORKER, prefix=isolated)
     assert "agrees 0" in printed and "agrees 1" in printed
+
+
+def annotated(table, ids, stack):
+    """As a model is written for an explicit mesh. JAX makes the lookup's gradient automatic."""
+
+    def layer(x, w):
+        wide = jnp.matmul(x, w, out_sharding=P("x"))
+        return jnp.tanh(jax.sharding.reshard(wide, P("x")) + jnp.roll(x, 1, 1)), None
+
+    x = table.at[ids].get(out_sharding=P("x"))
+    x = x + jax.random.normal(jax.random.key(0), x.shape, out_sharding=P("x"))
+    return lax.scan(jax.checkpoint(layer), x, stack)[0].var()
+
+
+@pytest.mark.slow
+@pytest.mark.every_jax
+@pytest.mark.parametrize(("count", "is_placed"), [(1, False), (1, True), (4, True)])
+def test_a_function_that_passes_out_sharding_is_cut(make_pool, devices, count, is_placed):
+    mesh = jax.make_mesh((count,), ("x",), (AxisType.Explicit,), devices=devices[:count])
+    args = random(64, 32), np.arange(4096, dtype="i") % 64, random(3, 32, 32) / 6
+    function, pool = jax.value_and_grad(annotated, (0, 2)), make_pool("128KiB")
+    if is_placed:
+        args = jax.device_put(args, tuple(NamedSharding(mesh, x) for x in (P(), P("x"), P())))
+    with jax.set_mesh(mesh):
+        wanted = jax.jit(function)(*args)
+        assert_close(ab.jit(function)(*pool.put(args)), wanted)
+        assert_close(jax.jit(ab.bounded(function, f"{2048 // count}KiB"))(*args), wanted)
+
+
+def test_arguments_that_are_not_on_the_mesh_are_refused(pool, devices):
+    args = random(64, 32), np.arange(64, dtype="i"), random(3, 32, 32)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Explicit,), devices=devices)
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="Place them on the mesh"):
+        ab.jit(annotated, pool=pool)(*args)

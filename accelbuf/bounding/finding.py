@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Sharding
 
 from accelbuf.bounding.judging import ByDeviceTime, Plans
-from accelbuf.compat import backend, caching
+from accelbuf.compat import backend, caching, meshes
 from accelbuf.compat.lowering import Target
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.memory.interrupts import interruptible
@@ -27,6 +27,10 @@ from accelbuf.sizes import format_size, suggest_size
 
 _SURELY = 16  # what needs so many times less than the budget, with its arguments, is not compiled
 _MARGINS = 3, 2  # where there is no compiler to ask: the usual one, and the least
+
+
+def typed(function: Function, graph: Graph) -> Function:
+    return meshes.with_types(function, [value.type.sharding for value in graph.outputs])
 
 
 class Finder:
@@ -59,7 +63,7 @@ class Finder:
     def _function(self, graph: Graph) -> Function:
         """Two calls that XLA interleaves need two budgets. But it may copy a branch's results."""
         is_small = sum(value.type.nbytes for value in graph.outputs) <= self._costs.large
-        return (apart if is_small else emitted)(graph, self._costs.shards)
+        return typed((apart if is_small else emitted)(graph, self._costs.shards), graph)
 
     def _searched(self, graph: Graph, budget: int) -> tuple[Fitted | None, ByDeviceTime]:
         has_compiler = self._target.device is not None

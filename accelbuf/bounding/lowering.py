@@ -6,9 +6,9 @@ from typing import Any
 
 from jax.extend import core
 
-from accelbuf.bounding.finding import Finder
+from accelbuf.bounding.finding import Finder, typed
 from accelbuf.cache import Cache
-from accelbuf.compat import backend, effects, jaxprs
+from accelbuf.compat import backend, effects, jaxprs, meshes
 from accelbuf.compat.lowering import Target
 from accelbuf.errors import UsageError
 from accelbuf.hardware import Hardware, hardware_for, typical
@@ -18,6 +18,7 @@ from accelbuf.planning.ir.graph import Function, Graph
 from accelbuf.planning.ir.importing import graph_of
 from accelbuf.planning.ir.keys import graph_key
 from accelbuf.planning.ir.opening import without_calls, without_mesh
+from accelbuf.planning.passes.shardings import placed
 from accelbuf.planning.rules.costs import OnDevice
 from accelbuf.sizes import format_size
 
@@ -41,16 +42,18 @@ def lowered(jaxpr: Any, bound: Bound, target: Target) -> Function:
 
 def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
     """None if the jaxpr can run as it is."""
-    graph = graph_of(jaxpr, target.base(jaxpr))
+    graph = graph_of(jaxpr, base := target.base(jaxpr))
     own: Graph | None = None
     if jaxprs.is_manual(jaxpr):  # under `shard_map`, where it is a function of one device
         if (own := manual.plain(without_calls(graph), None, without_calls)) is None:
             raise UsageError(f"Under shard_map, ab.bounded cannot see into all of {bound.name}.")
-    elif jaxprs.explicit_devices(jaxpr) == 1:
-        own = without_mesh(graph)
+    elif meshes.explicit_devices(jaxpr) or meshes.is_explicit(base):
+        own = without_calls(without_mesh(graph))
+        if len(base.device_set) > 1:
+            own = placed(own, *([value.type for value in x] for x in (own.inputs, own.outputs)))
     elif effects.outward(jaxpr) != jaxpr.effects and not effects.takes_references(jaxpr):
         own = without_calls(graph)  # JAX does not take references out of a lowering rule
-    graph, plain = (own, own.evaluate) if own else (graph, core.jaxpr_as_fun(jaxpr))
+    graph, plain = (own, typed(own.evaluate, own)) if own else (graph, core.jaxpr_as_fun(jaxpr))
     device = target.device
     hardware = bound.hardware or (
         hardware_for(None, device) if device else typical(target.platform)

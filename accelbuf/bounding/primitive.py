@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from accelbuf.bounding.lowering import Bound, lowered
-from accelbuf.compat import effects, jaxprs
+from accelbuf.compat import effects, jaxprs, meshes
 from accelbuf.compat.lowering import per_device, target_of
 from accelbuf.errors import UsageError
 from accelbuf.planning.ir.primitives import BOUNDED
@@ -204,7 +204,7 @@ def _to_lojax(*arrays: Any, jaxpr: Any, bound: Bound) -> list[Any]:
 
 
 def _lower(context: Any, *values: Any, jaxpr: Any, bound: Bound) -> Any:
-    with per_device(context, jaxprs.is_manual(jaxpr) or jaxprs.explicit_devices(jaxpr) == 1) as own:
+    with per_device(context, jaxprs.is_manual(jaxpr) or meshes.explicit_devices(jaxpr) == 1) as own:
         function = lowered(jaxpr, bound, target_of(own))
         return mlir.lower_fun(function, multiple_results=True)(own, *values)
 

@@ -194,9 +194,3 @@ def no_ambient_mesh(sharding: Sharding) -> AbstractContextManager[Any]:
     if hasattr(sharding, "mesh") or jax.sharding.get_abstract_mesh().empty:
         return nullcontext()
     return jax.set_mesh(jax.sharding.Mesh(np.array([*sharding.device_set]), ("device",)))
-
-
-def has_explicit_axes(sharding: Sharding) -> bool:
-    """Whether JAX makes `sharding` part of an array's type."""
-    types = getattr(getattr(sharding, "mesh", None), "axis_types", ())
-    return jax.sharding.AxisType.Explicit in types

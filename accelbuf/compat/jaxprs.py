@@ -31,7 +31,7 @@ def implementation(primitive: Any, params: Mapping[str, Any], *inputs: Any) -> l
 
 
 def discharging(
-    function: Callable[..., Sequence[Any]], results: Sequence[jax.ShapeDtypeStruct], *inputs: Any
+    function: Callable[..., Sequence[Any]], results: Sequence[Any], *inputs: Any
 ) -> list[Any]:
     """Calls `function` under a trace, with the references that it makes turned into plain values.
 
@@ -140,19 +140,6 @@ def is_manual(jaxpr: Any) -> bool:
     return any(getattr(aval, "shape", ()) and aval.sharding.mesh.manual_axes for aval in avals)
 
 
-def explicit_devices(jaxpr: Any) -> int:
-    """The size of the mesh whose explicit axes its values' types name; 0 if none does."""
-    avals = (v.aval for equation in open_jaxpr(jaxpr)[0].eqns for v in equation.outvars)
-    shardings = (aval.sharding for aval in avals if getattr(aval, "shape", ()))
-    return max((x.mesh.size for x in shardings if x.mesh.explicit_axes and any(x.spec)), default=0)
-
-
-def context_without_mesh() -> Any:
-    """The settings that an equation would be traced under now, if there were no mesh."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.make_jaxpr(jax.lax.neg)(0.0).eqns[0].ctx
-
-
 def equally_varying(arrays: Sequence[Any]) -> list[Any]:
     """Under `shard_map`, each typed as differing between devices wherever any of them does."""
 
@@ -202,10 +189,9 @@ def expand(equation: Any) -> Any:
     return low_level(lambda *arrays: bind(equation.primitive, arrays, equation.params), inputs)
 
 
-def zeros(like: jax.ShapeDtypeStruct, dtype: Any = None) -> Any:
-    """Zeros of any type, keys too, that are sharded as `like` is under explicit mesh axes."""
-    zero = jnp.zeros((), like.dtype if dtype is None else dtype)
-    return jax.lax.broadcast_in_dim(zero, like.shape, (), out_sharding=like.sharding)
+def zeros(like: Any, dtype: Any = None) -> Any:
+    """Zeros with the shape of `like`, and by default its dtype, which may be a key's."""
+    return jnp.zeros(like.shape, like.dtype if dtype is None else dtype)
 
 
 def branch_for(device: Any, platforms: Sequence[Sequence[str] | None]) -> int:

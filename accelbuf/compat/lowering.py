@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
+from accelbuf.compat.meshes import no_mesh
 
 
 class Target(NamedTuple):
@@ -46,7 +47,7 @@ def per_device(context: Any, is_alone: bool) -> Iterator[Any]:
     def plain(avals: Any) -> list[Any]:
         return [jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in avals]
 
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+    with no_mesh():
         yield context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
 
 

@@ -27,9 +27,10 @@ from accelbuf.layout.element import Element
 from accelbuf.memory.allocator.storage import Residency
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing
+from accelbuf.memory.tiers.boxed import Viewed
 from accelbuf.memory.tiers.files import Cast
-from accelbuf.memory.tiers.media import Source
-from accelbuf.memory.tiers.packing import packing, unpacking
+from accelbuf.memory.tiers.media import Sequential, Source
+from accelbuf.memory.tiers.packing import ReadAhead, packing, unpacking
 from accelbuf.pool import MemoryPool
 from accelbuf.render.progress import progress
 from accelbuf.tensor_type import spread
@@ -96,9 +97,8 @@ def load(
     converted = {}
     for at in sorted(wanted):
         shape = None if like is None else leaves[at]
-        converted[at] = _converted(
-            names[at] or file.name, entries[names[at]], shape, floats, scales
-        )
+        label, room = names[at] or file.name, pool.host_budget // 4
+        converted[at] = _converted(label, entries[names[at]], shape, floats, scales, room)
     places = objects.per_leaf(device, tree, pure, "device")
     copied = sum(_nbytes(entry) for entry in converted.values() if entry.is_copied)
     with progress("Loading", copied, shown=bool(copied)) as bar:
@@ -172,13 +172,19 @@ def _has_shape(leaf: Any) -> bool:
 
 
 def _converted(
-    name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None, scales: Scales | None = None
+    name: str,
+    entry: Entry,
+    like: Any,
+    floats: np.dtype[Any] | None,
+    scales: Scales | None = None,
+    room: int = 0,
 ) -> Entry:
+    """`room` is how much of a tensor may be held while it is packed."""
     element = entry.element
     if entry.parts:
-        return _stack(name, entry, like, floats, scales)
+        return _stack(name, entry, like, floats, scales, room)
     if isinstance(like, PackedShape):
-        return entry if element.format == like.format else _packed(name, entry, like, scales)
+        return entry if element.format == like.format else _packed(name, entry, like, scales, room)
     if like is not None and Element(like.dtype).is_key:
         return entry._replace(shape=like.shape, element=Element(like.dtype))
     if element.is_key and like is not None:
@@ -193,9 +199,15 @@ def _converted(
     target = floats if floats is not None and is_float(target) else target
     if target == entry.source.dtype:
         return entry
-    source = scales.scaled(entry.source) if scales and is_float(target) else entry.source
+    source = _scaled(name, entry, scales) if is_float(target) else entry.source
     cast = source if source.dtype == target else Cast(source, target, f"Tensor {name!r}")
     return entry._replace(element=Element(target), source=cast)
+
+
+def _scaled(name: str, entry: Entry, scales: Scales | None) -> Sequential:
+    if scales and entry.is_copied:
+        scales.check_computed(name, entry.element)
+    return scales.scaled(entry.source) if scales else entry.source
 
 
 def _unpacked(entry: Entry) -> Entry:
@@ -205,25 +217,34 @@ def _unpacked(entry: Entry) -> Entry:
     return entry._replace(element=Element(entry.element.dtype), source=source, layout=None)
 
 
-def _packed(name: str, entry: Entry, like: PackedShape, scales: Scales | None) -> Entry:
+def _packed(name: str, entry: Entry, like: PackedShape, scales: Scales | None, room: int) -> Entry:
     """It is packed once, rather than each time that it is read."""
     if like.format not in PACKABLE:
         raise DTypeError(
             f"Tensor {name!r} is {entry.element}, and cannot be packed as {like.format}. Give "
             f"quantize one of {list(PACKABLE)}."
         )
-    floats = jax.ShapeDtypeStruct(like.shape, like.dtype)
-    values = _converted(name, _unpacked(entry), floats, None, scales).in_order
+    entry = _unpacked(entry)
+    values = entry._replace(source=_scaled(name, entry, scales)).in_order
+    if isinstance(values, Viewed):
+        values = ReadAhead(values, math.prod(entry.shape), room)
+    if values.dtype != like.dtype:
+        values = Cast(values, like.dtype, f"Tensor {name!r}")
     return Entry(entry.shape, like.raw[1], packing(values, like.format), is_copied=True)
 
 
 def _stack(
-    name: str, entry: Entry, like: Any, floats: np.dtype[Any] | None, scales: Scales | None
+    name: str,
+    entry: Entry,
+    like: Any,
+    floats: np.dtype[Any] | None,
+    scales: Scales | None,
+    room: int,
 ) -> Entry:
     """Each layer is converted by itself, since it has a scale or a format of its own."""
     is_packed, shape = isinstance(like, PackedShape), like.shape[1:]
     row = PackedShape(shape, like.format) if is_packed else jax.ShapeDtypeStruct(shape, like.dtype)
-    parts = [_converted(name, part, row, floats, scales) for part in entry.parts]
+    parts = [_converted(name, part, row, floats, scales, room) for part in entry.parts]
     if len({part.element.format for part in parts}) > 1:
         parts = [_converted(name, _unpacked(part), row, floats, scales) for part in entry.parts]
     return stacked(parts)

@@ -12,7 +12,7 @@ from accelbuf.errors import StorageError
 from accelbuf.formats.entry import Entry
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout
-from accelbuf.memory.tiers.boxed import Boxed, extent, within
+from accelbuf.memory.tiers.boxed import Boxed, Viewed, extent, within
 from accelbuf.memory.tiers.media import Sequential, chunks, inside
 from accelbuf.tensor_type import Box
 
@@ -43,11 +43,12 @@ class Scales:
 
     def scaled(self, source: Sequential) -> Sequential:
         """The source times its scale, as float32. Itself if it has none."""
-        if (name := self._names.get(source)) is None:
+        if isinstance(source, Viewed) and isinstance(source.source, Sequential):
+            whole = self.scaled(source.source)
+            return source if whole is source.source else Viewed(whole, source.layout, whole.dtype)
+        if (name := self._names.get(source)) is None or not self._is_unapplied(name):
             return source
         found = self._companions(name)
-        if all(self._entries[each].source in self._taken for each in found):
-            return source
         weight, scale = self._entries[name], self._entries[found[0]]
         blocks = _blocks(weight.shape, scale.shape) if found[0] in _known_names(name) else None
         is_number = is_float(scale.element.dtype) or scale.element.dtype == np.uint8
@@ -61,6 +62,18 @@ class Scales:
             )
         self.applied.add(found[0])
         return _Scaled(weight, scale, blocks)
+
+    def check_computed(self, name: str, element: Element) -> None:
+        """Refuses to widen 8-bit values whose tensor is unknown, since they may need its scale."""
+        alike = (x for x in self._stored if self._entries[x].element == element)
+        if scaled := next(filter(self._is_unapplied, alike), None):
+            raise StorageError(
+                f"For {name!r}, pick gave new {element} values, and tensors such as {scaled!r} "
+                "need a scale. Return a view or a reshape of the tensor, or apply its scale."
+            )
+
+    def _is_unapplied(self, name: str) -> bool:
+        return any(self._entries[x].source not in self._taken for x in self._companions(name))
 
     def _companions(self, name: str) -> list[str]:
         """The tensors beside it that may say how to read it.

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from accelbuf.cache import Cache
-from accelbuf.compat import backend, jaxprs
+from accelbuf.compat import backend, jaxprs, meshes
 from accelbuf.hardware import Hardware
 from accelbuf.layout.element import Element
 from accelbuf.memory.device.admission import Needs
@@ -154,7 +154,7 @@ def step_request(graph: Graph, donatable: tuple[int, ...]) -> Request:
     return Request(
         graph_key(graph),
         name,
-        graph.evaluate_raw,
+        meshes.with_types(graph.evaluate_raw, [type.sharding for type in types[1]]),
         *types,
         base,
         (),

@@ -277,7 +277,7 @@ class Programs:
 
     @functools.cached_property
     def _opened(self) -> Graph:
-        graph = without_mesh(self.trace.graph) if self.trace.has_mesh_of_one else self.trace.graph
+        graph = without_mesh(self.trace.graph) if self.trace.is_explicit else self.trace.graph
         return subgraph(graph, self.inputs, self.outputs)
 
     def _measure(self, graph: Graph, donatable: tuple[int, ...]) -> Cost:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from accelbuf.buffers import intake, objects
 from accelbuf.buffers.buffer import TRANSFORMED, TPUTensorBuffer
-from accelbuf.compat import jaxprs
+from accelbuf.compat import meshes
 from accelbuf.dtypes import is_number
 from accelbuf.errors import UsageError
 from accelbuf.planning.ir.graph import Graph, Value
@@ -53,7 +53,7 @@ class Trace:
     names: list[str]
     kept: set[int]  # leaves of NNX objects that go on holding them, so are never donated
     changed: list[int]  # the other leaves of those objects
-    has_mesh_of_one: bool  # whether it names explicit axes of one device, and its inputs do not
+    is_explicit: bool  # whether its types name the axes of a mesh
 
 
 @dataclass
@@ -124,7 +124,7 @@ def trace_call(
         base = NamedSharding(mesh, PartitionSpec())
         types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
         graph = graph_of(jaxpr, base, types)
-    if len(base.device_set) < (size := jaxprs.explicit_devices(jaxpr)):
+    if len(base.device_set) < (size := meshes.explicit_devices(jaxpr)):
         raise UsageError(
             f"{name} shards its values over a mesh of {size} devices, but its arguments lie on "
             f"{len(base.device_set)}. Place them on the mesh, as by MemoryPool(device=sharding), "
@@ -157,7 +157,7 @@ def trace_call(
     return Trace(
         name, graph, leaves, stored, plain, constants, updated, views, base,
         seen.structure, seen.template, seen.positions, seen.names, seen.kept, seen.changed,
-        size == 1 and not isinstance(base, NamedSharding),
+        size > 0 or meshes.is_explicit(base),
     )  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from accelbuf.buffers.buffer import TPUTensorBuffer
-from accelbuf.compat import backend
+from accelbuf.compat import meshes
 from accelbuf.dtypes import HostArray
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
@@ -50,7 +50,7 @@ def route(buffer: TPUTensorBuffer, dense: TensorType, how: Absorbable | None, bu
     apart = (is_small and apart) or whole.device_bytes > budget
     # Other processes may differ in what is resident, and must compile the same program.
     apart = apart and whole.sharding.is_fully_addressable
-    if backend.has_explicit_axes(whole.sharding) or (apart and whole.is_sharded):
+    if meshes.is_explicit(whole.sharding) or (apart and whole.is_sharded):
         reading.check_complete(storage)
         return Route(Form(dense), excerpt=layout)
     source = whole.kind.shaped(needed.shape) if apart else whole.kind

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from accelbuf.compat import backend
+from accelbuf.compat import backend, meshes
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import OutOfBudgetError, UsageError
 from accelbuf.layout.element import Element
@@ -37,7 +37,7 @@ def can_slice(type: TensorType) -> bool:
     """
     return (
         type.sharding.is_fully_addressable
-        and not backend.has_explicit_axes(type.sharding)
+        and not meshes.is_explicit(type.sharding)
         and backend.can_rearrange(type.devices[0], type.raw_dtype)
     )
 

@@ -19,7 +19,7 @@ from accelbuf.memory.tiers.media import CHUNK, Medium, Sequential, chunks, in_co
 from accelbuf.sizes import MiB
 from accelbuf.tensor_type import Box
 
-_MOST_KEPT = 256 * MiB  # of decoded chunks that a read has used only in part
+MOST_KEPT = 256 * MiB  # of decoded chunks that a read has used only in part
 _SMALLEST_READ = MiB  # for less, the cost of asking outweighs that of decoding
 _LARGEST_BATCH = 2 * CHUNK
 
@@ -66,11 +66,11 @@ class Viewed(Boxed):
 
     def __init__(self, source: Medium, layout: Layout, dtype: np.dtype[Any]) -> None:
         super().__init__(layout.shape, dtype)
-        self._source, self._layout, self.file_ratio = source, layout, source.file_ratio
+        self.source, self.layout, self.file_ratio = source, layout, source.file_ratio
         self.files = source.files
 
     def fill(self, box: Box, out: HostArray) -> None:
-        self._source.read(self._layout.indexed(box), out)
+        self.source.read(self.layout.indexed(box), out)
 
 
 class Sliced(Boxed):
@@ -85,7 +85,7 @@ class Sliced(Boxed):
         self._source, self._what, self._tile = source, what, tile_of(source, _SMALLEST_READ)
         self._is_integral = is_integer(np.dtype(dtype_of(source)))
         self.on_disk = not isinstance(source, np.ndarray) or isinstance(source, np.memmap)
-        self._most_kept = min(max(most_kept, 2 * CHUNK), _MOST_KEPT)
+        self._most_kept = min(max(most_kept, 2 * CHUNK), MOST_KEPT)
         self._kept: OrderedDict[Shape, tuple[HostArray, int]] = OrderedDict()  # and what is unread
         self._lock = threading.Lock()  # a cut call's threads read too
         self._width = _width(source)

@@ -7,6 +7,7 @@ import numpy as np
 
 from accelbuf.dtypes import HostArray
 from accelbuf.layout import blocks
+from accelbuf.memory.tiers.boxed import MOST_KEPT
 from accelbuf.memory.tiers.media import CHUNK, Sequential
 
 _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
@@ -38,6 +39,28 @@ class Recoded(Sequential):
             rows = np.empty((count, self._taken), self._source.dtype)
             self._source.read_run(first * self._taken, rows.reshape(-1))
             part[...] = self._recode(rows).reshape(-1)[skipped : skipped + part.size]
+
+
+class ReadAhead(Sequential):
+    """For one pass over a transposed tensor, any part of which is spread over all of its file."""
+
+    def __init__(self, source: Sequential, size: int, room: int) -> None:
+        super().__init__(source.dtype)
+        self._source, self._size = source, size
+        self._count = min(max(room, 4 * CHUNK), MOST_KEPT) // source.dtype.itemsize
+        self._start, self._held = 0, np.empty(0, source.dtype)
+
+    def read_run(self, start: int, out: HostArray) -> None:
+        while out.size:
+            if not 0 <= start - self._start < self._held.size:
+                held = np.empty(min(self._count, self._size - start), self.dtype)
+                self._source.read_run(start, held)
+                self._start, self._held = start, held
+            part = self._held[start - self._start :][: out.size]
+            out[: part.size] = part
+            start, out = start + part.size, out[part.size :]
+            if start == self._start + self._held.size:
+                self._held = np.empty(0, self.dtype)
 
 
 def unpacking(packed: Sequential, format: str) -> Recoded:

@@ -40,7 +40,7 @@ def graph_of(jaxpr: Any, base: Sharding, types: Sequence[TensorType] | None = No
 def trace(function: Callable[..., Sequence[Any]], types: Sequence[TensorType], like: Op) -> Graph:
     """The graph of a function of the planner's own, with the line and settings of `like`."""
     with like.traced():
-        jaxpr = jax.make_jaxpr(function)(*(type.struct() for type in types))
+        jaxpr = jax.make_jaxpr(function)(*(type.struct().update(sharding=None) for type in types))
     return graph_of(jaxpr, like.base, types)
 
 

@@ -13,9 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
-from accelbuf.compat import backend, jaxprs
+from accelbuf.compat import jaxprs
 from accelbuf.planning.ir.control import graphs_in, inner, with_graphs
 from accelbuf.planning.ir.graph import Graph, Op, Value, identity
 from accelbuf.planning.ir.primitives import CONTROL
@@ -52,8 +51,8 @@ def mapped(op: Op, opened: Open) -> Callable[..., list[Any]] | None:
             function = jax.vmap(function, tuple(given), made, name, mesh.shape[name])
         results = function(*map(functools.partial(_by_device, names, mesh), arrays, inputs))
         if not is_checked:
-            results = list(map(functools.partial(_firsts, names, mesh), results, outputs))
-        return list(map(functools.partial(_joined, names, mesh), results, outputs))
+            results = list(map(functools.partial(_firsts, names), results, outputs))
+        return list(map(functools.partial(_joined, names), results, outputs))
 
     return run
 
@@ -71,12 +70,6 @@ def _labels(spec: Spec, rank: int) -> list[Any]:
     return [label for axis, entry in enumerate(entries) for label in (*entry, axis)]
 
 
-def _explicit(mesh: Any, entries: Sequence[Any]) -> Any:
-    """A sharding to give to JAX where the mesh makes it part of the type, and otherwise None."""
-    sharding = NamedSharding(mesh, PartitionSpec(*entries))
-    return sharding if backend.has_explicit_axes(sharding) else None
-
-
 def _by_device(names: list[str], mesh: Any, array: Any, spec: Spec) -> Any:
     """With a leading axis for each mesh axis that it is spread over."""
     labels, local, sizes = _labels(spec, array.ndim), list(array.shape), mesh.shape
@@ -84,34 +77,26 @@ def _by_device(names: list[str], mesh: Any, array: Any, spec: Spec) -> Any:
         local[axis] //= math.prod(sizes[name] for name in entry)
     shape = [sizes[label] if isinstance(label, str) else local[label] for label in labels]
     wanted = [*(name for name in names if name in labels), *range(array.ndim)]
-    sharding = _explicit(mesh, [label if label in names else None for label in labels])
-    divided = lax.reshape(array, shape, out_sharding=sharding)
-    return lax.transpose(divided, list(map(labels.index, wanted)))
+    return lax.transpose(lax.reshape(array, shape), list(map(labels.index, wanted)))
 
 
-def _firsts(names: list[str], mesh: Any, array: Any, spec: Spec) -> Any:
+def _firsts(names: list[str], array: Any, spec: Spec) -> Any:
     """What the user says is the same along a mesh axis is taken from its first device."""
-    entries = [name if _spreads(spec, name) else None for name in names]
-    if (sharding := _explicit(mesh, entries)) is not None:
-        array = jax.sharding.reshard(array, sharding)
-    return array[tuple(slice(None) if entry else 0 for entry in entries)]
+    return array[tuple(slice(None) if _spreads(spec, name) else 0 for name in names)]
 
 
-def _joined(names: list[str], mesh: Any, array: Any, spec: Spec) -> Any:
+def _joined(names: list[str], array: Any, spec: Spec) -> Any:
     leading = [name for name in names if _spreads(spec, name)]
     found = [*leading, *range(array.ndim - len(leading))]
     shape = list(array.shape[len(leading) :])
     for axis, entry in enumerate(spec):
         shape[axis] *= math.prod(array.shape[found.index(name)] for name in entry)
     ordered = lax.transpose(array, list(map(found.index, _labels(spec, len(shape)))))
-    return lax.reshape(ordered, shape, out_sharding=_explicit(mesh, [e or None for e in spec]))
+    return lax.reshape(ordered, shape)
 
 
 def plain(graph: Graph, context: Any, opened: Open) -> Graph | None:
-    """Without its mesh, which its settings, shardings and inner types all name.
-
-    That is right for the body of a `shard_map`, and for a mesh of one device.
-    """
+    """Without the manual mesh, which the body's settings, shardings and inner types all name."""
     ops: list[Op] = []
     for op in graph.ops:
         if op.name in ("pvary", "reshard"):

@@ -8,10 +8,10 @@ from typing import Any
 
 from jax import lax
 
-from accelbuf.compat import jaxprs
+from accelbuf.compat import jaxprs, meshes
 from accelbuf.planning.ir import manual, offloading, primitives
 from accelbuf.planning.ir.control import Scan, inner
-from accelbuf.planning.ir.graph import Graph, Op, identity
+from accelbuf.planning.ir.graph import Graph, Op, Value, identity
 from accelbuf.planning.ir.importing import trace
 from accelbuf.planning.ir.references import without_references
 
@@ -79,7 +79,7 @@ def _one_iteration(scan: Scan, *arrays: Any) -> list[Any]:
 def _no_iterations(op: Op) -> list[Op]:
     scan = Scan.of(op)
     empty = op.outputs[scan.carried :]
-    made = trace(lambda: [jaxprs.zeros(value.type.struct()) for value in empty], [], op)
+    made = trace(lambda: [jaxprs.zeros(value) for value in empty], [], op)
     return [*map(identity, scan.parts(op.inputs)[1], op.outputs), *made.inlined([], empty)]
 
 
@@ -89,6 +89,19 @@ def in_place_of(op: Op, graph: Graph, *, recomputed: bool) -> list[Op]:
 
 
 def without_mesh(graph: Graph) -> Graph:
-    """For a graph of one device. Tiles need then not match the types that a mesh gives."""
-    opened = without_calls(graph)
-    return manual.plain(opened, jaxprs.context_without_mesh(), without_calls) or opened
+    """As if its mesh's axes were automatic. Its values keep the shardings that they had."""
+
+    def untyped(value: Value) -> Value:
+        if value.literal is None:
+            return value
+        return replace(value, literal=meshes.constant_without_mesh(value.literal))
+
+    def erased(op: Op) -> Op:
+        inputs = tuple(map(untyped, op.inputs))
+        if op.name in meshes.CASTS:
+            return identity(inputs[0], op.outputs[0])
+        params = meshes.params_without_mesh(op.name, op.params)
+        context = meshes.context_without_mesh(op.context)
+        return replace(op, inputs=inputs, params=params, context=context)
+
+    return Graph(graph.inputs, list(map(erased, graph.ops)), list(map(untyped, graph.outputs)))

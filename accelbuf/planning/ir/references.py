@@ -15,7 +15,7 @@ def without_references(graph: Graph) -> Graph:
     maker = next((op for op in graph.ops if op.name in _MAKERS), None)
     if maker is None or any(value.opaque for value in (*graph.inputs, *graph.outputs)):
         return graph
-    results = [value.type.struct() for value in graph.outputs]
+    results = graph.outputs
     # JAX refuses some uses of references here. The function can then still run whole.
     with contextlib.suppress(NotImplementedError, TypeError, ValueError):
         run = functools.partial(jaxprs.discharging, graph.evaluate, results)

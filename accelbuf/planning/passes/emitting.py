@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from accelbuf.compat import backend, jaxprs
+from accelbuf.compat import jaxprs, meshes
 from accelbuf.planning.ir import nodes
 from accelbuf.planning.ir.control import while_loop
 from accelbuf.planning.ir.graph import Function, Graph, Op, Value, read
@@ -68,7 +68,7 @@ def apart(graph: Graph, shards: int) -> Function:
         return function
 
     def never(*_: Any) -> list[Any]:
-        return [jaxprs.zeros(value.type.struct()) for value in graph.outputs]
+        return [jaxprs.zeros(value) for value in graph.outputs]
 
     return lambda *xs: lax.cond(_always(xs[at], graph.inputs[at].type), function, never, *xs)
 
@@ -130,7 +130,7 @@ def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
         )
     ]
     results = list(zip(node.outputs[carried:], node.writes, strict=True))
-    blanks = [_divided(jaxprs.zeros(v.type.struct()), v.type, p.axis, parts) for v, p in results]
+    blanks = [_divided(jaxprs.zeros(v), v.type, p.axis, parts) for v, p in results]
 
     def iteration(body: Graph, at: Any, state: list[Any]) -> list[Any]:
         operands = [
@@ -178,10 +178,7 @@ def _divided(array: Any, type: TensorType, axis: int, parts: int) -> Any:
 
 
 def _shaped(array: Any, type: TensorType) -> Any:
-    if not backend.has_explicit_axes(type.sharding):
-        return lax.reshape(array, type.shape)
-    sharding: Any = type.sharding
-    return lax.reshape(array, type.shape, out_sharding=sharding)
+    return meshes.constrained(lax.reshape(array, type.shape), type.sharding)
 
 
 def _tile(array: Any, type: TensorType, tiles: Tiles, at: Any, parts: int) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from accelbuf.compat import backend
+from accelbuf.compat import meshes
 from accelbuf.planning.ir.graph import Graph, Op, Value, identity
 from accelbuf.planning.ir.primitives import CONTROL
 from accelbuf.planning.rules.splits import true_tilings
@@ -31,12 +31,13 @@ def placed(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorT
         else:
             results.append(value)
     types = {value: value.type for op in ops for value in op.inputs + op.outputs} | settled
-    if not backend.has_explicit_axes([*inputs, *outputs][0].sharding):  # or tracing placed them all
-        links = {op: _links(op, types) for op in ops if op.name not in CONTROL}
-        for op in ops:
-            _forward(op, links[op] if op in links else _links(op, types), types, settled)
-        for op in reversed(ops):
-            _backward(op, links[op] if op in links else _links(op, types), types, settled)
+    if meshes.is_explicit([*inputs, *outputs][0].sharding):  # tracing has placed some already
+        settled = {value: type for value, type in types.items() if any(type.spec)} | settled
+    links = {op: _links(op, types) for op in ops if op.name not in CONTROL}
+    for op in ops:
+        _forward(op, links[op] if op in links else _links(op, types), types, settled)
+    for op in reversed(ops):
+        _backward(op, links[op] if op in links else _links(op, types), types, settled)
     names = {v: replace(v, type=type) for v, type in types.items() if type is not v.type}
     return Graph(graph.inputs, ops, results).renamed(names)
 

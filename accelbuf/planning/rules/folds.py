@@ -34,7 +34,7 @@ def reducing(
         new = partial(tile)
         return unless_first(tile, combine(old, new), new), []
 
-    return Fold(lambda: [jaxprs.zeros(v.type.struct(), dtype) for v, dtype in state], merge, finish)
+    return Fold(lambda: [jaxprs.zeros(v, dtype) for v, dtype in state], merge, finish)
 
 
 def summing(op: Op, dtype: Any, partial: Callable[[Tile], Arrays], *, exactly: bool) -> Fold:
@@ -51,7 +51,7 @@ def summing(op: Op, dtype: Any, partial: Callable[[Tile], Arrays], *, exactly: b
         return added(old, new) if count > 1 else [jnp.add(old[0], new)], []
 
     return Fold(
-        lambda: [jaxprs.zeros(result.type.struct(), dtype) for _ in range(count)],
+        lambda: [jaxprs.zeros(result, dtype) for _ in range(count)],
         merge,
         lambda state: [sum(state[1:], state[0]).astype(result.dtype)],
     )
@@ -68,7 +68,7 @@ def added(total: Arrays, term: Any) -> list[Any]:
 
 def zeros_for(op: Op) -> Callable[[], Arrays]:
     """The start of a state that has the types of the operation's results."""
-    return lambda: [jaxprs.zeros(value.type.struct()) for value in op.outputs]
+    return lambda: [jaxprs.zeros(value) for value in op.outputs]
 
 
 def unless_first(tile: Tile, usual: Arrays, first: Arrays) -> Arrays:

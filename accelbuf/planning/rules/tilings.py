@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from accelbuf.compat import backend
 from accelbuf.dtypes import Shape
 from accelbuf.planning.ir.graph import Op, Value
 
@@ -222,8 +221,6 @@ def _is_usable(op: Op, tiling: Tiling) -> bool:
         if (tiling.shifts or tiling.counts) and value.shape[axis] > _LONGEST_COUNTED:
             return False
         if tiling.shifts and value.type.element.is_key:
-            return False
-        if tiling.shifts and is_sharded and backend.has_explicit_axes(value.type.sharding):
             return False
     return tiling.length >= 2 * max(tiling.grain, tiling.least)
 

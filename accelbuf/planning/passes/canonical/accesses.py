@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from accelbuf.compat import backend
 from accelbuf.dtypes import Shape
 from accelbuf.planning.ir.folding import Array, Constants
 from accelbuf.planning.ir.graph import Op
@@ -56,8 +55,7 @@ def access_of(op: Op) -> Access | None:
     """None for any other operation, and for one that slices could not stand for."""
     if op.name not in READS + WRITES or not RULES[op.name].params.issuperset(op.params):
         return None
-    table = op.inputs[0].type
-    if table.element.is_key or backend.has_explicit_axes(table.sharding):
+    if op.inputs[0].type.element.is_key:
         return None
     if not all(value.type.size for value in op.inputs + op.outputs):
         return None
@@ -72,6 +70,6 @@ def access_of(op: Op) -> Access | None:
         return Access(op, op.params["slice_sizes"], indexed, mode != Mode.FILL_OR_DROP)
     gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     sizes = iter(op.inputs[2].shape[axis] for axis in numbers.update_window_dims)
-    window = tuple(1 if axis in gone else next(sizes) for axis in range(len(table.shape)))
+    window = tuple(1 if axis in gone else next(sizes) for axis in range(len(op.inputs[0].shape)))
     indexed = list(map(int, numbers.scatter_dims_to_operand_dims))
     return Access(op, window, indexed, mode == Mode.CLIP)

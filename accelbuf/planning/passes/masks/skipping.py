@@ -219,7 +219,7 @@ class _Skipping:
         total = self._region.sums.get(value)
         if total is not None and total not in given:
             raise Unproven
-        return jaxprs.zeros(value.type.struct()) if total is None else given[total]
+        return jaxprs.zeros(value) if total is None else given[total]
 
 
 def _unchanged(*arrays: Any) -> list[Any]:

@@ -107,8 +107,7 @@ class _Builder:
     def _add_result(self, value: Value) -> None:
         self._carries.append(value.fresh())
         self._results.append(value)
-        like = value.type.struct()
-        self.before += spliced(lambda: [jaxprs.zeros(like)], [], self._carries[-1:], self._seed)
+        self.before += spliced(lambda: [jaxprs.zeros(value)], [], self._carries[-1:], self._seed)
 
     def node(self, size: int) -> LoopNode:
         choice, grid = self._choice, grid_of(self._choice, size)
@@ -179,7 +178,7 @@ class _Builder:
             graph = trace(run, inputs, self._seed)
         except Unfit:
             raise
-        except Exception as error:  # such as a slice of an axis that is explicitly sharded
+        except Exception as error:  # an operation may check more than its rule knows
             need = sum(value.nbytes for value in self._seed.inputs + self._seed.outputs)
             reason = f"JAX refuses its tiles ({str(error).splitlines()[0]})"
             raise Unfit(self._seed, need, reason) from error

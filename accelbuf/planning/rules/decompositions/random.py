@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from accelbuf.compat import backend, jaxprs
+from accelbuf.compat import jaxprs
 from accelbuf.dtypes import Shape
 from accelbuf.planning.ir.graph import Function, Op
 from accelbuf.planning.rules.costs import Costs
@@ -41,16 +41,11 @@ def _high_word(x: Any, factor: int) -> Any:
     return x1 * f1 + (first >> 16) + (second >> 16)
 
 
-def _words(keys: Any, shape: Shape, like: jax.ShapeDtypeStruct) -> list[Any]:
-    data, axes = jax.random.key_data(keys), range(keys.ndim, like.ndim)
-    indices = [
-        lax.broadcasted_iota(np.uint32, like.shape, a, out_sharding=like.sharding) for a in axes
-    ]
+def _words(keys: Any, shape: Shape, whole: Shape) -> list[Any]:
+    data, axes = jax.random.key_data(keys), range(keys.ndim, len(whole))
+    indices = [lax.broadcasted_iota(np.uint32, whole, axis) for axis in axes]
     operands = (data[..., 0], data[..., 1], *map(jnp.asarray, counters(indices, shape)))
-    spread = (
-        lax.broadcast_in_dim(x, like.shape, range(x.ndim), out_sharding=like.sharding)
-        for x in operands
-    )
+    spread = (lax.broadcast_in_dim(x, whole, range(x.ndim)) for x in operands)
     return list(threefry2x32_p.bind(*spread))
 
 
@@ -61,11 +56,9 @@ def _draw(op: Op, costs: Costs) -> Function | None:
         return None
     if op.params.get("num_streams", 1) != 1 or max(shape, default=0) >= _WORD:
         return None
-    if keys.type.is_sharded and backend.has_explicit_axes(keys.type.sharding) and keys.shape:
-        return None
 
     def draw(keys: Any) -> list[Any]:
-        first, second = _words(keys, shape, result.type.struct())
+        first, second = _words(keys, shape, result.shape)
         if op.name == "random_split":
             return [jax.random.wrap_key_data(jnp.stack([first, second], -1), impl="threefry2x32")]
         if result.dtype.itemsize == 8:

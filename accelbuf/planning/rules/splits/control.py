@@ -243,9 +243,7 @@ def _collecting(op: Op, batch: _Batch, run: Callable[[Tile], Arrays]) -> Fold:
 
     def start() -> Arrays:
         pairs = zip(values, sums, strict=True)
-        return [
-            jaxprs.zeros(v.type.struct(), accumulator(v.dtype) if s else None) for v, s in pairs
-        ]
+        return [jaxprs.zeros(v, accumulator(v.dtype) if s else None) for v, s in pairs]
 
     def merge(tile: Tile, old: list[Any]) -> tuple[Arrays, Arrays]:
         # What a carried sum starts from counts once.

@@ -110,7 +110,7 @@ def _cumulative(op: Op) -> Iterator[Tiling]:
         return [lax.index_in_dim(total, last, axis)], [total.astype(result.dtype)]
 
     def start() -> Arrays:
-        edge = result.type.resized(axis, 1).struct()
+        edge = result.type.resized(axis, 1)
         return [jaxprs.zeros(edge, dtype) for _ in range(1 + is_exact)]
 
     yield from untouched(op, [axis])

@@ -80,7 +80,7 @@ def _common_peak(old: Arrays, new: Arrays) -> tuple[Any, Any, Any]:
 
 def _with_remainder(op: Op) -> Callable[[], Arrays]:
     """A state of the results, and then of what rounding has lost of the last one."""
-    return lambda: [jaxprs.zeros(value.type.struct()) for value in (*op.outputs, op.outputs[-1])]
+    return lambda: [jaxprs.zeros(value) for value in (*op.outputs, op.outputs[-1])]
 
 
 @rule("shifted_sum", params="axes")
