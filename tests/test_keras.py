@@ -165,8 +165,8 @@ def test_a_plan_needs_no_values_and_changes_nothing(keras, make_pool):
     assert ab.plan(model, X, Y).budget == 256 * 1024
 
 
+@pytest.mark.model_zoo
 def test_generate_keeps_to_the_pool(keras, make_pool):
-    """KerasHub needs TensorFlow, so it is no part of the test extra."""
     models = pytest.importorskip("keras_hub").models
 
     def script(pool):

@@ -1,5 +1,6 @@
 """Everything that a user is shown runs: the manual, notebooks, examples and benchmarks."""
 
+import importlib.util
 import re
 
 import nbformat
@@ -9,11 +10,15 @@ from nbclient import NotebookClient
 from test_frameworks import framework
 
 import accelbuf as ab
+from examples import llama_files
 from support import PATIENCE, ROOT, run_python
 
 pytestmark = pytest.mark.slow
 
+MODELS = ROOT / "docs" / "models.md"  # run by test_model_zoo.py
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The first depends on the version of IPython.
+NOTEBOOK_MARKS = {"out_of_memory": pytest.mark.every_jax, "your_model": pytest.mark.model_zoo}
 FRAMEWORKS = ["flax.nnx", "orbax.checkpoint", "diffrax", "lineax", "numpyro", "keras"]
 
 
@@ -33,11 +38,9 @@ def run_page(page):
             skipped = reason
         else:
             exec(compile(code, page.name, "exec"), namespace)
-    names = set(namespace)
-    namespace.clear()
     if skipped:
         raise skipped
-    return names
+    return namespace
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -46,7 +49,8 @@ def test_each_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
-    run_page(page)
+    if page != MODELS:
+        run_page(page).clear()
 
 
 def test_the_reference_lists_every_public_name():
@@ -58,13 +62,15 @@ def test_the_reference_lists_every_public_name():
 
 @pytest.mark.parametrize(
     "path",
-    [  # That one depends on IPython's version too.
-        pytest.param(path, id=path.stem, marks=[pytest.mark.every_jax] * ("memory" in path.stem))
+    [
+        pytest.param(path, id=path.stem, marks=NOTEBOOK_MARKS.get(path.stem, ()))
         for path in sorted(ROOT.glob("notebooks/*.ipynb"))
     ],
 )
-def test_notebooks_run_in_a_real_kernel(path, monkeypatch):
-    monkeypatch.setenv("ACCELBUF_SMALL", "1")
+def test_notebooks_run_in_a_real_kernel(path, monkeypatch, tmp_path):
+    if path.stem == "your_model" and not importlib.util.find_spec("torchax"):
+        pytest.skip("needs torchax")
+    monkeypatch.setenv("ACCELBUF_SMALL", str(llama_files.write_small(tmp_path)))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     notebook = nbformat.read(path, 4)

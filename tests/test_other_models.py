@@ -221,3 +221,17 @@ def test_a_t4_widens_bfloat16():
     q = shaped(1, 64, 2, 32, dtype="bfloat16")
     with pytest.raises(TypeError, match=r"would not compile on T4.*float16"):
         ab.plan(jax.nn.dot_product_attention, q, q, q, hardware="T4")
+
+
+def test_a_result_class_that_takes_only_arrays_gets_the_remedy(pool):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Output:
+        logits: jax.Array
+
+        def __post_init__(self):
+            if not isinstance(self.logits, jax.Array):
+                raise TypeError("not an array")
+
+    with pytest.raises(ValueError, match=r"output\.logits"):
+        ab.jit(lambda x: Output(x + 1))(pool.zeros(3))

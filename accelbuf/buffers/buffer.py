@@ -38,7 +38,7 @@ _SAVERS: dict[Any, str] = {np.save: ".npy", np.savez: ".npz", np.savez_compresse
 TRANSFORMED = (
     "JAX's transformations cannot see through buffers. Put them inside: write "
     "ab.jit(jax.grad(f)) or ab.jit(jax.vmap(f)), not jax.grad(ab.jit(f)). Wrap a library's own "
-    "call too: ab.jit(lambda params, ids: model.generate(ids, params=params))(params, ids)."
+    "call too: ab.jit(lambda p, ids: model.generate(ids, params=p).sequences)(params, ids)."
 )
 
 

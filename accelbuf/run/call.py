@@ -160,7 +160,13 @@ class Specialised:
             buffers, leaves = leaves, trace.template.copy()
             for position, buffer in zip(trace.positions, buffers, strict=True):
                 leaves[position] = buffer
-        return trace.structure.unflatten(leaves)
+        try:
+            return trace.structure.unflatten(leaves)
+        except Exception as error:
+            raise UsageError(
+                f"{trace.name} has run, but the class of its result does not take buffers. Return "
+                "the arrays that it holds, such as `output.logits`, or a tuple or dict of them."
+            ) from error
 
     def _run_whole(
         self,
