@@ -155,10 +155,6 @@ _KINDS = {r"t4": T4, r"l4": L4, r"a100": A100, r"h100": H100, r"v5 ?(e|lite)": V
 _KINDS[r"v6 ?(e|lite)"] = V6E
 
 
-def is_hardware(value: object) -> bool:
-    return isinstance(value, Hardware) or (isinstance(value, str) and value.lower() in _NAMED)
-
-
 def typical(platform: str) -> Hardware:
     """For a function that is lowered with no device at hand."""
     return {"cpu": CPU, "tpu": V5E}.get(platform, TYPICAL)
@@ -169,7 +165,7 @@ def hardware_for(given: Hardware | str | None, device: Device) -> Hardware:
     if isinstance(given, Hardware):
         return given
     if given is not None:
-        if not is_hardware(given):
+        if not (isinstance(given, str) and given.lower() in _NAMED):
             names = ", ".join(repr(each.name) for each in _NAMED.values())
             raise UsageError(f"hardware={given!r} is not known. Give {names}, or an ab.Hardware.")
         return _NAMED[given.lower()]

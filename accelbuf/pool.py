@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import uuid
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from typing import Any, Self
 
@@ -16,22 +14,22 @@ from jax.sharding import NamedSharding, Sharding
 
 from accelbuf.buffers import array_likes, intake, objects
 from accelbuf.buffers.buffer import TPUTensorBuffer, tier_named
+from accelbuf.buffers.owner import Owner
 from accelbuf.buffers.scope import Scope
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
 from accelbuf.dtypes import HostArray, canonical
-from accelbuf.errors import OutOfBudgetError, UsageError
+from accelbuf.errors import UsageError
 from accelbuf.hardware import Hardware, hardware_for
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout, checked_shape
-from accelbuf.memory import limits
 from accelbuf.memory.allocator.state import Memory, everywhere
 from accelbuf.memory.allocator.storage import Residency, Storage
+from accelbuf.memory.budgets import Budgets
 from accelbuf.memory.device import kernels
-from accelbuf.memory.device.launch import bring_in, launch
+from accelbuf.memory.device.launch import launch
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
-from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.media import Source
 from accelbuf.memory.tiers.page_locked import allowance
 from accelbuf.memory.tiers.spill import SpillFile
@@ -40,14 +38,13 @@ from accelbuf.render.progress import counted
 from accelbuf.render.stats import Stats, pool_table
 from accelbuf.render.table import Table, Tabular
 from accelbuf.render.timeline import Event, Timeline
-from accelbuf.sizes import format_size, parse_size, suggest_size
-from accelbuf.tensor_type import TensorType, local_devices, placement, spread, tensor_type
+from accelbuf.tensor_type import local_devices, placement, spread, tensor_type
 from accelbuf.trees import dotted
 
 _pools: weakref.WeakValueDictionary[str, MemoryPool] = weakref.WeakValueDictionary()
 
 
-class MemoryPool(Tabular):
+class MemoryPool(Owner, Tabular):
     """Keeps its buffers within `budget` on each device, spilling to the host and then to disk.
 
     Sizes are bytes, or text such as "200MiB" or "50%". `budget=None` takes a safe share of what
@@ -69,52 +66,19 @@ class MemoryPool(Tabular):
         device: Device | Sharding | None = None,
         hardware: Hardware | str | None = None,
     ) -> None:
-        self._placement = placement(backend.default_device() if device is None else device)
-        first = local_devices(self._placement)[0]
+        default = placement(backend.default_device() if device is None else device)
+        first = local_devices(default)[0]
         others = sum(memory.ledger.used_on(first) for memory in list(everywhere))
-        self._hardware = hardware_for(hardware, first)
-        if budget is None:
-            budget = limits.default_budget(first, others)
-            if self._hardware.accelerator and backend.is_host_memory(first):
-                budget = min(budget, limits.default_budget_on(self._hardware))
-        nbytes = parse_size(budget, "budget", lambda: limits.device_memory(first, others))
-        if not nbytes:
-            raise UsageError(f"budget={budget!r} leaves no room. Give a size such as '200MiB'.")
-        if host_budget is None:
-            host_budget = limits.default_host_budget(first)
-            if backend.is_host_memory(first):
-                host_budget = min(host_budget, limits.default_host_budget_on(self._hardware))
-        host_bytes = parse_size(host_budget, "host_budget", limits.host_memory)
-        self._memory = Memory(nbytes, HostTier(host_bytes), SpillFile(spill_dir), self._hardware)
-        if self._hardware.accelerator:
-            allowance.leave_room(sum(m.host.budget - m.host.used for m in list(everywhere)))
-        # All that compiled functions depend on, in forms that are quick to hash.
-        place = tensor_type((), Element(np.dtype(bool)), spread(self._placement))
-        self._key = (
-            nbytes,
-            place,
-            repr(self._hardware),
-            self._hardware.disk_bandwidth and host_bytes,
+        budgets = Budgets.for_pool(
+            budget, host_budget, hardware_for(hardware, first), first, others
         )
-        self._uploader = ThreadPoolExecutor(1, "accelbuf-prefetch")  # has no thread until used
+        super().__init__(Memory(budgets, SpillFile(spill_dir)), default)
+        if budgets.hardware.accelerator:
+            allowance.leave_room(sum(m.host.budget - m.host.used for m in list(everywhere)))
         self._token = uuid.uuid4().hex
         _pools[self._token] = self
         # Buffers hold their pool, so by then there are none.
         weakref.finalize(self, self._memory.close, "was dropped").atexit = False
-
-    @property
-    def budget(self) -> int:
-        """Bytes on each device."""
-        return self._memory.budget
-
-    @property
-    def host_budget(self) -> int:
-        return self._memory.host.budget
-
-    @property
-    def hardware(self) -> Hardware:
-        """The machine that its calls are planned for."""
-        return self._hardware
 
     def put(
         self,
@@ -275,7 +239,7 @@ class MemoryPool(Tabular):
             return Stats(
                 device_bytes=fullest.used if fullest else 0,
                 peak_device_bytes=max((account.peak for account in accounts), default=0),
-                idle_bytes=fullest.idle_bytes if fullest else 0,
+                idle_bytes=memory.idle.bytes_on[fullest.device] if fullest else 0,
                 host_bytes=memory.host.used,
                 peak_host_bytes=memory.host.peak,
                 disk_bytes=memory.spill.used,
@@ -329,49 +293,6 @@ class MemoryPool(Tabular):
             ]
         state = None if self._memory.closed else self.stats()
         return pool_table(self.budget, self.host_budget, state, held)
-
-    def _check_usable(self, what: str) -> None:
-        self._memory.check_open()
-        if intake.tracing.get():
-            raise UsageError(f"pool.{what} was called while ab.jit traces. Use jax.numpy there.")
-
-    def _type(
-        self,
-        shape: tuple[int, ...],
-        element: Element,
-        place: Any,
-        tier: Residency,
-        name: str | None,
-    ) -> TensorType:
-        sharding = self._placement if place is None else placement(place)
-        if place is None and len(getattr(sharding, "spec", ())) > len(shape):
-            sharding = spread(sharding)  # a default that shards rows cannot apply to a scalar
-        type = tensor_type(shape, element, sharding)
-        if tier is Residency.DEVICE:
-            self._check_fits(type, name)
-        return type
-
-    def _check_fits(self, type: TensorType, name: str | None) -> None:
-        if type.device_bytes > self.budget:
-            raise OutOfBudgetError(
-                f"Buffer {f'{name!r} ' if name else ''}{type} needs "
-                f"{format_size(type.device_bytes)} on {type.devices[0]}, but the budget is "
-                f"{format_size(self.budget)}. Keep it with residency='host' or 'disk', from where "
-                f"ab.jit reads it in tiles, or use budget={suggest_size(type.device_bytes)}."
-            )
-
-    def _handle(self, storage: Storage, layout: Layout | None = None) -> TPUTensorBuffer:
-        return TPUTensorBuffer(self, storage, layout)
-
-    def _prefetch(self, storage: Storage) -> None:
-        def upload() -> None:
-            with contextlib.suppress(Exception):  # the next use tries again, and reports it
-                bring_in(self._memory, [storage])
-
-        self._check_fits(storage.type, storage.name)
-        with self._memory:
-            if storage.array is None:
-                self._uploader.submit(upload)
 
     def _pickled(self, buffer: TPUTensorBuffer) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         element = buffer._storage.type.element

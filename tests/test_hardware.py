@@ -1,6 +1,7 @@
 """`Hardware` records, and the budgets and plans that follow from them."""
 
 import dataclasses
+import functools
 import pickle
 from types import SimpleNamespace
 
@@ -80,20 +81,13 @@ def test_a_plans_budget_defaults_to_that_of_the_hardware():
     assert 9 * 1024 * MiB < ab.plan(jnp.sin, X, hardware="t4").budget < 10 * 1024 * MiB
 
 
-def test_a_function_keeps_its_own_keyword_named_hardware():
+def test_the_keyword_hardware_is_always_the_plans():
     seen = []
 
     def named(x, hardware="unset"):
         seen.append(hardware)
         return x
 
-    def open_ended(x, **options):
-        seen.append(options)
-        return x
-
-    for value in ("T4", None):
-        ab.plan(named, X, budget="1MiB", hardware=value)
-    ab.plan(named, X, "mine", hardware="T4")
-    for value in ("mine", "T4"):
-        ab.plan(open_ended, X, budget="1MiB", hardware=value)
-    assert seen == ["T4", None, "mine", {"hardware": "mine"}, {}]
+    assert ab.plan(named, X, hardware="T4").hardware.name == "T4"
+    ab.plan(functools.partial(named, hardware="mine"), X, hardware="T4")
+    assert seen == ["unset", "mine"]

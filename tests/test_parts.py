@@ -13,9 +13,9 @@ import pytest
 from jax import lax
 
 import accelbuf as ab
-from accelbuf.execution import journal
-from accelbuf.execution.journal import Journal
+from accelbuf.execution import scatter
 from accelbuf.hardware import T4
+from accelbuf.memory.tiers import journal
 from accelbuf.memory.tiers.spill import Extent
 from support import KiB, MiB, assert_close, assert_same_bits, live_peak, ram_within, random
 
@@ -358,10 +358,10 @@ def test_the_state_is_wholly_old_or_wholly_new(make_pool, monkeypatch, fault, wh
     pool, old = make_pool("256KiB", hardware="T4"), (TABLE, -TABLE)
     new, step = jax.jit(_two_tables)(old, IDS, NEW)[0], ab.inplace(_two_tables)
     owner, name = (
-        (Extent, "write_run") if (fault, where) == ("full disk", "disk") else (Journal, "patch")
+        (Extent, "write_run") if (fault, where) == ("full disk", "disk") else (scatter, "patch")
     )
     real, failures = getattr(owner, name), 0
-    for point in range(0, 60, 1 if owner is Journal else 3):
+    for point in range(0, 60, 1 if owner is scatter else 3):
         state, calls = pool.put(old, residency=where), iter(range(10**6))
 
         def failing(*args, point=point, calls=calls, **kwargs):
@@ -387,24 +387,27 @@ def test_the_state_is_wholly_old_or_wholly_new(make_pool, monkeypatch, fault, wh
     assert failures >= 5
 
 
-def test_a_long_history_of_changes_is_undone_from_the_spill_file(make_pool, monkeypatch):
+@pytest.mark.parametrize("room", [64 * KiB, 0], ids=["parts", "whole"])
+def test_a_long_history_of_changes_is_undone_from_the_spill_file(make_pool, monkeypatch, room):
     def step(table, rows):
         def turn(at, table):
             return lax.dynamic_update_slice_in_dim(table, rows + at, at * 1000 % 5000, 0)
 
         return lax.fori_loop(0, 40, turn, table), None
 
-    pool, real, calls = make_pool("512KiB"), Journal.patch, iter(range(999))
+    pool, real, calls = make_pool("512KiB"), scatter.patch, iter(range(999))
 
     def failing(*args, **kwargs):
         real(*args, **kwargs)
         if next(calls) == 30:
-            assert pool.stats().disk_bytes == TABLE.nbytes
+            spilled = pool.stats().disk_bytes
+            assert (0 < spilled < TABLE.nbytes // 2) if room else spilled == TABLE.nbytes
             raise ZeroDivisionError
 
     table = pool.put(TABLE, residency="host")
-    monkeypatch.setattr(Journal, "patch", failing)
-    monkeypatch.setattr(journal, "CHUNK", 0)
+    monkeypatch.setattr(scatter, "patch", failing)
+    monkeypatch.setattr(journal, "_LEAST_ROOM", room)
+    monkeypatch.setattr(journal, "_HOST_SHARE", 2**60)
     with pytest.raises(ZeroDivisionError):
         ab.inplace(step)(table, TABLE[:128])
     assert_same_bits(table, TABLE)

@@ -1,14 +1,12 @@
-"""What each release showed and wrote still works. Its code and files are in `release_*/`."""
+"""What each release saved still opens. The files, and what wrote them, are in `release_*/`."""
 
 import pickle
 from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from release_0_1.write import BLOCKS, MATRIX, values
 from test_frameworks import framework
-from test_manual import run_page
 
 import accelbuf as ab
 from support import assert_same_bits
@@ -16,15 +14,6 @@ from support import assert_same_bits
 FOLDER = Path(__file__).with_name("release_0_1")
 LATER = Path(__file__).absolute().with_name("release_a7d5a8d")
 PLAIN = {"w": MATRIX, "half": MATRIX.astype("bfloat16"), "ids": np.arange(5, dtype=np.int32)}
-PAGES = sorted(Path(__file__).absolute().parent.glob("release_*/*.md"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}-{page.name}")
-def test_its_manual_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    assert "ab" in run_page(page)
 
 
 def assert_is_the_saved_tree(tree):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,13 +14,11 @@ from accelbuf.buffers.handle import Handle
 from accelbuf.dtypes import HostArray, Shape
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout
+from accelbuf.memory.allocator.state import memory_of
 from accelbuf.memory.allocator.storage import Residency, Storage
 from accelbuf.memory.operations import placing, reading, writing
 from accelbuf.memory.tiers.media import CHUNK, Source
 from accelbuf.tensor_type import TensorType, spread, tensor_type
-
-if TYPE_CHECKING:
-    from accelbuf.buffers.buffer import TPUTensorBuffer
 
 _WHAT = "The value written"
 
@@ -50,10 +48,10 @@ def _on_device(storage: Storage, value: Any, target: Shape) -> Storage | None:
         return None
     mine, theirs = storage.type, value._storage.type
     if not (
-        value._storage.memory is storage.memory
+        value._storage.owner is storage.owner
         and theirs.devices == mine.devices
         and (value.dtype, value.opaque_fact) == (mine.element.dtype, None)
-        and mine.device_bytes + value._type.device_bytes <= storage.memory.budget
+        and mine.device_bytes + value._type.device_bytes <= memory_of(storage).budget
     ):
         return None
     dense = value._view.reshaped(intake.fitted(value.shape, target))
@@ -83,14 +81,14 @@ def _below(storage: Storage, value: Any, target: Shape, rows: HostArray | None) 
             return None
         layout = joined
     own = tensor_type(layout.shape, Element(type.raw_dtype), spread(type.sharding))
-    return placing.create(storage.memory, own, Source.reading(values, layout), None)
+    return placing.create(memory_of(storage), own, Source.reading(values, layout), None)
 
 
 def _as_array(
     type: TensorType, value: Any, target: Shape, rows: HostArray | None
 ) -> HostArray | jax.Array:
     if isinstance(value, Handle):
-        buffer: TPUTensorBuffer = value  # type: ignore[assignment]
+        buffer: Any = value
         value = buffer.device_buffer() if buffer._storage.type.element.is_key else buffer.to_host()
     values = intake.assigned(value, type.element, _WHAT)
     given = values.shape[: values.ndim - len(type.raw_shape) + len(type.shape)]

@@ -18,6 +18,7 @@ from accelbuf.dtypes import HostArray, Shape, TPUDataType
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, StateError, UsageError
 from accelbuf.layout.blocks import BlockQuantFact
 from accelbuf.layout.strided import Layout, integers
+from accelbuf.memory.allocator.state import memory_of
 from accelbuf.memory.allocator.storage import Residency, Storage
 from accelbuf.memory.device.admission import check_usable
 from accelbuf.memory.interrupts import deferred
@@ -69,7 +70,7 @@ class OwnedDeviceTensor(Protocol):
     def clone(self) -> OwnedDeviceTensor: ...
 
 
-class TPUTensorBuffer(Handle):
+class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
     """An array in a pool, or a view of one. It is a pytree leaf, and `ab.jit` computes on it.
 
     >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6).reshape(2, 3))
@@ -79,6 +80,9 @@ class TPUTensorBuffer(Handle):
     """
 
     __slots__ = ()
+
+    def _beside(self, storage: Storage, layout: Layout) -> TPUTensorBuffer:
+        return TPUTensorBuffer(self._pool, storage, layout)
 
     # Reading.
 
@@ -194,7 +198,7 @@ class TPUTensorBuffer(Handle):
         if self._layout or type is not storage.type:
             reading.check_complete(storage)
         tier = None if storage.residency is Residency.HOST else storage.residency
-        if tier is Residency.DEVICE and type.device_bytes > storage.memory.budget // 2:
+        if tier is Residency.DEVICE and type.device_bytes > self._pool._memory.budget // 2:
             tier = None
         with deferred:
             made = reading.copy_view(storage, self._raw, type, tier)
@@ -249,7 +253,7 @@ class TPUTensorBuffer(Handle):
         type = self._type.shaped(self._view.resolved(shape[0] if len(shape) == 1 else shape))
         values = source if self._layout is None else Viewed(source, self._raw, source.dtype)
         with deferred:
-            made = placing.register(storage.memory, type, storage.name, values)
+            made = placing.register(self._pool._memory, type, storage.name, values)
             return TPUTensorBuffer(self._pool, made)
 
     def __getitem__(self, index: Any) -> TPUTensorBuffer:
@@ -258,7 +262,7 @@ class TPUTensorBuffer(Handle):
             return self._viewed(self._view.indexed(index))
         storage, whole = self._use(), self._type
         type = whole.shaped(rows.shape + whole.shape[1:], (None,) * rows.ndim + whole.spec[1:])
-        tier = Residency.DEVICE if type.device_bytes <= storage.memory.budget // 2 else None
+        tier = Residency.DEVICE if type.device_bytes <= self._pool._memory.budget // 2 else None
         with deferred:
             return TPUTensorBuffer(
                 self._pool, reading.copy_rows(storage, self._raw, rows, type, tier)
@@ -359,7 +363,7 @@ class TPUTensorBuffer(Handle):
         fate = f"was freed at {call_site()}"
         if self._layout is None:
             placing.free(self._storage, fate)
-        elif not self._storage.memory.forked:
+        elif not self._pool._memory.forked:
             self._end(fate)
 
     def _repr_html_(self) -> str:
@@ -409,7 +413,7 @@ class _Pin:
     def __del__(self) -> None:
         # Ctrl-C can land just outside `__enter__` or `__exit__`, where no handler can undo the pin.
         for thread in self._threads:
-            self._buffer._storage.memory.abandoned_pins.append((self._buffer._storage, thread))
+            self._buffer._pool._memory.abandoned_pins.append((self._buffer._storage, thread))
 
 
 def is_array(value: Any) -> bool:
@@ -422,7 +426,7 @@ def is_array(value: Any) -> bool:
 
 
 def check_writable(storage: Storage) -> None:
-    check_usable(storage.memory, storage)
+    check_usable(memory_of(storage), storage)
     if storage.read_only:
         raise StateError(f"Buffer {storage} {storage.read_only}.")
     if storage.type.element.format:

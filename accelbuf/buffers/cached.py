@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from accelbuf.buffers import intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.buffers.owner import Owner
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import DTypeError, OutOfBudgetError, StateError
 from accelbuf.layout.element import Element
@@ -21,9 +22,6 @@ from accelbuf.memory.device.launch import bring_in
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
 from accelbuf.memory.tiers.media import InMemory
-
-if TYPE_CHECKING:
-    from accelbuf.pool import MemoryPool
 
 
 class CachedTensor(TPUTensorBuffer):
@@ -41,7 +39,7 @@ class CachedTensor(TPUTensorBuffer):
 
     __slots__ = ("_host", "_twin")
 
-    def __init__(self, value: Any, pool: MemoryPool, *, name: str | None = None) -> None:
+    def __init__(self, value: Any, pool: Owner, *, name: str | None = None) -> None:
         given = value.to_host() if isinstance(value, TPUTensorBuffer) else value
         raw, shape, element = intake.raw_array(given, "The value")
         if element.is_key:
@@ -82,7 +80,7 @@ class CachedTensor(TPUTensorBuffer):
         part = layout.over(self._host.reshape(-1)) if rows is None else self._host[rows]
         opened = False
         try:
-            with deferred, holds.holding(storage.memory, storage, exclusive=True):
+            with deferred, holds.holding(self._pool._memory, storage, exclusive=True):
                 if storage.stale:
                     raise StateError(
                         f"Buffer {storage} has an open scoped_mut, and they do not nest."
@@ -113,10 +111,10 @@ class CachedTensor(TPUTensorBuffer):
             pass  # there is no room for the part beside the twin
         finally:
             if not fresh and storage.fate is None:
-                with holds.holding(storage.memory, storage, exclusive=True):
+                with holds.holding(self._pool._memory, storage, exclusive=True):
                     moves.evict(storage)
         if storage.pins and storage.fate is None:
-            bring_in(storage.memory, [storage])
+            bring_in(self._pool._memory, [storage])
 
     def __deepcopy__(self, memo: Any) -> CachedTensor:
         return CachedTensor(self.to_host(), self._pool, name=self.name)

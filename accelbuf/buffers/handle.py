@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 from jax.sharding import Sharding
 
 from accelbuf.buffers.computing import Computing
 from accelbuf.buffers.intake import tracing
+from accelbuf.buffers.owner import Owner
 from accelbuf.buffers.scope import note, open_scopes
 from accelbuf.dtypes import Shape, TPUDataType
 from accelbuf.errors import BufferFreedError, DTypeError, LayoutError, UsageError
@@ -21,9 +22,7 @@ from accelbuf.memory.operations import placing
 from accelbuf.sizes import format_size
 from accelbuf.tensor_type import TensorType
 
-if TYPE_CHECKING:
-    from accelbuf.buffers.buffer import TPUTensorBuffer
-    from accelbuf.pool import MemoryPool
+Buffer = TypeVar("Buffer")  # the class of its views
 
 _ids = itertools.count(1)
 
@@ -36,10 +35,10 @@ class _WithRemedy(type):
         return f"<class 'accelbuf.{cls.__name__}' (with JAX's functions, {remedy})>"
 
 
-class Handle(Computing, metaclass=_WithRemedy):
+class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
     __slots__ = ("__weakref__", "_ended", "_id", "_layout", "_pool", "_storage")
 
-    def __init__(self, pool: MemoryPool, storage: Storage, layout: Layout | None = None) -> None:
+    def __init__(self, pool: Owner, storage: Storage, layout: Layout | None = None) -> None:
         """Takes over one reference to `storage`. Buffers come from a pool, not from here."""
         self._storage = storage
         self._pool = pool
@@ -52,7 +51,7 @@ class Handle(Computing, metaclass=_WithRemedy):
     def __del__(self) -> None:
         # A finaliser may run anywhere, even under the pool's lock, so it only leaves a note.
         if getattr(self, "_ended", "was never made") is None:
-            self._storage.memory.dropped.append(self._storage)
+            self._pool._memory.dropped.append(self._storage)
 
     @property
     def buffer_id(self) -> int:
@@ -124,9 +123,9 @@ class Handle(Computing, metaclass=_WithRemedy):
     @property
     def residency(self) -> Residency:
         storage = self._storage
-        if storage.memory.forked:
+        if self._pool._memory.forked:
             return storage.residency
-        with storage.memory:
+        with self._pool._memory:
             return Residency.FREED if self._ended else storage.residency
 
     @property
@@ -147,7 +146,7 @@ class Handle(Computing, metaclass=_WithRemedy):
 
     # Views. None of these moves data, runs anything or takes device memory.
 
-    def restrided(self, strides: Any) -> TPUTensorBuffer:
+    def restrided(self, strides: Any) -> Buffer:
         """A view with the same shape and offset, and new strides.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6).reshape(2, 3))
@@ -156,7 +155,7 @@ class Handle(Computing, metaclass=_WithRemedy):
         """
         return self.as_strided(self.shape, strides, self.offset)
 
-    def as_strided(self, shape: Any, strides: Any, offset: int = 0) -> TPUTensorBuffer:
+    def as_strided(self, shape: Any, strides: Any, offset: int = 0) -> Buffer:
         """A view with any strides, from the start of the storage. It must stay in bounds.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
@@ -165,7 +164,7 @@ class Handle(Computing, metaclass=_WithRemedy):
         """
         return self._viewed(Layout.checked(shape, strides, offset, self._storage.type.size))
 
-    def transpose(self, *axes: Any) -> TPUTensorBuffer:
+    def transpose(self, *axes: Any) -> Buffer:
         """A view with its axes in the order given, or reversed.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6).reshape(2, 3))
@@ -178,14 +177,14 @@ class Handle(Computing, metaclass=_WithRemedy):
         )
 
     @property
-    def T(self) -> TPUTensorBuffer:  # noqa: N802
+    def T(self) -> Buffer:  # noqa: N802
         return self.transpose()
 
     @property
-    def mT(self) -> TPUTensorBuffer:  # noqa: N802
+    def mT(self) -> Buffer:  # noqa: N802
         return self.swapaxes(-1, -2)
 
-    def swapaxes(self, axis1: int, axis2: int) -> TPUTensorBuffer:
+    def swapaxes(self, axis1: int, axis2: int) -> Buffer:
         """A view with two axes exchanged.
 
         >>> ab.MemoryPool("1MiB").zeros((2, 3, 4)).swapaxes(0, 1).shape
@@ -195,7 +194,7 @@ class Handle(Computing, metaclass=_WithRemedy):
         order[first], order[second] = second, first
         return self.transpose(order)
 
-    def squeeze(self, axis: Any = None) -> TPUTensorBuffer:
+    def squeeze(self, axis: Any = None) -> Buffer:
         """A view without those axes of length 1, by default all.
 
         >>> ab.MemoryPool("1MiB").zeros((1, 3, 1)).squeeze(-1).shape
@@ -214,7 +213,7 @@ class Handle(Computing, metaclass=_WithRemedy):
             raise LayoutError(f"Axis {axes} is out of range for shape {self.shape}.")
         return [axis % self.ndim for axis in given]
 
-    def broadcast_to(self, shape: Any) -> TPUTensorBuffer:
+    def broadcast_to(self, shape: Any) -> Buffer:
         """A view that repeats its elements, by NumPy's rules.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
@@ -223,7 +222,7 @@ class Handle(Computing, metaclass=_WithRemedy):
         """
         return self._viewed(self._view.broadcast(shape))
 
-    def sliding_window(self, size: int, axis: int = -1, step: int = 1) -> TPUTensorBuffer:
+    def sliding_window(self, size: int, axis: int = -1, step: int = 1) -> Buffer:
         """A view of windows along `axis`, `step` apart. A new last axis runs through each.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
@@ -232,7 +231,10 @@ class Handle(Computing, metaclass=_WithRemedy):
         """
         return self._viewed(self._view.windowed(size, axis, step))
 
-    def _viewed(self, layout: Layout) -> TPUTensorBuffer:
+    def _beside(self, storage: Storage, layout: Layout) -> Buffer:
+        raise NotImplementedError
+
+    def _viewed(self, layout: Layout) -> Buffer:
         storage = self._storage
         try:
             storage.type.element.raw_layout(layout)
@@ -241,11 +243,11 @@ class Handle(Computing, metaclass=_WithRemedy):
             with deferred:
                 if (decoded := placing.decoded_from_file(storage)) is None:
                     raise
-                return self._pool._handle(decoded, layout)
-        with storage.memory:
+                return self._beside(decoded, layout)
+        with self._pool._memory:
             self._check()
             storage.references += 1
-            return self._pool._handle(storage, layout)
+            return self._beside(storage, layout)
 
     @property
     def _view(self) -> Layout:
@@ -269,7 +271,7 @@ class Handle(Computing, metaclass=_WithRemedy):
 
     def _is_readable(self) -> bool:
         storage = self._storage
-        is_gone = self._ended or storage.fate or storage.stale or storage.memory.forked
+        is_gone = self._ended or storage.fate or storage.stale or self._pool._memory.forked
         is_plain = storage.type.is_complete and not storage.type.element.is_key
         return is_plain and not (is_gone or tracing.get())
 
@@ -288,7 +290,7 @@ class Handle(Computing, metaclass=_WithRemedy):
 
     def _end(self, fate: str) -> None:
         """Ends this view only."""
-        with self._storage.memory:
+        with self._pool._memory:
             if self._ended is None:
                 self._ended = fate
-                self._storage.memory.unreference(self._storage)
+                self._pool._memory.unreference(self._storage)

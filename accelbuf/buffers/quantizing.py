@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from accelbuf.buffers import array_likes, intake, objects
 from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.buffers.owner import Owner
 from accelbuf.buffers.packed_shape import PackedShape
 from accelbuf.dtypes import Shape, is_float, is_number
 from accelbuf.errors import DTypeError, LayoutError, UsageError
@@ -23,13 +24,8 @@ from accelbuf.render.progress import counted
 from accelbuf.tensor_type import spread, tensor_type
 from accelbuf.trees import dotted
 
-if TYPE_CHECKING:
-    from accelbuf.pool import MemoryPool
 
-
-def quantize(
-    array: Any, format: str, pool: MemoryPool | None = None, *, name: str | None = None
-) -> Any:
+def quantize(array: Any, format: str, pool: Owner | None = None, *, name: str | None = None) -> Any:
     """A "Q4_0", "Q8_0" or "Q8_1" buffer, in blocks of 32 along the last axis.
 
     It stays packed in every tier; `to_host()` and `ab.jit` see float32 values. It starts on the
@@ -67,7 +63,7 @@ def _is_matrix(leaf: Any) -> bool:
 
 
 def _quantized(
-    array: Any, format: str, pool: MemoryPool | None, name: str | None, tier: Residency | None
+    array: Any, format: str, pool: Owner | None, name: str | None, tier: Residency | None
 ) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct):
         return _packed(array.shape, array.dtype, _known(format, blocks.FORMATS))

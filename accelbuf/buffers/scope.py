@@ -67,7 +67,7 @@ class Scope:
 
 def note(buffer: Any) -> None:
     """Files a new buffer under the innermost open scope of its pool."""
-    if scope := _innermost(open_scopes.get(), buffer._storage.memory):
+    if scope := _innermost(open_scopes.get(), buffer._pool._memory):
         scope.file(buffer._storage if buffer._layout is None else buffer)
 
 

@@ -7,12 +7,11 @@ arguments' records then say where their copies were, and the slots say where the
 from collections.abc import Mapping, Sequence
 
 from accelbuf.compat.backend import Device
-from accelbuf.execution.blocks import Blocks, Idle
 from accelbuf.execution.hot import SLAB, slabs_for
+from accelbuf.execution.reservation import Reservation
 from accelbuf.execution.shelf import Shelf
 from accelbuf.execution.slots import Slot
 from accelbuf.memory.allocator import filing, holds
-from accelbuf.memory.allocator.idle import Block
 from accelbuf.memory.allocator.state import Memory
 from accelbuf.memory.allocator.storage import Place, Storage
 from accelbuf.memory.device.admission import Needs, admit, check_usable
@@ -99,7 +98,7 @@ class Lease:
         spare = schedule.start.room - schedule.peak
         with memory.lock:
             own = sum(s.type.device_bytes for s in storages if s.array is not None)
-            others = self._accounts[0].used - self._accounts[0].idle_bytes - own
+            others = self._accounts[0].used - memory.idle.bytes_on[self.devices[0]] - own
             wanted = slabs_for(
                 schedule.lookups, tables, spare, memory.budget - others - schedule.peak
             )
@@ -116,20 +115,20 @@ class Lease:
                 pinned = max(pinned, sum(storage.type.device_bytes for storage in others))
         return self._memory.budget - pinned
 
-    def reserve(self, name: str, peak: int) -> Blocks:
+    def reserve(self, name: str, peak: int) -> Reservation:
         """Raises `CrowdedError` rather than wait for a thread that may be waiting for us."""
         memory = self._memory
         resident = sum([s.type.device_bytes for s in self._storages if s.array is not None])
-        blocks = Blocks(resident, peak)
+        blocks = Reservation(self.devices[0], resident, peak)
         with memory:
-            for block in memory.idle.take_all(self._accounts[0], self.devices):
-                self._charge += block.kind.device_bytes
+            for block in [each for each in memory.idle if each.kind.devices == self.devices]:
+                self._charge += memory.idle.remove(block).kind.device_bytes
                 if block.shared:
                     block.array.delete()
                 else:
-                    blocks.add(block.kind, Idle(block.array, block.mapped))
+                    blocks.idle.add(block)
             blocks.claim(0)
-            self._recharge(blocks.idle_bytes)
+            self._recharge(blocks.idle.bytes_on[self.devices[0]])
         needs = Needs(name, self.devices, peak - resident - self._charge)
         call = admit(memory, needs, [], may_wait=False)
         with memory:
@@ -184,18 +183,14 @@ class Lease:
         return storage
 
     def replace_lower(self, replaced: Mapping[Medium, Medium]) -> None:
-        """Swaps in copies in memory, over budget or not, for those whose disk has failed."""
         for storage in self._storages if replaced else ():
-            if storage.lower is not None and (medium := replaced.get(storage.lower)) is not None:
-                self._memory.drop_lower(storage)
-                self._memory.add_lower(storage, medium, host=False)
+            self._memory.replace_lower(storage, replaced)
 
-    def keep_idle(self, blocks: Blocks) -> None:
+    def keep_idle(self, blocks: Reservation) -> None:
         self._memory.ledger.count_reuse(blocks.hits, blocks.misses)
-        for kind, idle in blocks.idle.items():
-            for array, mapped in idle:
-                self._memory.idle.add(Block(array, kind, self._accounts, False, mapped))
-                self._charge -= kind.device_bytes
+        for block in list(blocks.idle):
+            self._memory.idle.add(blocks.idle.remove(block))
+            self._charge -= block.kind.device_bytes
 
     def _file_lower(
         self, storage: Storage, lower: Medium | None, shelf: Shelf, *, failed: bool
@@ -212,7 +207,7 @@ class Lease:
 
     def _check(self) -> None:
         for s in self._storages:
-            if s.fate or s.stale or s.memory is not self._memory:
+            if s.fate or s.stale or s.owner is not self._memory:
                 check_usable(self._memory, s)
 
 

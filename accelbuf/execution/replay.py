@@ -1,4 +1,8 @@
-"""The loop that carries out commands. It takes no lock and waits for no room."""
+"""The loop that carries out a schedule's commands.
+
+Device memory was reserved beforehand, so it never waits for room there. It takes the pool's lock
+only to make or release a copy on the host.
+"""
 
 import time
 import traceback
@@ -11,9 +15,9 @@ import jax
 
 from accelbuf.compat import backend
 from accelbuf.errors import BufferFreedError, OutOfBudgetError
-from accelbuf.execution.blocks import Blocks
+from accelbuf.execution.reservation import Reservation
 from accelbuf.execution.slicing import kernel_for
-from accelbuf.execution.slots import Dispatch, Slot
+from accelbuf.execution.slots import Slot, Step
 from accelbuf.execution.transfers import Transfers
 from accelbuf.memory.allocator.state import Memory
 from accelbuf.memory.device import kernels
@@ -35,13 +39,13 @@ class Replay:
         memory: Memory,
         transport: Transport,
         slots: list[Slot],
-        blocks: Blocks,
+        blocks: Reservation,
         on_step: Callable[[int], object] | None,
     ) -> None:
         """`on_step` is told the position of each step that is dispatched."""
         self._memory, self._transport, self._on_step = memory, transport, on_step
         self._slots, self._blocks = slots, blocks
-        self._running: deque[Dispatch] = deque()
+        self._running: deque[Step] = deque()
         self._computed_until = 0.0
         self.transfers = Transfers(memory, transport, slots, blocks)
         self._actions = _bound(self._ACTIONS, self) | _bound(Transfers.ACTIONS, self.transfers)
@@ -95,7 +99,7 @@ class Replay:
                 return self._dispatch(kernel, [source.array], plain, [target])
             # At this offset the view cuts across the array's axes, and takes more than was planned.
             transfers.by_way_of_host(target, source)
-        self._running.append(Dispatch("", (), 0, 0.0))
+        self._running.append(Step("", (), 0, 0.0))
 
     def _dispatch(
         self,
@@ -116,7 +120,7 @@ class Replay:
             blocks.claim(executable.growth)
         start = time.perf_counter()
         made = executable.compiled(*arrays, *plain, *spares)
-        dispatch = Dispatch(needs.name, made, executable.growth, start)
+        dispatch = Step(needs.name, made, executable.growth, start)
         self._running.append(dispatch)
         for position in needs.donated:
             slot = slots[inputs[position]]
@@ -139,12 +143,14 @@ class Replay:
     def _wait(self, count: int, is_last: bool = False) -> None:
         for _ in range(count):
             dispatch = self._running[0]
-            dispatch.wait()
+            witness: Any = dispatch.witness()
+            if witness is not None:
+                witness.block_until_ready()
             self._running.popleft()
             self._blocks.used -= dispatch.temporaries
-            dispatch.outputs, dispatch.heir = (), None
+            dispatch.arrays, dispatch.heir = (), None
             if dispatch.name:
-                start = max(dispatch.start, self._computed_until)
+                start = max(dispatch.started, self._computed_until)
                 self._computed_until = self.transfers.log("compute", dispatch.name, start, 0)
 
     def _shift(self, target: Register, source: Register, by: int) -> None:

@@ -12,10 +12,10 @@ import jax
 
 from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray
-from accelbuf.execution.blocks import Blocks
 from accelbuf.execution.hot import HotRows
 from accelbuf.execution.lease import Lease
 from accelbuf.execution.replay import Replay
+from accelbuf.execution.reservation import Reservation
 from accelbuf.execution.slots import Slot
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.allocator.state import Memory
@@ -42,7 +42,7 @@ class Session:
         transport: Transport,
         lease: Lease,
         schedule: Schedule,
-        blocks: Blocks,
+        blocks: Reservation,
         on_step: Callable[[int], object] | None,
         name: str,
     ) -> None:

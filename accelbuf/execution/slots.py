@@ -4,36 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 
+from accelbuf.memory.allocator.dispatch import Dispatch
 from accelbuf.memory.allocator.storage import Storage
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.memory.transports.base import Staged
 from accelbuf.tensor_type import TensorType
 
 
-@dataclass(eq=False, slots=True)
-class Dispatch:
-    """Work that was handed to the device, and has not been seen to finish."""
+class Step(Dispatch):
+    """A dispatched step, and the bytes that are free again once it has finished."""
 
-    name: str
-    outputs: Sequence[jax.Array]
-    temporaries: int
-    start: float
-    heir: Dispatch | None = None  # a later one, to which an output was donated
+    dispatched = True
 
-    def wait(self) -> None:
-        """Raises if it failed, or if one failed that was given all its outputs."""
-        dispatch: Dispatch | None = self
-        while dispatch is not None:
-            for array in dispatch.outputs:
-                if not array.is_deleted():
-                    array.block_until_ready()
-                    return
-            dispatch = dispatch.heir
+    def __init__(self, name: str, arrays: Sequence[jax.Array], nbytes: int, start: float) -> None:
+        self.name, self.arrays, self.temporaries, self.started = name, arrays, nbytes, start
 
 
 class Slot:
@@ -45,7 +33,7 @@ class Slot:
     type: TensorType
     mapped = False  # see `transfer.blank`
     shared = False  # see `Storage.shared`
-    maker: Dispatch | None = None
+    maker: Step | None = None
 
     # Off the device.
     lower: Medium | None = None

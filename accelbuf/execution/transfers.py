@@ -9,16 +9,18 @@ import jax
 import numpy as np
 
 from accelbuf.dtypes import HostArray
-from accelbuf.execution.blocks import Blocks, Idle
+from accelbuf.execution import scatter
 from accelbuf.execution.hot import HotRows
-from accelbuf.execution.journal import Journal
+from accelbuf.execution.reservation import Reservation
 from accelbuf.execution.shelf import Shelf
 from accelbuf.execution.slots import Slot
 from accelbuf.layout.strided import Layout
 from accelbuf.memory import limits
 from accelbuf.memory.allocator.history import Record
+from accelbuf.memory.allocator.idle import Block
 from accelbuf.memory.allocator.ledger import is_reusable
 from accelbuf.memory.allocator.state import Memory
+from accelbuf.memory.tiers.journal import Journal
 from accelbuf.memory.tiers.media import InMemory, Medium
 from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.transports.base import Landing, Transport
@@ -34,13 +36,13 @@ _MOST_UNWRITTEN = 256 * MiB  # it lies outside both budgets
 
 class Transfers:
     def __init__(
-        self, memory: Memory, transport: Transport, slots: list[Slot], blocks: Blocks
+        self, memory: Memory, transport: Transport, slots: list[Slot], blocks: Reservation
     ) -> None:
         self._memory, self._transport, self._slots, self._blocks = memory, transport, slots, blocks
         self.crew = Crew(min(memory.budget // 16, _MOST_UNWRITTEN))
         self.shelf = Shelf(memory, self.crew)
         self.hot: dict[Register, HotRows] = {}  # by the table's register
-        self.journal, self.record = Journal(memory.spill), Record()
+        self.journal, self.record = Journal(memory.spill, memory.host.budget), Record()
         self._untrimmed = 0  # bytes that have passed through the host's heaps
         self._others = memory.ledger.most_used() - blocks.reserved
 
@@ -158,7 +160,7 @@ class Transfers:
             return None
         mapped = read_only and not type.is_sharded
         idle = self._blocks.take(type.kind, may_be_mapped=mapped)
-        return Landing(None, mapped) if idle is None else Landing(*idle)
+        return Landing(None, mapped) if idle is None else Landing(idle.array, idle.mapped)
 
     def _download(
         self, source: Register, target: Part, ticket: Register, tier: Tier | None, position: int
@@ -251,7 +253,8 @@ class Transfers:
         parts, slot.staged = (slots[starts].fetched, slots[windows].fetched), None
         slots[starts].fetched = slots[windows].fetched = None
         region = Region(medium, type.raw_layout, type)
-        self.journal.patch(region, *parts, axes, combine, is_callers=medium in shelf.handed_over)
+        journal = self.journal if medium in shelf.handed_over else None
+        scatter.patch(region, *parts, axes, combine, journal)
         self.record.waited += time.perf_counter() - start
 
     def _cache(self, target: Register, type: TensorType) -> None:
@@ -279,7 +282,7 @@ class Transfers:
             slot.array = slot.maker = None
             blocks.used -= slot.type.device_bytes
             if reuses_blocks and not slot.shared and is_reusable(slot.type):
-                blocks.add(slot.type.kind, Idle(array, slot.mapped))
+                blocks.idle.add(Block(array, slot.type.kind, False, slot.mapped))
             else:
                 array.delete()
             slot.mapped = slot.shared = False

@@ -99,9 +99,7 @@ def report() -> Report:
                 variable, path = names.get(storage, (_UNKNOWN, _UNKNOWN))
                 form = storage.type.shape, storage.type.element.dtype
                 arrays.append((storage.array, form, (variable, storage.name or path)))
-            accounts = memory.ledger.accounts.values()
-            idle = {block: None for account in accounts for block in account.idle}
-            arrays += [(block.array, None, ("(idle blocks)", "(idle block)")) for block in idle]
+            arrays += [(x.array, None, ("(idle blocks)", "(idle block)")) for x in memory.idle]
     arrays += [(array, None, None) for array in _live_arrays()]
     rows = []
     counted: set[Any] = set()

@@ -10,6 +10,7 @@ from jax.sharding import Sharding
 
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.errors import UsageError
+from accelbuf.memory.budgets import Budgets
 from accelbuf.render.progress import waiting
 from accelbuf.run import collector
 from accelbuf.run.arguments import Chosen, Leaf, Role, describe, is_plain_array, with_statics
@@ -47,8 +48,7 @@ class Binding:
         self,
         tree: Tree,
         base: Sharding,
-        budget: int,
-        host_budget: int,
+        budgets: Budgets,
         compiler: Compiler,
         *,
         spill_dir: Path | None,
@@ -71,18 +71,24 @@ class Binding:
             ]
         with waiting(f"Tracing {self.name}"):
             trace = trace_call(
-                self.function, self.name, tree, leaves, base, inplace=self.inplace, budget=budget
+                self.function,
+                self.name,
+                tree,
+                leaves,
+                base,
+                inplace=self.inplace,
+                budget=budgets.device,
             )
         if spill_dir is not None:
             own_inputs = trace.graph.inputs[len(trace.stored) + len(trace.plain) :]
             pairs = zip(trace.constants, own_inputs, strict=True)
-            trace.constants = [snapshot(data, v.type, budget, spill_dir) for data, v in pairs]
+            trace.constants = [
+                snapshot(data, v.type, budgets.device, spill_dir) for data, v in pairs
+            ]
         count = len(tree[0])
         chosen = (at for at, leaf in enumerate(leaves) if self.donate.has(leaf.argument, count))
         donated = [at for at in chosen if at not in trace.kept]
-        return Programs(
-            trace, donated, compiler, host_budget, atomic=self.atomic, has_out=self.has_out
-        )
+        return Programs(trace, donated, compiler, budgets, atomic=self.atomic, has_out=self.has_out)
 
     def _as_called(self, tree: Tree, leaves: list[Leaf]) -> list[Leaf]:
         """Beside real buffers an array is planned as the call takes it, unless it is state."""

@@ -33,9 +33,9 @@ from accelbuf.tensor_type import TensorType, local_devices
 
 
 class Specialised:
-    def __init__(self, programs: Programs, budget: int) -> None:
+    def __init__(self, programs: Programs) -> None:
         trace, donated = programs.trace, programs.donated
-        self._trace, self._budget, self._programs = trace, budget, programs
+        self._trace, self._programs = trace, programs
         node = trace.structure.node_data()
         self.has_outcome = node is not None and node[0] is Outcome
         roles = [leaf.role for leaf in trace.leaves]
@@ -49,12 +49,12 @@ class Specialised:
             if role is Role.VIEW or (role is Role.BUFFER and at not in stored)
         ]
         self._variants: Cache[tuple[Form, ...], Executable | None] = Cache(16)
-        self._whole = None if programs.has_views else programs.whole(programs.plain_forms, budget)
+        self._whole = None if programs.has_views else programs.whole(programs.plain_forms)
         self._is_simple = not (self._given or self._donated or self._unseen or programs.has_views)
 
     @functools.cached_property
     def _cut(self) -> CutCall:
-        return CutCall(self._programs, self._budget)
+        return CutCall(self._programs)
 
     def __call__(
         self,
@@ -80,11 +80,11 @@ class Specialised:
         if self._programs.has_views:
             types = self._programs.inputs
             pairs = zip(trace.stored, types, strict=False)
-            routes = [route(leaves[at], t, trace.absorbed.get(at), self._budget) for at, t in pairs]
+            routes = [
+                route(leaves[at], t, trace.absorbed.get(at), memory.budget) for at, t in pairs
+            ]
             forms = tuple(each.form for each in routes)
-            executable = self._variants.get(
-                forms, lambda: self._programs.whole(forms, self._budget)
-            )
+            executable = self._variants.get(forms, lambda: self._programs.whole(forms))
         # A NaN check must leave donated arguments intact, which only a cut call can do.
         cut = self._cut if executable is None or (is_checked and self._given) else None
         fate = f"was donated to {trace.name} at {call_site()}" if self._donated else None

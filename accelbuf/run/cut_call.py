@@ -47,9 +47,9 @@ class _Arguments(NamedTuple):
 
 
 class CutCall:
-    def __init__(self, programs: Programs, budget: int) -> None:
+    def __init__(self, programs: Programs) -> None:
         self._programs, self._trace = programs, programs.trace
-        self._scheduler = programs.scheduler(programs.cut(budget), budget)
+        self._scheduler = programs.scheduler(programs.cut())
         self._schedules: Cache[Start, Schedule] = Cache(_MOST_SCHEDULES)
         self._needs = Needs(f"a step of {self._trace.name}", local_devices(self._trace.base))
         self._has_run = self._has_succeeded = False

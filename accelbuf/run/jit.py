@@ -74,7 +74,7 @@ class Jitted:
     def _call(self, given: Tree, tree: Tree, tag: Hashable) -> Any:
         """`tree` is the arguments that were `given`, with any NNX objects split under `tag`."""
         leaves, structure = _flatten(tree)
-        pool = self._pool
+        pool: Any = self._pool
         signatures: list[Hashable] = []
         for leaf in leaves:
             if type(leaf) is TPUTensorBuffer and leaf._layout is None:
@@ -110,13 +110,13 @@ class Jitted:
         base = self.binding.base(tree, pool._placement)
         compiler, folder = Compiler(pool.hardware), pool._memory.spill.folder
         programs = self.binding.programs(
-            tree, base, pool.budget, pool.host_budget, compiler, spill_dir=folder
+            tree, base, pool._memory.budgets, compiler, spill_dir=folder
         )
         trace = programs.trace
         changed = variables_in(tree).keys() & trace.changed if trace.changed else ()
         if plain := sorted(at for at in changed if trace.leaves[at].role is Role.PLAIN):
             return Unpooled(plain)
-        return Specialised(programs, pool.budget)
+        return Specialised(programs)
 
     def _inline(self, tree: Tree, leaves: list[Any]) -> Any:
         """Inside another trace, the function is just a function."""

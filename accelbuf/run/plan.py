@@ -1,7 +1,6 @@
 """`ab.plan`: what `ab.jit` would do, from shapes alone."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +9,11 @@ import jax
 from accelbuf.buffers import objects
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.compat import backend
-from accelbuf.compat.backend import Device
 from accelbuf.errors import DTypeError
 from accelbuf.execution.lease import standing
-from accelbuf.hardware import Hardware, hardware_for, is_hardware
-from accelbuf.memory import limits
+from accelbuf.hardware import Hardware, hardware_for
 from accelbuf.memory.allocator.storage import Storage
+from accelbuf.memory.budgets import Budgets
 from accelbuf.planning.ir.control import open_ended
 from accelbuf.planning.ir.program import (
     Compute,
@@ -36,10 +34,7 @@ from accelbuf.scheduling.clock import Clock, repeated
 from accelbuf.scheduling.commands import Tier
 from accelbuf.scheduling.scheduler import Scheduler, Start
 from accelbuf.scheduling.streams import Stream
-from accelbuf.sizes import parse_size
 from accelbuf.tensor_type import TensorType, local_devices, placement, spread
-
-_ABSENT: Any = object()  # None is a value that the function's own keyword may be given
 
 
 def plan(
@@ -48,8 +43,8 @@ def plan(
     *args: Any,
     budget: int | str | None = None,
     device: Any = None,
-    hardware: Any = _ABSENT,
-    host_budget: Any = _ABSENT,
+    hardware: Hardware | str | None = None,
+    host_budget: int | str | None = None,
     **kwargs: Any,
 ) -> Plan:
     """What `ab.jit(fn)(*args)` would do in `budget`. It compiles, but touches no data.
@@ -68,11 +63,6 @@ def plan(
     """
     jitted = fn if isinstance(fn, Jitted) else jit(fn)
     binding = jitted.binding
-    if _is_functions(binding.function, len(args), "hardware", hardware, is_hardware):
-        kwargs["hardware"], hardware = hardware, None
-    if _is_functions(binding.function, len(args), "host_budget", host_budget, _is_size):
-        kwargs["host_budget"], host_budget = host_budget, None
-    hardware, host_budget = (None if x is _ABSENT else x for x in (hardware, host_budget))
     tree = objects.split(binding.tree(args, kwargs))
     target = placement(backend.default_device() if device is None else device)
     base = binding.base(tree, target)
@@ -86,22 +76,15 @@ def plan(
         budget = pool.budget if budget is None else budget
         host_budget = pool.host_budget if host_budget is None else host_budget
     machine = hardware_for(hardware, first)
-    budgets = _budget(budget, first, machine), _host_budget(host_budget, first, machine)
-    job = remedies.Job(
-        binding,
-        tree,
-        base,
-        *budgets,
-        machine,
-        has_pool=pool is not None and pool.hardware == machine,
-    )
+    budgets = Budgets.for_plan(budget, host_budget, machine, first)
+    job = remedies.Job(binding, tree, base, budgets, pool is not None and pool.hardware == machine)
     return _plan(job, out=jax.tree.map(lambda _: True, jitted.out), moved=moved)
 
 
 def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
     """`moved` says that it is for other devices than the buffers are on."""
     programs, given = job.programs(), jax.tree.leaves(job.tree)
-    budget, hardware = job.budget, job.hardware
+    budget, _, hardware = job.budgets
     trace = programs.trace
     if hardware.widens and not job.has_pool:
         _check_algorithms(trace, hardware)
@@ -131,10 +114,10 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
             job, programs, estimate, lambda other: repeated_call(_plan(other, out=out, moved=moved))
         ),
     )
-    start = _start(programs, buffers, budget)
+    start = _start(programs, buffers)
     targets = wanted(out, trace)
     written = {at: programs.outputs[at].nbytes for at in targets}
-    if (whole := programs.whole(stored, budget)) is not None:
+    if (whole := programs.whole(stored)) is not None:
         ids = list(map(TensorId, range(len(values) + len(programs.outputs))))
         cost = Cost(whole.growth, whole.needs.donated, whole)
         step = Compute(
@@ -157,7 +140,7 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
             peak_spilled_bytes=sum(nbytes for nbytes, lower in lowers if lower and lower.writable),
             estimate=lambda: _then_saved(estimate, sum(written.values()), hardware),
         )
-    scheduler = programs.scheduler(programs.cut(budget), budget)
+    scheduler = programs.scheduler(programs.cut())
     start = start._replace(targets=tuple(at for at in targets if at in scheduler.written_in_parts))
     saved = sum(nbytes for at, nbytes in written.items() if at not in start.targets)
     schedule = scheduler.schedule(_with_rows(scheduler, start, buffers))
@@ -172,7 +155,7 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
         ],
         peak_spilled_bytes=first.peak_spilled - sum(type.nbytes for type in unspilled),
         estimate=lambda: _then_saved(_estimate(scheduler, first), saved, hardware),
-        filling_lines=functools.partial(programs.filling_lines, budget),
+        filling_lines=programs.filling_lines,
     )
 
 
@@ -186,9 +169,10 @@ def _check_algorithms(trace: Trace, hardware: Hardware) -> None:
             )
 
 
-def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer], budget: int) -> Start:
+def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer]) -> Start:
     """Any other array stands for a buffer. Numbers and constants are the caller's."""
-    trace, imagined = programs.trace, programs.imagined(programs.host_budget)
+    device, host, _ = programs.budgets
+    trace, imagined = programs.trace, programs.imagined(host)
     viewed = {buffer._storage for buffer in buffers.values() if buffer._layout}
     given = {buffers[at]._storage: imagined[at] for at in programs.given if at in buffers}
     found: dict[Storage | int, tuple[int, TensorType, Standing]] = {}
@@ -211,7 +195,7 @@ def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer], budget: int)
         layouts.append(layout)
     types = tuple(type for _, type, _ in found.values())
     standings = tuple(each for _, _, each in found.values())
-    return Start(budget, programs.host_budget, types, standings, tuple(arrays), tuple(layouts))
+    return Start(device, host, types, standings, tuple(arrays), tuple(layouts))
 
 
 def _with_rows(scheduler: Scheduler, start: Start, buffers: dict[int, TPUTensorBuffer]) -> Start:
@@ -256,53 +240,3 @@ def _then_saved(estimate: Estimate, nbytes: int, hardware: Hardware) -> Estimate
         to_disk=estimate.to_disk + nbytes,
         peak_disk=estimate.peak_disk + nbytes,
     )
-
-
-def _is_size(value: object) -> bool:
-    return isinstance(value, int | str)
-
-
-def _is_functions(
-    function: Callable[..., Any],
-    positional: int,
-    keyword: str,
-    value: object,
-    is_ours: Callable[[object], bool],
-) -> bool:
-    """Whether a keyword that was given is meant for the function rather than for `plan`."""
-    if value is _ABSENT:
-        return False
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # some built-ins have no signature
-        return False
-    for at, parameter in enumerate(parameters):
-        if parameter.name == keyword:
-            is_open = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and at >= positional
-            return is_open or parameter.kind is parameter.KEYWORD_ONLY
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    return takes_any and value is not None and not is_ours(value)
-
-
-def _budget(given: int | str | None, device: Device, hardware: Hardware) -> int:
-    """A default or a share is of the device's own memory, if that is the machine planned for."""
-    if _is_here(device, hardware):
-        given = limits.default_budget(device, 0) if given is None else given
-        return parse_size(given, "budget", lambda: limits.device_memory(device))
-    given = limits.default_budget_on(hardware) if given is None else given
-    return parse_size(given, "budget", lambda: limits.memory_on(hardware))
-
-
-def _host_budget(given: int | str | None, device: Device, hardware: Hardware) -> int:
-    """Unless it is this machine's, a record with no `host_bytes` has room for everything."""
-    if _is_here(device, hardware) and hardware.accelerator:
-        given = limits.default_host_budget(device) if given is None else given
-        return parse_size(given, "host_budget", limits.host_memory)
-    given = limits.default_host_budget_on(hardware) if given is None else given
-    total = functools.partial(limits.host_memory_on, hardware)
-    return parse_size(given, "host_budget", total if hardware.host_bytes else limits.host_memory)
-
-
-def _is_here(device: Device, hardware: Hardware) -> bool:
-    is_rehearsal = hardware.accelerator and backend.is_host_memory(device)
-    return backend.can_run(device) and not is_rehearsal and hardware == hardware_for(None, device)

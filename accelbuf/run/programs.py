@@ -9,6 +9,7 @@ from accelbuf.errors import OutOfBudgetError
 from accelbuf.execution import slicing
 from accelbuf.hardware import Hardware
 from accelbuf.layout.lowering import Lowering
+from accelbuf.memory.budgets import Budgets
 from accelbuf.memory.device import kernels
 from accelbuf.memory.device.compiling import Executable, infer_shardings
 from accelbuf.memory.limits import ENDLESS
@@ -66,12 +67,12 @@ class Programs:
         trace: Trace,
         donated: Sequence[int],
         compiler: Compiler,
-        host_budget: int,
+        budgets: Budgets,
         *,
         atomic: bool,
         has_out: bool,
     ) -> None:
-        self.host_budget, self.atomic = host_budget, atomic
+        self.budgets, self.atomic = budgets, atomic
         self.chosen: Candidate | None = None  # by the last call of `cut`
         self.trace, self.donated, self._compiler = trace, donated, compiler
         leaves = trace.leaves
@@ -110,7 +111,7 @@ class Programs:
 
     @property
     def resident_seconds(self) -> float:
-        return self.seconds_on(self._compiler.hardware)
+        return self.seconds_on(self.budgets.hardware)
 
     def seconds_on(self, hardware: Hardware) -> float:
         """If everything fitted. Only the opened graph says how each value is sharded."""
@@ -118,14 +119,17 @@ class Programs:
         graph = self._opened if is_sharded else self.trace.graph
         return hardware.call_seconds + compute_seconds(graph, hardware)
 
-    def filling_lines(self, budget: int) -> list[str]:
+    def filling_lines(self) -> list[str]:
         """Where a gradient that is nearly all zero is made to change every row."""
-        costs = Costs(self._compiler.hardware, budget)
+        costs = Costs(self.budgets.hardware, self.budgets.device)
         shapes, found = {x.shape for x in self.outputs}, filling(simplified(self._opened), costs)
         return list(dict.fromkeys(op.place for op in found if op.outputs[0].shape in shapes))
 
-    def whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
+    def whole(self, forms: tuple[Form, ...]) -> Executable | None:
         """The function as one call, if it fits. Its last arguments are the views' positions."""
+        return self._whole(forms, self.budgets.device)
+
+    def _whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
         if self.least_whole(forms) > budget or self._largest_product > budget:
             return None
         trace, count = self.trace, len(self.inputs)
@@ -168,9 +172,9 @@ class Programs:
         return graph_key(self.trace.graph)
 
     @collector.paused()
-    def cut(self, budget: int) -> Program:
+    def cut(self) -> Program:
         """Raises, before anything runs, if the function cannot fit."""
-        trace, compiler = self.trace, self._compiler
+        trace, compiler, budget = self.trace, self._compiler, self.budgets.device
         refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
         state = len(trace.stored), self.given, tuple(trace.updated), self.atomic
         settings = state, self._host_room, self.has_views, compiler.may_estimate
@@ -187,15 +191,15 @@ class Programs:
             raise OutOfBudgetError(self._refusal(unfit, budget)) from unfit.__cause__
 
     @collector.paused()
-    def rough_seconds(self, budget: int, like: Candidate | None) -> float:
+    def rough_seconds(self, like: Candidate | None) -> float:
         """The modelled time of a repeated call, with no compiler asked and no search.
 
         It is the better of the plain candidate, and one that was chosen for a `like` function.
         """
-        if self.estimated_whole <= budget:
+        if self.estimated_whole <= self.budgets.device:
             return self.resident_seconds
         with waiting(f"Planning {self.trace.name}"):
-            judge, found = self._judge(budget, None), math.inf
+            judge, found = self._judge(self.budgets.device, None), math.inf
             for candidate in dict.fromkeys(filter(None, [judge.candidates.plain, like])):
                 if (program := judge.compiled(candidate)) is not None:
                     found = min(found, judge.seconds(program))
@@ -206,7 +210,7 @@ class Programs:
 
         If the host cannot hold them all, then state has spilled, and the rest is in files.
         """
-        stored, hardware = len(self.trace.stored), self._compiler.hardware
+        stored, hardware = len(self.trace.stored), self.budgets.hardware
         state = self.given[: len(self.trace.updated)]
         sizes = [type.nbytes for type in self.inputs[:stored]]
         is_crowded = (
@@ -223,7 +227,7 @@ class Programs:
     @property
     def _host_room(self) -> int:
         """Only a known disk makes the host's budget a reason to plan differently."""
-        return self.host_budget if self._compiler.hardware.disk_bandwidth else ENDLESS
+        return self.budgets.host if self.budgets.hardware.disk_bandwidth else ENDLESS
 
     def _judge(
         self,
@@ -231,7 +235,7 @@ class Programs:
         compiler: Compiler | None,
         refusal: Callable[[Unfit], str] | None = None,
     ) -> ByScheduling:
-        costs = Costs(self._compiler.hardware, budget)
+        costs = Costs(self.budgets.hardware, budget)
         clock = functools.partial(self._clock, budget)
         arguments = self._opened, self.given, costs, self._host_room, clock, compiler
         return ByScheduling(*arguments, refusal=refusal, try_whole=self.has_views)
@@ -239,30 +243,30 @@ class Programs:
     def _clock(self, budget: int, program: Program) -> Clock:
         """Of a repeated call."""
         # Judging must not compile, so it assumes that slicing on the device needs no temporaries.
-        scheduler = self.scheduler(program, budget, lambda whole, part: part.type.device_bytes)
+        scheduler = self.scheduler(program, lambda whole, part: part.type.device_bytes)
         standings, count = tuple(self.imagined(self._host_room)), len(self.inputs)
         arrays, layouts = tuple(range(count)), (None,) * count
         start = Start(budget, self._host_room, tuple(self.inputs), standings, arrays, layouts)
         return repeated(scheduler, Clock(scheduler, scheduler.schedule(start)), 1)
 
-    def scheduler(
-        self, program: Program, budget: int, slice_growth: SliceGrowth | None = None
-    ) -> Scheduler:
-        trace, hardware = self.trace, self._compiler.hardware
+    def scheduler(self, program: Program, slice_growth: SliceGrowth | None = None) -> Scheduler:
+        trace, hardware = self.trace, self.budgets.hardware
         positions = {at: position for position, at in enumerate(trace.stored)}
         state = [positions[at] for at in trace.updated]
         transport = transport_for(hardware, local_devices(trace.base)[0])
         slice_growth = slice_growth or functools.partial(slicing.slice_growth, transport)
         stored, bands = self.inputs[: len(trace.stored)], list[Row]()
-        if transport.keeps_files and 0 < self.host_budget < sum(type.nbytes for type in stored):
-            bands = [x for at in range(len(stored)) for x in bands_of(program, at, budget)]
+        if transport.keeps_files and 0 < self.budgets.host < sum(type.nbytes for type in stored):
+            bands = [
+                x for at in range(len(stored)) for x in bands_of(program, at, self.budgets.device)
+            ]
         return Scheduler(program, state, self.given, hardware, transport, slice_growth, bands)
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
         """Raises the budget to what each refusal says was needed, until none comes."""
         with waiting(f"Finding the least budget for {self.trace.name}"):
             budget = self._climb(1)
-            while (whole := self.whole(forms, budget)) is None:
+            while (whole := self._whole(forms, budget)) is None:
                 try:
                     self._plan_plainly(budget, self._compiler)
                 except Unfit as unfit:
@@ -302,15 +306,17 @@ class Programs:
             if not is_branch:
                 enough = self._climb(enough_for(self._opened, need, self._measure))
         if any(value.opaque for value in unfit.op.inputs + unfit.op.outputs) and not is_branch:
-            whole = self.whole(self.plain_forms, ENDLESS)  # only the compiler knows what that takes
+            whole = self._whole(
+                self.plain_forms, ENDLESS
+            )  # only the compiler knows what that takes
             enough = need = whole.peak_bytes if whole else enough
         remedy = (
             f"To run it in this budget, {unfit.remedy}. Otherwise use" if unfit.remedy else "Use"
         )
         culprit = f"{unfit.op}" if unfit.op.line else f"{unfit.op} at {call_site()}"
         state = "Its arguments are as they were" if is_branch else "Nothing has run"
-        is_widened = self._compiler.hardware.widens and widening(half_products(self.trace.graph))
-        advice = f" {self._compiler.hardware.name} has no bfloat16, so float16 may need less."
+        is_widened = self.budgets.hardware.widens and widening(half_products(self.trace.graph))
+        advice = f" {self.budgets.hardware.name} has no bfloat16, so float16 may need less."
         return (
             f"{self.trace.name} {'took a branch that ' * is_branch}cannot run in a budget of "
             f"{format_size(budget)}: {culprit} needs {format_size(need)}, and "

@@ -11,9 +11,9 @@ from jax.sharding import Sharding
 from accelbuf.buffers.packed_shape import PackedShape
 from accelbuf.compat import backend
 from accelbuf.dtypes import is_float, is_number
-from accelbuf.hardware import Hardware
 from accelbuf.layout.blocks import FORMATS
 from accelbuf.memory import limits
+from accelbuf.memory.budgets import Budgets
 from accelbuf.run.binding import Binding, Tree
 from accelbuf.run.compiler import Compiler
 from accelbuf.run.plan_record import Estimate, duration
@@ -33,15 +33,15 @@ class Job:
     binding: Binding
     tree: Tree
     base: Sharding
-    budget: int
-    host_budget: int
-    hardware: Hardware
+    budgets: Budgets
     has_pool: bool
 
     def programs(self) -> Programs:
-        compiler = Compiler(self.hardware, is_for_plan=True, is_rehearsed=self.has_pool)
-        budgets = self.budget, self.host_budget
-        return self.binding.programs(self.tree, self.base, *budgets, compiler, spill_dir=None)
+        compiler = Compiler(self.budgets.hardware, is_for_plan=True, is_rehearsed=self.has_pool)
+        return self.binding.programs(self.tree, self.base, self.budgets, compiler, spill_dir=None)
+
+    def changed(self, **budgets: Any) -> "Job":
+        return replace(self, budgets=self.budgets._replace(**budgets))
 
 
 class _Change(NamedTuple):
@@ -56,7 +56,7 @@ def best(job: Job, programs: Programs, now: Estimate, planned: Callable[[Job], E
 
     A change is skipped if it raises, as the user's function may when given other shapes or types.
     """
-    disk = job.hardware.disk_bytes or limits.ENDLESS
+    disk = job.budgets.hardware.disk_bytes or limits.ENDLESS
     found, bar = "", now.total * _WORTH_SAYING
     for change in _changes(job, programs, now):
         with contextlib.suppress(Exception):
@@ -66,7 +66,7 @@ def best(job: Job, programs: Programs, now: Estimate, planned: Callable[[Job], E
                         f"To make it fit: {change.words}. A call then takes {duration(then.total)}."
                     )
             elif change.least < bar:
-                seconds = change.job.programs().rough_seconds(change.job.budget, programs.chosen)
+                seconds = change.job.programs().rough_seconds(programs.chosen)
                 if seconds / change.calls < bar:
                     bar = seconds / change.calls * _WORTH_SAYING
                     found = (
@@ -78,20 +78,20 @@ def best(job: Job, programs: Programs, now: Estimate, planned: Callable[[Job], E
 
 def _changes(job: Job, programs: Programs, now: Estimate) -> Iterator[_Change]:
     """The easiest to make come first, and a later one has to be clearly better."""
-    hardware, least = job.hardware, programs.resident_seconds
+    hardware, least = job.budgets.hardware, programs.resident_seconds
     if programs.trace.updated and job.binding.atomic and now.to_disk:
         binding = replace(job.binding, atomic=False)
         yield _Change("ab.inplace(..., atomic=False)", replace(job, binding=binding), least)
     host = limits.default_host_budget_on(hardware)
-    if now.from_disk and hardware.host_bytes and job.host_budget < host * _WORTH_SAYING:
-        yield _Change(f"host_budget={suggest_size(host)}", replace(job, host_budget=host), least)
+    if now.from_disk and hardware.host_bytes and job.budgets.host < host * _WORTH_SAYING:
+        yield _Change(f"host_budget={suggest_size(host)}", job.changed(host=host), least)
     yield from _larger_budgets(job, programs.estimated_whole, least)
     fastest = hardware.rate("float16")
     slow = [name for name in ("float32", "bfloat16") if hardware.rate(name) * 2 <= fastest]
     if slow and now.compute > now.total * (1 - _WORTH_SAYING):
         quick = replace(hardware, flops={**hardware.flops, **dict.fromkeys(slow, fastest)})
         if (floor := programs.seconds_on(quick)) < least * _WORTH_SAYING:
-            yield _Change("multiplying in float16", replace(job, hardware=quick), floor)
+            yield _Change("multiplying in float16", job.changed(hardware=quick), floor)
     if now.limit != "Compute":
         yield from _larger_batch(job, programs, least)
     if now.to_device:
@@ -99,16 +99,16 @@ def _changes(job: Job, programs: Programs, now: Estimate) -> Iterator[_Change]:
 
 
 def _larger_budgets(job: Job, enough: int, least: float) -> Iterator[_Change]:
-    hardware = job.hardware
+    hardware = job.budgets.hardware
     usual = limits.default_budget_on(hardware)
-    if job.budget < usual * _WORTH_SAYING:
+    if job.budgets.device < usual * _WORTH_SAYING:
         budget, how = min(usual, enough), ""
     else:
         larger = replace(hardware, allocator_share=max(hardware.allocator_share, _MOST_OF_CARD))
         budget = min(limits.default_budget_on(larger), enough)
         how = f", with {backend.memory_fraction_variable()}={_MOST_OF_CARD} set before JAX starts"
-    if job.budget < budget * _MOST_OF_CARD:
-        yield _Change(f"budget={suggest_size(budget)}{how}", replace(job, budget=budget), least)
+    if job.budgets.device < budget * _MOST_OF_CARD:
+        yield _Change(f"budget={suggest_size(budget)}{how}", job.changed(device=budget), least)
 
 
 def _larger_batch(job: Job, programs: Programs, least: float) -> Iterator[_Change]:

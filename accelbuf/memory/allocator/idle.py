@@ -1,12 +1,13 @@
 """Device memory whose values nobody wants, kept for the next array of its kind."""
 
 import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import jax
 
 from accelbuf.compat.backend import Device
-from accelbuf.memory.allocator.ledger import Account
 from accelbuf.tensor_type import TensorType
 
 _PATIENCE = 8  # an idle block goes after this many requests that it could not serve
@@ -15,79 +16,76 @@ _SLACK = 2
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """Finished device memory."""
+    """Device memory that no running computation uses."""
 
     array: jax.Array
     kind: TensorType
-    accounts: tuple[Account, ...]
     shared: bool  # see `Storage.shared`
-    mapped: bool
+    mapped: bool  # see `Storage.mapped`
     since: int = 0
-
-    def discard(self) -> None:
-        self.array.delete()
-        for account in self.accounts:
-            account.credit(self.kind.device_bytes)
 
 
 class IdleBlocks:
-    """Blocks waiting to become an output or an upload. They stay charged until they are dropped."""
+    """Blocks that wait to become a result or an upload, oldest first.
 
-    def __init__(self) -> None:
+    A pool has one. A call that is cut has its own, so that it needs no lock to use them.
+    """
+
+    def __init__(self, on_drop: Callable[[TensorType], None] | None = None) -> None:
+        self._on_drop = on_drop
+        self._all: dict[Block, None] = {}
         self._kinds: dict[TensorType, dict[Block, None]] = {}
         self._demand: weakref.WeakKeyDictionary[TensorType, int] = weakref.WeakKeyDictionary()
         self._failed_requests = 0
+        self.bytes_on: Counter[Device] = Counter()
 
-    def count(self, kind: TensorType) -> int:
-        return len(self._kinds.get(kind, ()))
+    def __iter__(self) -> Iterator[Block]:
+        return iter(self._all)
+
+    def oldest(self, device: Device) -> Block | None:
+        return next((block for block in self._all if device in block.kind.devices), None)
 
     def is_wanted(self, kind: TensorType) -> bool:
         """Whether one more would be used, judging by the most that any request has asked for."""
-        return self.count(kind) < self._demand.get(kind, 0) + _SLACK
+        return len(self._kinds.get(kind, ())) < self._demand.get(kind, 0) + _SLACK
 
     def add(self, block: Block) -> None:
         block.since = self._failed_requests
-        self._kinds.setdefault(block.kind, {})[block] = None
-        for account in block.accounts:
-            account.add_idle(block)
+        self._all[block] = self._kinds.setdefault(block.kind, {})[block] = None
+        for device in block.kind.devices:
+            self.bytes_on[device] += block.kind.device_bytes
 
-    def take(self, wanted: dict[TensorType, int]) -> dict[TensorType, list[Block]]:
-        """As many of each kind as there are, newest first: their pages are the warmest."""
-        taken = {}
-        for kind, count in wanted.items():
-            self._demand[kind] = max(count, self._demand.get(kind, 0))
-            available = min(count, self.count(kind))
-            taken[kind] = [
-                self._remove(next(reversed(self._kinds[kind]))) for _ in range(available)
-            ]
-        return taken
+    def take(self, kind: TensorType, *, may_be_mapped: bool = True) -> Block | None:
+        """The newest that will do, since its pages are the most likely to be in a cache."""
+        for block in reversed(self._kinds.get(kind, {})):
+            if may_be_mapped or not block.mapped:
+                return self.remove(block)
+        return None
 
-    def take_all(self, account: Account, devices: tuple[Device, ...]) -> list[Block]:
-        """Those on just these devices, oldest first. They stay charged."""
-        blocks = [block for block in account.idle if block.kind.devices == devices]
-        return list(map(self._remove, blocks))
+    def take_many(self, kind: TensorType, count: int) -> list[Block]:
+        self._demand[kind] = max(count, self._demand.get(kind, 0))
+        return list(filter(None, (self.take(kind) for _ in range(count))))
 
-    def age(self, account: Account, *, missed: bool) -> None:
+    def age(self, device: Device, *, missed: bool) -> None:
         """Notes a request, and drops the blocks that have failed to serve too many."""
         self._failed_requests += missed
-        while account.idle:
-            oldest = next(iter(account.idle))
-            if oldest.since + _PATIENCE > self._failed_requests:
-                break
-            self.drop(oldest)
-
-    def drop(self, block: Block) -> None:
-        self._remove(block).discard()
-
-    def clear(self) -> None:
-        for block in [block for blocks in self._kinds.values() for block in blocks]:
+        while (block := self.oldest(device)) and block.since + _PATIENCE <= self._failed_requests:
             self.drop(block)
 
-    def _remove(self, block: Block) -> Block:
+    def drop(self, block: Block) -> None:
+        self.remove(block).array.delete()
+        if self._on_drop is not None:
+            self._on_drop(block.kind)
+
+    def clear(self) -> None:
+        for block in list(self._all):
+            self.drop(block)
+
+    def remove(self, block: Block) -> Block:
         blocks = self._kinds[block.kind]
-        del blocks[block]
+        del blocks[block], self._all[block]
         if not blocks:
             del self._kinds[block.kind]
-        for account in block.accounts:
-            account.remove_idle(block)
+        for device in block.kind.devices:
+            self.bytes_on[device] -= block.kind.device_bytes
         return block

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from accelbuf.compat.backend import Device
 from accelbuf.memory.allocator.policy import Policy
 from accelbuf.memory.allocator.storage import Storage
 from accelbuf.sizes import MiB
 from accelbuf.tensor_type import TensorType
-
-if TYPE_CHECKING:
-    from accelbuf.memory.allocator.idle import Block
 
 SMALLEST_REUSED = MiB  # below this, fresh memory costs less than finding and donating a block
 
@@ -32,8 +27,6 @@ class Account:
         self.to_device = self.from_device = 0
         self.policy = Policy()  # resident storages, but for the pinned
         self.pinned: dict[Storage, None] = {}
-        self.idle: OrderedDict[Block, None] = OrderedDict()  # oldest first
-        self.idle_bytes = 0
 
     def charge(self, nbytes: int) -> None:
         self.used = used = self.used + nbytes
@@ -42,14 +35,6 @@ class Account:
 
     def credit(self, nbytes: int) -> None:
         self.used -= nbytes
-
-    def add_idle(self, block: Block) -> None:
-        self.idle[block] = None
-        self.idle_bytes += block.kind.device_bytes
-
-    def remove_idle(self, block: Block) -> None:
-        del self.idle[block]
-        self.idle_bytes -= block.kind.device_bytes
 
 
 class Ledger:
@@ -66,6 +51,11 @@ class Ledger:
             group = tuple(self.accounts.setdefault(d, Account(d)) for d in devices)
             self._groups[devices] = group
         return group
+
+    def credit(self, kind: TensorType) -> None:
+        """Takes a block off the accounts of its devices."""
+        for account in self.accounts_of(kind.devices):
+            account.credit(kind.device_bytes)
 
     def used_on(self, device: Device) -> int:
         account = self.accounts.get(device)

@@ -8,19 +8,21 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import jax
 
 from accelbuf.compat.backend import Device
 from accelbuf.errors import BufferFreedError, StateError
-from accelbuf.hardware import Hardware
 from accelbuf.memory.allocator import ledger
 from accelbuf.memory.allocator.calls import Call
+from accelbuf.memory.allocator.dispatch import Dispatch
 from accelbuf.memory.allocator.history import History
 from accelbuf.memory.allocator.idle import Block, IdleBlocks
-from accelbuf.memory.allocator.ledger import Account, Ledger, is_reusable
+from accelbuf.memory.allocator.ledger import Ledger, is_reusable
 from accelbuf.memory.allocator.storage import Place, Storage
+from accelbuf.memory.budgets import Budgets
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.media import Medium, Source
@@ -38,17 +40,19 @@ everywhere: weakref.WeakSet[Memory] = weakref.WeakSet()
 
 
 class Memory:
-    def __init__(self, budget: int, host: HostTier, spill: SpillFile, hardware: Hardware) -> None:
-        self.budget = budget
-        self._hardware = hardware
+    def __init__(self, budgets: Budgets, spill: SpillFile) -> None:
+        self.budgets, self.budget = budgets, budgets.device
         self._transports: dict[Device, Transport] = {}
         self.ledger = Ledger()
-        self.host = host
+        self.host = HostTier(budgets.host)
         self.spill = spill
-        self.idle = IdleBlocks()
-        self.history = History(self.ledger, host, spill)
+        self.idle = IdleBlocks(self.ledger.credit)  # they stay charged until they are dropped
+        self.history = History(self.ledger, self.host, spill)
         self.live: set[Storage] = set()
         self.running: deque[Call] = deque()  # retired strictly oldest first
+        self.orphans: dict[
+            Dispatch, list[Storage]
+        ] = {}  # ended, but in use until that call is over
         self.dropped: deque[Storage] = deque()  # finalisers touch only this queue and the next
         self.abandoned_pins: deque[tuple[Storage, int]] = deque()
         self.holders: Counter[int] = Counter()  # holds by thread
@@ -92,7 +96,7 @@ class Memory:
     def transport(self, type: TensorType) -> Transport:
         device = type.devices[0]
         if device not in self._transports:
-            self._transports[device] = transport_for(self._hardware, device)
+            self._transports[device] = transport_for(self.budgets.hardware, device)
         return self._transports[device]
 
     def reset_figures(self) -> None:
@@ -158,14 +162,13 @@ class Memory:
         if array is None:
             return
         self.delist(storage)
-        accounts = self.ledger.accounts_of(kind.devices)
-        if storage.borrowed or not delete:
-            for account in accounts:
-                account.credit(kind.device_bytes)
-        elif reuse and is_reusable(kind):
-            self.idle.add(Block(array, kind, accounts, storage.shared, storage.mapped))
+        is_ours = delete and not storage.borrowed
+        if is_ours and reuse and is_reusable(kind):
+            self.idle.add(Block(array, kind, storage.shared, storage.mapped))
         else:
-            Block(array, kind, accounts, storage.shared, storage.mapped).discard()
+            if is_ours:
+                array.delete()
+            self.ledger.credit(kind)
         storage.detach()
 
     def add_lower(self, storage: Storage, medium: Medium, *, host: bool) -> None:
@@ -181,6 +184,12 @@ class Memory:
         if host:
             self.host.order.pop(storage, None)
         storage.drop_lower(host=host, disk=disk)
+
+    def replace_lower(self, storage: Storage, replaced: Mapping[Medium, Medium]) -> None:
+        """Swaps in a copy in memory, over budget or not, for one whose disk has failed."""
+        if storage.lower is not None and (medium := replaced.get(storage.lower)) is not None:
+            self.drop_lower(storage)
+            self.add_lower(storage, medium, host=False)
 
     def disown_lower(self, storage: Storage) -> None:
         """Takes away its lower copies, which the caller now has to release."""
@@ -230,9 +239,7 @@ class Memory:
         call = storage.call
         if call is not None and not call.done:
             self.delist(storage)
-            if not isinstance(call.orphans, list):
-                call.orphans = []
-            call.orphans.append(storage)
+            self.orphans.setdefault(call, []).append(storage)
         elif is_reusable(storage.type):
             self.detach(storage, reuse=storage.reusable and self._has_room_to_idle(storage))
             self.history.log("free", str(storage), time.perf_counter(), storage.type.nbytes)
@@ -247,7 +254,7 @@ class Memory:
     def _end_dropped(self) -> None:
         """Most are small results that nothing else has or uses. Those are ended here, in bulk."""
         dropped, smallest = self.dropped, ledger.SMALLEST_REUSED
-        small: dict[Sequence[Account], list[Storage]] = {}
+        small: dict[TensorType, list[Storage]] = {}
         while dropped:
             s = dropped.popleft()
             call = s.call
@@ -258,16 +265,16 @@ class Memory:
                 self.unreference(s)
             else:
                 s.fate, s.array, s.call, s.references = DROPPED, None, None, 0
-                small.setdefault(call.accounts, []).append(s)
-        for accounts, storages in small.items():
+                small.setdefault(s.type, []).append(s)
+        for type, storages in small.items():
             self.live.difference_update(storages)
-            for account in accounts:
+            for account in self.ledger.accounts_of(type.devices):
                 account.policy.remove_all(storages)
-                account.credit(sum([s.type.device_bytes for s in storages]))
+                account.credit(type.device_bytes * len(storages))
 
     def _has_room_to_idle(self, storage: Storage) -> bool:
         kind = storage.type.kind
-        idle_bytes = self.ledger.accounts_of(kind.devices)[0].idle_bytes
+        idle_bytes = self.idle.bytes_on[kind.devices[0]]
         return idle_bytes <= self.budget // 4 and self.idle.is_wanted(kind)
 
     # Waiting, for other threads and for the device.
@@ -302,13 +309,13 @@ class Memory:
         while self.abandoned_pins:
             self.unpin(*self.abandoned_pins.popleft())
 
-    def wait_for(self, call: Call | None) -> None:
+    def wait_for(self, call: Dispatch | None) -> None:
         """Returns once `call`, and so all before it, is retired. Takes the lock."""
         while call is not None and not call.done:
             with self:
                 oldest = call if call.done else self.running[0]
                 witness = None if call.done else oldest.witness()
-                if isinstance(witness, Call):
+                if isinstance(witness, Dispatch):
                     self.wait()
             if isinstance(witness, jax.Array):
                 with contextlib.suppress(Exception):  # `settle` reads the outcome
@@ -331,9 +338,9 @@ class Memory:
                 storage.producer = None
                 if call.error is not None:
                     self.lose(storage, call)
-        for storage in call.orphans:
+        for storage in self.orphans.pop(call, ()):
             self.end(storage, DROPPED)
-        call.arrays = call.outputs = call.orphans = ()
+        call.arrays = call.outputs = ()
         if call.heir is not None:
             call.heir = None
 
@@ -360,6 +367,11 @@ class Memory:
                 self.last_inputs = ()
             self.spill.close()
             everywhere.discard(self)
+
+
+def memory_of(storage: Storage) -> Memory:
+    """A storage lies below its pool in the import order, so it cannot name its owner's type."""
+    return cast(Memory, storage.owner)
 
 
 def decrement(counts: Counter[int], key: int) -> None:

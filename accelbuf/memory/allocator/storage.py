@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING
 
 import jax
 
 from accelbuf.errors import BufferFreedError
+from accelbuf.memory.allocator.dispatch import Dispatch
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.tensor_type import TensorType
-
-if TYPE_CHECKING:
-    from accelbuf.memory.allocator.calls import Call
-    from accelbuf.memory.allocator.state import Memory
 
 Place = tuple[int, int]  # in a stack: the first row, and the height of a band or 0 for a layer
 
@@ -43,8 +39,8 @@ class Storage:
         "host",
         "last_use",
         "mapped",
-        "memory",
         "name",
+        "owner",
         "passed_over",
         "pins",
         "producer",
@@ -61,13 +57,13 @@ class Storage:
 
     def __init__(
         self,
-        memory: Memory,
+        owner: object,
         type: TensorType,
         name: str | None = None,
         array: jax.Array | None = None,
-        producer: Call | None = None,
+        producer: Dispatch | None = None,
     ) -> None:
-        self.memory = memory
+        self.owner = owner  # its pool's allocator state; see `memory_of`
         self.type = type
         self.name = name
         self.array = array
@@ -132,7 +128,7 @@ class Storage:
         self.array = self.call = self.producer = None
         self.shared = self.borrowed = self.mapped = False
 
-    def renew(self, type: TensorType, array: jax.Array | None, producer: Call | None) -> None:
+    def renew(self, type: TensorType, array: jax.Array | None, producer: Dispatch | None) -> None:
         """Takes new values, which `producer` may still be making."""
         self.type, self.array = type, array
         self.call = self.producer = producer

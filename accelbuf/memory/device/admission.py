@@ -101,7 +101,7 @@ def admit_at_once(memory: Memory, needs: Needs, inputs: list[Storage]) -> Call |
         if is_full or memory.closed:
             return None
         for s in inputs:
-            if s.array is None or s.busy or s.fate or s.stale or s.memory is not memory:
+            if s.array is None or s.busy or s.fate or s.stale or s.owner is not memory:
                 return None
         call = Call(accounts, needs.extra, needs.name)
         filing.begin(memory, call, inputs, needs.extra)
@@ -127,7 +127,7 @@ def _ready_inputs(memory: Memory, needs: Needs, inputs: list[Storage]) -> list[S
 
 
 def check_usable(memory: Memory, storage: Storage) -> None:
-    if storage.memory is not memory:
+    if storage.owner is not memory:
         raise UsageError(
             f"Buffer {storage} belongs to another pool. A call takes the buffers of one pool: "
             "copy this one over with pool.put(buffer)."
@@ -179,8 +179,8 @@ class _Attempt:
             return coming
         for account in self.accounts:
             while account.used + self.short > memory.budget:
-                if account.idle:
-                    memory.idle.drop(next(iter(account.idle)))
+                if block := memory.idle.oldest(account.device):
+                    memory.idle.drop(block)
                     continue
                 if running and self._should_wait(account):
                     return running[0]
@@ -205,7 +205,7 @@ class _Attempt:
             hits = sum(map(len, self.blocks.values()))
             misses = sum(self.wanted.values()) - hits
             memory.ledger.count_reuse(hits, misses)
-            memory.idle.age(self.accounts[0], missed=misses > 0)
+            memory.idle.age(self.accounts[0].device, missed=misses > 0)
         donated = [self.order[i] for i in needs.donated]
         for storage in dict.fromkeys(missing + donated):
             holds.hold(memory, storage, exclusive=True)
@@ -231,9 +231,9 @@ class _Attempt:
         self.memory.wait()
 
     def _claim(self) -> None:
-        lacking = {k: n - len(self.blocks.get(k, ())) for k, n in self.wanted.items()}
-        for kind, blocks in self.memory.idle.take(lacking).items():
-            self.blocks.setdefault(kind, []).extend(blocks)
+        for kind, count in self.wanted.items():
+            claimed = self.blocks.setdefault(kind, [])
+            claimed += (blocks := self.memory.idle.take_many(kind, count - len(claimed)))
             self.short -= len(blocks) * kind.device_bytes
 
     def _coming_block(self) -> Call | None:
@@ -242,14 +242,15 @@ class _Attempt:
         lacking = {kind for kind, n in self.wanted.items() if len(self.blocks[kind]) < n}
         lacking = {kind for kind in lacking if self.memory.transport(kind).reuses_blocks}
         for call in list(self.memory.running)[:-1] if lacking else ():
-            if any(storage.type.kind in lacking for storage in call.orphans):
+            if any(storage.type.kind in lacking for storage in self.memory.orphans.get(call, ())):
                 return call
         return None
 
     def _should_wait(self, account: Account) -> bool:
         """Waiting comes before evicting, but for the newest call: uploads should overlap it."""
         calls = [call for call in self.memory.running if call.arrays or not call.dispatched]
-        freed = sum(c.charge + sum(s.type.device_bytes for s in c.orphans) for c in calls)
+        ended = (storage for call in calls for storage in self.memory.orphans.get(call, ()))
+        freed = sum(call.charge for call in calls) + sum(s.type.device_bytes for s in ended)
         return len(calls) > 1 or account.used + self.short - freed <= self.memory.budget
 
     def _is_comparable(self, victim: Storage) -> bool:

@@ -1,4 +1,4 @@
-"""Runs one compiled call: reserve, upload, donate, dispatch, commit."""
+"""Runs a function that fits, as one compiled call: reserve, upload, donate, dispatch, commit."""
 
 import contextlib
 import functools

@@ -8,7 +8,7 @@ import jax
 
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.memory.allocator import holds
-from accelbuf.memory.allocator.state import Memory
+from accelbuf.memory.allocator.state import Memory, memory_of
 from accelbuf.memory.allocator.storage import Residency, Storage
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers import page_locked
@@ -26,15 +26,15 @@ from accelbuf.tensor_type import TensorType
 def evict(storage: Storage, *, reuse: bool = True) -> None:
     """Gives up the device copy, saving the values first unless a lower tier has them."""
     back_up(storage)
-    storage.memory.wait_for(storage.call)
-    with storage.memory:
-        storage.memory.detach(storage, reuse=reuse)
-        storage.memory.drop_rows(storage)
+    memory_of(storage).wait_for(storage.call)
+    with memory_of(storage):
+        memory_of(storage).detach(storage, reuse=reuse)
+        memory_of(storage).drop_rows(storage)
 
 
 def back_up(storage: Storage) -> None:
     """Makes sure that a lower tier holds the values."""
-    storage.memory.wait_for(storage.producer)
+    memory_of(storage).wait_for(storage.producer)
     if storage.fate is None and storage.lower is None:
         copy_down(storage)
 
@@ -44,7 +44,7 @@ def copy_down(storage: Storage, tier: Residency | None = None) -> None:
 
     It replaces any copy that the pool does not own.
     """
-    memory, type = storage.memory, storage.type
+    memory, type = memory_of(storage), storage.type
     start = time.perf_counter()
     medium = None if tier is Residency.DISK else on_host(memory, type)
     if medium is None and tier is Residency.HOST:
@@ -70,7 +70,7 @@ def copy_down(storage: Storage, tier: Residency | None = None) -> None:
 
 def keep_on_host(storage: Storage) -> None:
     """Copies a storage from its file to the host tier, if that has room without evicting."""
-    memory, (file, whole, type, _) = storage.memory, whole_of(storage)
+    memory, (file, whole, type, _) = memory_of(storage), whole_of(storage)
     if (medium := cache_of(memory, type, file)) is None:
         return
     with _released_on_failure(memory, medium):
@@ -154,7 +154,7 @@ def _released_on_failure(memory: Memory, medium: Medium) -> Iterator[None]:
 def _lock_whole(storage: Storage, medium: Medium) -> bool:
     """Fills `medium` with one page-locked array, unless the storage is likely to go in tiles."""
     type, array = storage.type, storage.array
-    if not isinstance(medium, Segments) or type.device_bytes > storage.memory.budget // 2:
+    if not isinstance(medium, Segments) or type.device_bytes > memory_of(storage).budget // 2:
         return False
     if type.page_locked is None or not allowance.may_keep(type.nbytes):
         return False
@@ -166,7 +166,7 @@ def _lock_whole(storage: Storage, medium: Medium) -> bool:
 def _copy(storage: Storage, target: Medium, *, from_device: bool) -> None:
     type, whole = storage.type, storage.type.raw_layout
     if from_device and storage.array is not None:
-        storage.memory.transport(type).store(storage.array, Region(target, whole, type))
+        memory_of(storage).transport(type).store(storage.array, Region(target, whole, type))
         return
     source = whole_of(storage)
     is_direct = type.is_complete and target.writable_view(whole) is not None

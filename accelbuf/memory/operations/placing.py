@@ -10,7 +10,7 @@ from jax.sharding import Sharding
 from accelbuf.errors import BufferFreedError, StateError, UsageError
 from accelbuf.layout.element import Element
 from accelbuf.memory.allocator import filing, holds
-from accelbuf.memory.allocator.state import DROPPED, Memory, everywhere
+from accelbuf.memory.allocator.state import DROPPED, Memory, everywhere, memory_of
 from accelbuf.memory.allocator.storage import Residency, Storage
 from accelbuf.memory.device import kernels, moves
 from accelbuf.memory.device.admission import Needs, admit, check_usable
@@ -57,7 +57,7 @@ def decoded_from_file(storage: Storage) -> Storage | None:
     if not (type.element.format and isinstance(packed, Sequential) and packed.is_users_file):
         return None
     plain = tensor_type(type.shape, Element(type.element.dtype), type.sharding)
-    twin = register(storage.memory, plain, storage.name, unpacking(packed, type.element.format))
+    twin = register(memory_of(storage), plain, storage.name, unpacking(packed, type.element.format))
     twin.read_only = "is a view of a packed tensor, so it cannot be changed. clone() it first"
     return twin
 
@@ -98,7 +98,7 @@ def finish_donation(storages: Sequence[Storage], donors: Sequence[jax.Array]) ->
 def take_over(storage: Storage) -> None:
     """Makes a borrowed or lent array wholly the pool's, with the storage's weak type."""
     if storage.type.size:
-        launch(storage.memory, kernels.identity(storage.type), [storage], into=[storage])
+        launch(memory_of(storage), kernels.identity(storage.type), [storage], into=[storage])
 
 
 @contextlib.contextmanager
@@ -108,21 +108,21 @@ def abandoning(storages: Sequence[Storage]) -> Iterator[None]:
         yield
     except BaseException:
         for storage in storages:
-            with storage.memory:
-                storage.memory.end(storage, DROPPED, reuse=False)
+            with memory_of(storage):
+                memory_of(storage).end(storage, DROPPED, reuse=False)
         raise
 
 
 def release(*storages: Storage) -> None:
     """Gives up one reference to each."""
     for storage in storages:
-        with storage.memory:
-            storage.memory.unreference(storage)
+        with memory_of(storage):
+            memory_of(storage).unreference(storage)
 
 
 def free(storage: Storage, fate: str) -> None:
     """Ends a storage for every handle, and waits until its memory is back with JAX."""
-    memory = storage.memory
+    memory = memory_of(storage)
     if storage.fate is not None or memory.forked:
         return
     with memory:
@@ -136,12 +136,12 @@ def free(storage: Storage, fate: str) -> None:
 def await_values(storage: Storage) -> None:
     """Waits for the call that makes the values. Raises if they are gone, or that call failed."""
     while (producer := storage.producer) is not None:
-        storage.memory.wait_for(producer)
-    check_usable(storage.memory, storage)
+        memory_of(storage).wait_for(producer)
+    check_usable(memory_of(storage), storage)
 
 
 def move(storage: Storage, tier: Residency) -> None:
-    memory = storage.memory
+    memory = memory_of(storage)
     if tier is Residency.DEVICE:
         bring_in(memory, [storage])
         return
@@ -179,7 +179,7 @@ def leave_files(identities: Sequence[Identity] | None) -> None:
 
 def relocate(storage: Storage, sharding: Sharding) -> None:
     """Makes a storage resident under another placement, by way of a lower tier."""
-    memory, old = storage.memory, storage.type
+    memory, old = memory_of(storage), storage.type
     new = tensor_type(old.shape, old.element, sharding)
     if new is not old:
         await_values(storage)
@@ -213,7 +213,7 @@ def _check_movable(storage: Storage, tier: Residency) -> None:
 
 def pin(storage: Storage) -> int:
     """Makes a storage resident, and keeps it so until `unpin` is given the number returned."""
-    memory, thread = storage.memory, threading.get_ident()
+    memory, thread = memory_of(storage), threading.get_ident()
     with deferred:
         while True:
             bring_in(memory, [storage])
@@ -227,8 +227,8 @@ def pin(storage: Storage) -> int:
 
 
 def unpin(storage: Storage, thread: int) -> None:
-    with storage.memory:
-        storage.memory.unpin(storage, thread)
+    with memory_of(storage):
+        memory_of(storage).unpin(storage, thread)
 
 
 def lend(storage: Storage) -> jax.Array:
@@ -237,7 +237,7 @@ def lend(storage: Storage) -> jax.Array:
     if storage.array is not None and storage.array.weak_type != storage.type.element.weak:
         take_over(storage)  # a trip through the host loses the weak type
         await_values(storage)
-    with holds.holding(storage.memory, storage):
+    with holds.holding(memory_of(storage), storage):
         storage.shared = True
         assert storage.array is not None
         return storage.array

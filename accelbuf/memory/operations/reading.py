@@ -14,7 +14,7 @@ from accelbuf.layout.element import Element
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.allocator import holds
-from accelbuf.memory.allocator.state import DROPPED
+from accelbuf.memory.allocator.state import DROPPED, memory_of
 from accelbuf.memory.allocator.storage import Residency, Storage
 from accelbuf.memory.device import kernels, moves
 from accelbuf.memory.device.launch import launch
@@ -52,7 +52,7 @@ def check_complete(storage: Storage) -> None:
 
 def to_host(storage: Storage, layout: Layout) -> HostArray:
     """A new array of the raw elements in the raw `layout`."""
-    memory, type = storage.memory, storage.type
+    memory, type = memory_of(storage), storage.type
     check_complete(storage)
     placing.await_values(storage)
     out = np.empty(layout.shape, type.raw_dtype)
@@ -115,7 +115,7 @@ def copy_rows(
     storage: Storage, layout: Layout, rows: HostArray, type: TensorType, tier: Residency | None
 ) -> Storage:
     """A new storage, in `tier`, of the `rows` of the raw `layout`. They are all in bounds."""
-    memory = storage.memory
+    memory = memory_of(storage)
     check_complete(storage)
     if tier is Residency.DEVICE and type.size and can_compute_on(storage):
         view, starts = lower(layout, storage.type.raw_shape)
@@ -127,7 +127,7 @@ def copy_rows(
 
 def hand_out(storage: Storage, layout: Layout, type: TensorType) -> jax.Array:
     """The raw `layout` as a JAX array that leaves the pool."""
-    memory = storage.memory
+    memory = memory_of(storage)
     with deferred:
         made = [copy_view(storage, layout, type, Residency.DEVICE)]
         try:
@@ -156,7 +156,7 @@ def hand_out(storage: Storage, layout: Layout, type: TensorType) -> jax.Array:
 @contextlib.contextmanager
 def lower_copy(storage: Storage, *, evict: bool = False) -> Iterator[Medium]:
     """Holds the storage for reading from a lower tier, where it is saved first if need be."""
-    memory = storage.memory
+    memory = memory_of(storage)
     while True:
         placing.await_values(storage)
         with holds.holding(memory, storage):
@@ -177,9 +177,9 @@ def _copy_on_device(storage: Storage, layout: Layout, type: TensorType) -> Stora
         return None
     view, starts = lower(layout, storage.type.raw_shape)
     kernel = kernels.copy_view(storage.type, view, type)
-    if kernel.peak_bytes <= storage.memory.budget:
+    if kernel.peak_bytes <= memory_of(storage).budget:
         with contextlib.suppress(OutOfBudgetError):
-            return launch(storage.memory, kernel, [storage], [starts])[0]
+            return launch(memory_of(storage), kernel, [storage], [starts])[0]
     return None
 
 
@@ -193,4 +193,4 @@ def _copy_below(
     # A held storage must not be on the device while its holder waits for room there.
     with lower_copy(storage, evict=tier is Residency.DEVICE) as medium:
         source = Source(Region(medium, layout, type, rows).fill)
-        return placing.create(storage.memory, type, source, tier)
+        return placing.create(memory_of(storage), type, source, tier)

@@ -2,25 +2,26 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from accelbuf.compat import backend
 from accelbuf.dtypes import HostArray, Shape
-from accelbuf.errors import OutOfBudgetError, StateError, StorageError
+from accelbuf.errors import OutOfBudgetError, StateError
 from accelbuf.layout.lowering import lower
 from accelbuf.layout.strided import Layout
 from accelbuf.memory.allocator import holds
+from accelbuf.memory.allocator.state import memory_of
 from accelbuf.memory.allocator.storage import Storage
 from accelbuf.memory.device import kernels, moves
 from accelbuf.memory.device.launch import launch
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
-from accelbuf.memory.tiers.media import CHUNK, InMemory, Medium, chunks, inside
+from accelbuf.memory.tiers.journal import Journal
+from accelbuf.memory.tiers.media import Medium, chunks, inside
 from accelbuf.tensor_type import Box
 
 Values = HostArray | jax.Array | Storage
@@ -28,12 +29,10 @@ Values = HostArray | jax.Array | Storage
 
 Read = Callable[[Box], HostArray]
 
-_LARGEST_UNDO_IN_MEMORY = 2 * CHUNK
-
 
 def write(storage: Storage, layout: Layout, values: Values, rows: HostArray | None = None) -> None:
     """Writes the raw `layout`, or its `rows`, which are in bounds. Of equal rows the last wins."""
-    memory = storage.memory
+    memory = memory_of(storage)
     with deferred:
         if reading.can_compute_on(storage):
             try:
@@ -51,13 +50,14 @@ def write(storage: Storage, layout: Layout, values: Values, rows: HostArray | No
             if storage.pins:
                 raise StateError(f"Buffer {storage} is pinned. Write after its scope ends.")
             moves.evict(storage)
-            _write_below(storage, _Target(layout, rows, shape), read, may_fail)
+            with _all_or_none(storage, may_fail) as journal:
+                _write_below(storage, layout, rows, read, journal)
 
 
 def write_on_device(
     storage: Storage, layout: Layout, values: Values, rows: HostArray | None = None
 ) -> None:
-    type, memory = storage.type, storage.memory
+    type, memory = storage.type, memory_of(storage)
     view, starts = lower(layout, type.raw_shape)
     inputs, plain = [storage], [starts]
     if isinstance(values, Storage):
@@ -102,82 +102,51 @@ def _reader(medium: Medium, layout: Layout, dtype: np.dtype[Any]) -> Read:
     return read
 
 
-class _Target(NamedTuple):
-    """What a write covers: a raw layout or some rows of it, seen as an array of `shape`."""
-
-    layout: Layout
-    rows: HostArray | None
-    shape: Shape
-
-    def write(self, medium: Medium, read: Read, itemsize: int) -> None:
-        for box in chunks(self.shape, itemsize):
-            if self.rows is None:
-                medium.write(self.layout.indexed(box), read(box))
-            else:
-                medium.write_rows(self._columns(box), self.rows[box[0]], read(box))
-
-    def copy(self, medium: Medium, copy: Medium, dtype: np.dtype[Any]) -> None:
-        """Makes `copy` hold its values in `medium`, densely."""
-        for box in chunks(self.shape, dtype.itemsize):
-            place = Layout.dense(self.shape).indexed(box)
-            values = np.empty(place.shape, dtype)
-            if self.rows is None:
-                medium.read(self.layout.indexed(box), values)
-            else:
-                medium.read_rows(self._columns(box), self.rows[box[0]], values)
-            copy.write(place, values)
-
-    def _columns(self, box: Box) -> Layout:
-        return self.layout.indexed((slice(None), *box[1:]))
-
-
-def _write_below(storage: Storage, target: _Target, read: Read, may_fail: bool) -> None:
-    """Writes a storage that is held exclusively, and is not resident."""
-    storage.check()
-    if storage.lower is not None and not storage.lower.writable:
-        moves.copy_down(storage)
-    medium, dtype = storage.lower, storage.type.raw_dtype
+def _write_below(
+    storage: Storage,
+    layout: Layout,
+    rows: HostArray | None,
+    read: Read,
+    journal: Journal | None,
+) -> None:
+    medium, type = storage.lower, storage.type
     assert medium is not None
-    if may_fail or medium is storage.disk:  # a file can fail half way, as it is read or written
-        with _undone_on_failure(storage, medium, target):
-            target.write(medium, read, dtype.itemsize)
-    else:
-        target.write(medium, read, dtype.itemsize)
-    with storage.memory:
-        storage.version += 1
-        storage.memory.drop_lower(storage, host=False, disk=medium is storage.host)
+    shape = layout.shape if rows is None else (rows.size, *layout.shape[1:])
+    for box in chunks(shape, type.raw_dtype.itemsize):
+        values, chosen = read(box), None if rows is None else rows[box[0]]
+        part = layout.indexed(box if rows is None else (slice(None), *box[1:]))
+        if journal is not None:
+            old = np.empty(values.shape, type.raw_dtype)
+            if chosen is None:
+                medium.read(part, old)
+            else:
+                medium.read_rows(part, chosen, old)
+            journal.keep(medium, type, part, chosen, old)
+        if chosen is None:
+            medium.write(part, values)
+        else:
+            medium.write_rows(part, chosen, values)
 
 
 @contextlib.contextmanager
-def _undone_on_failure(storage: Storage, medium: Medium, target: _Target) -> Iterator[None]:
-    """Keeps the old values until the block is over: in the spill file, if they are many."""
-    memory, dtype, count = storage.memory, storage.type.raw_dtype, math.prod(target.shape)
-    old: Medium
-    if count * dtype.itemsize <= _LARGEST_UNDO_IN_MEMORY:
-        old = InMemory(np.empty(count, dtype))
-    else:
-        old = memory.spill.allocate(count * dtype.itemsize, dtype)
+def _all_or_none(storage: Storage, may_fail: bool) -> Iterator[Journal | None]:
+    """Surrounds a write to a storage that is held exclusively, and is not resident."""
+    memory = memory_of(storage)
+    storage.check()
+    if storage.lower is not None and not storage.lower.writable:
+        moves.copy_down(storage)
+    journal, replaced = Journal(memory.spill, memory.host.budget), None
     try:
-        target.copy(medium, old, dtype)
-        try:
-            yield
-        except BaseException:
-            _restore(storage, medium, target, _reader(old, Layout.dense(target.shape), dtype))
-            raise
+        # A file can fail half way, as it is read or written.
+        yield journal if may_fail or storage.host is None else None
+    except BaseException:
+        replaced = journal.undo()
+        raise
     finally:
         with memory:
-            old.release(reuse=False)
-
-
-def _restore(storage: Storage, medium: Medium, target: _Target, old: Read) -> None:
-    dtype = storage.type.raw_dtype
-    try:
-        target.write(medium, old, dtype.itemsize)
-    except StorageError:
-        # The disk takes no more writes, so memory has to hold the values, whatever its budget.
-        whole = InMemory(np.empty(storage.type.raw_layout.size, dtype))
-        medium.read(Layout.dense(whole.flat.shape), whole.flat)
-        target.write(whole, old, dtype.itemsize)
-        with storage.memory:
-            storage.memory.drop_lower(storage)
-            storage.memory.add_lower(storage, whole, host=False)
+            journal.clear()
+            if replaced is None:
+                storage.version += 1
+                memory.drop_lower(storage, host=False, disk=storage.host is not None)
+            else:
+                memory.replace_lower(storage, replaced)

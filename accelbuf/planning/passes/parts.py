@@ -12,11 +12,11 @@ from accelbuf.planning.ir.nodes import LoopNode, Node, PutNode
 from accelbuf.planning.ir.opening import without_calls
 from accelbuf.planning.ir.primitives import CONTROL
 from accelbuf.planning.ir.program import Tiles
+from accelbuf.planning.passes.branches import followed
 from accelbuf.planning.passes.carrying import with_stacks_carried
 from accelbuf.planning.passes.sparsity import with_sparse_sums
 from accelbuf.planning.passes.splicing import decomposed, stored, subgraph
 from accelbuf.planning.passes.splitting import lookups
-from accelbuf.planning.passes.splitting.branches import followed
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.updates import update_of
 

@@ -19,6 +19,7 @@ from accelbuf.planning.ir.graph import Graph, Op, Value, operands
 from accelbuf.planning.ir.importing import trace
 from accelbuf.planning.ir.keys import graph_key
 from accelbuf.planning.ir.sampling import Samples
+from accelbuf.planning.passes.branches import followed
 from accelbuf.planning.passes.masks.gates import Gate, gates_in
 from accelbuf.planning.passes.masks.proofs import conditions
 from accelbuf.planning.passes.masks.regions import Region, region_of
@@ -26,7 +27,6 @@ from accelbuf.planning.passes.masks.widths import Widths, widths_for
 from accelbuf.planning.passes.masks.windows import Unproven, Window
 from accelbuf.planning.passes.rewriting import Surroundings
 from accelbuf.planning.passes.splicing import spliced
-from accelbuf.planning.passes.splitting.branches import followed
 from accelbuf.planning.rules.costs import Costs, OnDevice
 from accelbuf.planning.rules.estimate import peak
 

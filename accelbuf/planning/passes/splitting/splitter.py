@@ -10,10 +10,10 @@ from accelbuf.compat import jaxprs
 from accelbuf.planning.ir import primitives
 from accelbuf.planning.ir.graph import Graph, Op, Value, sources, with_remat
 from accelbuf.planning.ir.nodes import LoopNode, Node, Unfit
+from accelbuf.planning.passes.branches import followed
 from accelbuf.planning.passes.splicing import decomposed, stored
 from accelbuf.planning.passes.splitting import lookups
 from accelbuf.planning.passes.splitting.agenda import Agenda
-from accelbuf.planning.passes.splitting.branches import followed
 from accelbuf.planning.passes.splitting.choices import Choice, choices, leaves, weighed, work_of
 from accelbuf.planning.passes.splitting.fusing import fusion_groups
 from accelbuf.planning.passes.splitting.loops import loop_of
