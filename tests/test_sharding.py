@@ -306,8 +306,9 @@ def annotated(table, ids, stack):
 def test_a_function_that_passes_out_sharding_is_cut(make_pool, devices, count, is_placed):
     mesh = jax.make_mesh((count,), ("x",), (AxisType.Explicit,), devices=devices[:count])
     args = random(64, 32), np.arange(4096, dtype="i") % 64, random(3, 32, 32) / 6
-    function, pool = jax.value_and_grad(annotated, (0, 2)), make_pool("128KiB")
-    if is_placed:
+    function, pool = annotated, make_pool("128KiB")
+    if is_placed:  # JAX 0.7 has no gradient by arguments that are off the mesh
+        function = jax.value_and_grad(annotated, (0, 2))
         args = jax.device_put(args, tuple(NamedSharding(mesh, x) for x in (P(), P("x"), P())))
     with jax.set_mesh(mesh):
         wanted = jax.jit(function)(*args)

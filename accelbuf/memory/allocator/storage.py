@@ -88,7 +88,7 @@ class Storage:
 
         self.shared = False  # code outside the pool has seen `array`, and may still hold its memory
         self.borrowed = False  # `array` is the caller's, never to be deleted or reused
-        self.mapped = False  # `array` cannot be donated; see `transfer.blank`
+        self.mapped = False  # `array` is in pages that XLA does not own, so cannot be donated
         self.last_use = self.cold_hits = self.passed_over = 0  # the eviction policy's
         self.excerpted = 0  # bytes of it that views have uploaded since it was last resident
 
