@@ -1,4 +1,4 @@
-"""The one bounded cache."""
+"""A bounded least-recently-used cache, which the whole package uses."""
 
 import itertools
 import threading
@@ -27,16 +27,16 @@ class Cache(Generic[Key, Value]):
         self._lock = threading.Lock()
 
     def peek(self, key: Key) -> Value | None:
-        """For hot paths: it takes no lock, and hashes the key once."""
+        """The value for `key`, or None. It takes no lock and hashes the key once, for hot paths."""
         if (entry := self._entries.get(key)) is None:
             return None
         entry.used_at = next(_moments)
         return entry.value
 
     def get(self, key: Key, make: Callable[[], Value]) -> Value:
-        """The value for `key`. If `make` raises, nothing is kept.
+        """The value for `key`, from `make` if it is missing. If `make` raises, nothing is kept.
 
-        It runs outside the lock, so two threads may both make a value for one key.
+        `make` runs outside the lock, so two threads may both make a value for one key.
         """
         if (entry := self._entries.get(key)) is None:
             entry = _Entry(make(), next(_moments))

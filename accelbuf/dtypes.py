@@ -103,7 +103,7 @@ def canonical(dtype: Any) -> np.dtype[Any]:
 
 
 def narrow(values: HostArray, dtype: np.dtype[Any], what: str) -> HostArray:
-    """`values` as `dtype`, unless an integer would change or a finite float become infinite."""
+    """Casts `values` to `dtype`. Raises if a value would overflow or lose an imaginary part."""
     if values.dtype == dtype:
         return values
     if values.dtype.kind == "c" and dtype.kind != "c":
@@ -130,7 +130,7 @@ def narrow(values: HostArray, dtype: np.dtype[Any], what: str) -> HostArray:
 
 
 def narrow_into(out: HostArray, values: HostArray, what: str) -> None:
-    """`narrow`, into an array of the same shape."""
+    """Casts `values` into `out`, which has the same shape, with the range checks of `narrow`."""
     if out.dtype.char in "fd" and values.dtype.char in "fd":
         # The processor flags an overflow, which saves two passes in search of one.
         with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
@@ -140,6 +140,6 @@ def narrow_into(out: HostArray, values: HostArray, what: str) -> None:
 
 
 def is_number(leaf: Any) -> bool:
-    """Whether it is a Python number, which JAX traces with a weak type."""
+    """Whether `leaf` is a Python number other than a bool, which JAX traces with a weak type."""
     is_other = isinstance(leaf, bool | enum.Enum | np.generic)
     return isinstance(leaf, int | float | complex) and not is_other

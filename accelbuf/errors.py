@@ -38,4 +38,4 @@ class UsageError(AccelbufError, ValueError):
 
 
 class StateError(AccelbufError, RuntimeError):
-    """The call is right, but not at this moment."""
+    """The arguments are valid, but the state of the buffer or pool does not allow the call."""

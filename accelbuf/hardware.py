@@ -87,7 +87,7 @@ class Hardware:
 
     @property
     def widens(self) -> bool:
-        """Whether it has float16 but no bfloat16, which XLA then multiplies as float32."""
+        """Whether this accelerator has float16 but no bfloat16, which XLA multiplies as float32."""
         return self.accelerator and "float16" in self.flops and "bfloat16" not in self.flops
 
     def rate(self, dtype: Any) -> float:
@@ -102,7 +102,7 @@ def _tera(**rates: float) -> dict[str, float]:
 def _gpu(
     name: str, mib: int, flops: dict[str, float], memory: float, link: float, peer: float = 0
 ) -> Hardware:
-    """Without a link of their own, cards reach each other over PCIe."""
+    """A GPU's record. Without a `peer` bandwidth, such as NVLink's, cards communicate over PCIe."""
     return Hardware(name, mib * MiB, flops, memory, link, 50e-6, 0.75, peer_bandwidth=peer or link)
 
 
@@ -156,7 +156,7 @@ _KINDS[r"v6 ?(e|lite)"] = V6E
 
 
 def typical(platform: str) -> Hardware:
-    """For a function that is lowered with no device at hand."""
+    """A typical record for the platform, for a function that is lowered with no device at hand."""
     return {"cpu": CPU, "tpu": V5E}.get(platform, TYPICAL)
 
 

@@ -11,7 +11,7 @@ def call_site() -> str:
 
 
 def stack_level() -> int:
-    """How many frames above its caller's the user's code is."""
+    """How many stack frames lie between this function's caller and the user's code."""
     frame: Any = sys._getframe(1)
     level, inside = 0, ("accelbuf", "contextlib", "functools")
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
@@ -20,7 +20,7 @@ def stack_level() -> int:
 
 
 def with_cell_named(place: str) -> str:
-    """A notebook's cell has a made-up file name, so `<that>.py:3` becomes `In[2]:3`."""
+    """Replaces the generated file name of a notebook cell in `place`, to give `In[2]:3`."""
     ipython = shell()
     name = getattr(ipython and ipython.compile, "format_code_name", None)  # IPython 7 has none
     file, suffix, rest = place.rpartition(".py:")

@@ -77,7 +77,7 @@ class MemoryPool(Owner, Tabular):
             allowance.leave_room(sum(m.host.budget - m.host.used for m in list(everywhere)))
         self._token = uuid.uuid4().hex
         _pools[self._token] = self
-        # Buffers hold their pool, so by then there are none.
+        # Buffers keep their pool alive, so none is left when this finaliser runs.
         weakref.finalize(self, self._memory.close, "was dropped").atexit = False
 
     def put(
@@ -159,7 +159,7 @@ class MemoryPool(Owner, Tabular):
         device: Any = None,
         residency: str = "device",
     ) -> TPUTensorBuffer:
-        """A buffer of zeros, made where it is to live.
+        """A buffer of zeros, created directly in the tier that `residency` names.
 
         >>> pool = ab.MemoryPool("1MiB")
         >>> pool.zeros((1024, 1024), residency="disk")
@@ -177,7 +177,7 @@ class MemoryPool(Owner, Tabular):
         device: Any = None,
         residency: str = "device",
     ) -> TPUTensorBuffer:
-        """A buffer of `value`, made where it is to live. Off the device it may be of any size.
+        """A buffer of `value`, created in the tier `residency`. Off the device it may be any size.
 
         >>> pool = ab.MemoryPool("1MiB")
         >>> pool.full(3, 7, "int8").to_host()
@@ -312,9 +312,9 @@ def _unpickle(
     key_impl: Any,
     name: str | None,
 ) -> TPUTensorBuffer:
-    """Pickles name this function and its arguments, so neither may change.
+    """Rebuilds a pickled buffer. Pickles hold this name and signature, so neither may change.
 
-    The buffer joins its old pool if that is open in this process, and else one with its budget.
+    The buffer joins its old pool if that is open in this process, or else a new one of that budget.
     """
     pool = _pools.get(token)
     if pool is None or pool._memory.closed or pool._memory.forked:

@@ -33,7 +33,7 @@ def parse_size(size: object, what: str, total: Callable[[], int]) -> int:
 
 
 def format_size(nbytes: int, *, round_up: bool = False) -> str:
-    """Text that `parse_size` reads back; with `round_up`, as no less than `nbytes`."""
+    """A size as text that `parse_size` reads. With `round_up`, it is never less than `nbytes`."""
     for unit, name in ((2**40, "TiB"), (GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB")):
         if nbytes >= unit:
             digits = 2 if nbytes < 10 * unit else 1
@@ -43,5 +43,5 @@ def format_size(nbytes: int, *, round_up: bool = False) -> str:
 
 
 def suggest_size(nbytes: int) -> str:
-    """A sufficient size, exact and as an argument to type."""
+    """A size for an error message: rounded up as an argument to type, and then in exact bytes."""
     return f"'{format_size(nbytes, round_up=True).replace(' ', '')}' ({nbytes} bytes)"

@@ -26,7 +26,7 @@ _interning = threading.Lock()
 
 
 class TensorType:
-    """Made by `tensor_type`, which interns them: hot paths hash and compare by identity."""
+    """An array's shape, element and sharding. `tensor_type` interns it, for fast comparison."""
 
     def __init__(self, shape: Shape, element: Element, sharding: Sharding) -> None:
         self.shape = shape
@@ -44,7 +44,7 @@ class TensorType:
 
     @functools.cached_property
     def device_bytes(self) -> int:
-        """What it occupies on each of its devices."""
+        """The bytes that the array occupies on each of its devices, padding included."""
         return backend.physical_bytes(self.shard_shape, self.raw_dtype, self.devices[0])
 
     @functools.cached_property
@@ -68,7 +68,7 @@ class TensorType:
 
     @functools.cached_property
     def page_locked(self) -> Sharding | None:
-        """Its placement in page-locked host memory, if it can lie there."""
+        """The array's sharding in page-locked host memory, or None if it cannot be stored there."""
         is_possible = (
             0 < self.nbytes == self.upload_bytes  # replicas would be stored once for each device
             and self.sharding.is_fully_addressable
@@ -82,7 +82,7 @@ class TensorType:
 
     @property
     def kind(self) -> TensorType:
-        """The type of its block of device memory. Blocks of one kind can replace each other."""
+        """The type of the raw device allocation. Arrays of one kind can reuse the same memory."""
         return self._plain or self
 
     @functools.cached_property
@@ -92,7 +92,7 @@ class TensorType:
 
     @property
     def spec(self) -> tuple[Any, ...]:
-        """The mesh axes that each axis is spread over."""
+        """The mesh axes that each axis is sharded over, with one entry for every axis."""
         given = tuple(getattr(self.sharding, "spec", ()))
         return (given + (None,) * len(self.shape))[: len(self.shape)]
 
@@ -102,7 +102,7 @@ class TensorType:
         )
 
     def struct(self) -> jax.ShapeDtypeStruct:
-        """What the user's function is traced with. The planner's own traces have no mesh."""
+        """The struct to trace the user's function with. Only an explicit sharding is kept."""
         sharding = self.sharding if meshes.is_explicit(self.sharding) else None
         return jax.ShapeDtypeStruct(
             self.shape, self.element.dtype, sharding=sharding, weak_type=self.element.weak
@@ -112,7 +112,7 @@ class TensorType:
         return self.shaped((*self.shape[:axis], size, *self.shape[axis + 1 :]), self.spec)
 
     def shaped(self, shape: Shape, spec: tuple[Any, ...] = ()) -> TensorType:
-        """The same elements on the same devices, spread by `spec` where that divides evenly."""
+        """This type with another shape, sharded by `spec` along the axes that it divides evenly."""
         sharding = self.sharding
         if isinstance(sharding, NamedSharding):
             pairs = zip(spec, shape, strict=False)
@@ -121,7 +121,7 @@ class TensorType:
         return tensor_type(shape, self.element, sharding)
 
     def counting(self, shape: Shape) -> TensorType:
-        """Positions, of that shape, on the same devices."""
+        """The type of an int32 index array of that shape, replicated on the same devices."""
         return tensor_type(shape, Element(np.dtype(np.int32)), spread(self.sharding))
 
     def viewed(self, layout: Layout) -> TensorType:
@@ -145,7 +145,7 @@ class TensorType:
         return f"{self.element}[{','.join(map(str, self.shape))}]"
 
     def __repr__(self) -> str:
-        return self.text  # the timeline asks at every transfer
+        return self.text  # cached, since the timeline records it at every transfer
 
 
 def tensor_type(shape: Shape, element: Element, sharding: Sharding) -> TensorType:

@@ -25,7 +25,7 @@ from accelbuf.tensor_type import Box
 
 
 def is_array_like(value: Any) -> bool:
-    """Whether it is read by slicing. NumPy, JAX and DLPack arrays have quicker ways."""
+    """Whether `value` is read by slicing, as an h5py dataset is, but no NumPy or DLPack array."""
     kind = type(value)
     is_sliced = (
         hasattr(kind, "__getitem__")
@@ -48,7 +48,7 @@ def is_read_in_parts(value: Any, beyond: int = CHUNK) -> bool:
 
 
 def own_type(value: Any, what: str) -> tuple[Shape, np.dtype[Any]]:
-    """Its shape, and the dtype that JAX would use for it."""
+    """The shape of an array-like, and the dtype that JAX would use for it."""
     try:
         return shape_of(value, what), canonical(dtype_of(value))
     except DTypeError as error:
@@ -83,7 +83,7 @@ def check_not_table(value: Any, what: str) -> None:
 
 
 class Decoded:
-    """A view of a storage as an array-like of what `to_host` gives. Its slices may split blocks."""
+    """An array-like over a view's decoded values. A slice may start or end in a quantised block."""
 
     def __init__(self, storage: Storage, view: Layout) -> None:
         element = self._element = storage.type.element
@@ -99,7 +99,7 @@ class Decoded:
 
 
 def write_into(medium: ArrayTarget, source: Decoded) -> None:
-    """Fills an array-like in parts that follow its own chunks."""
+    """Copies `source` into the user's array-like, in parts that follow the target's chunks."""
     with progress("Writing", math.prod(source.shape) * source.dtype.itemsize) as bar:
         for box in medium.boxes():
             medium.write_box(box, values := source[box])

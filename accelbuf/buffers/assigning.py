@@ -27,9 +27,10 @@ _WHAT = "The value written"
 def prepared(
     storage: Storage, value: Any, target: Shape, rows: HostArray | None
 ) -> Iterator[writing.Values]:
-    """`value`, for a part of shape `target`. With `rows`, their axes are joined into one.
+    """Yields `value` as raw data that broadcasts to `target`, the shape of the indexed part.
 
-    A buffer is always copied first, so that it may overlap the target, as in NumPy.
+    If the index is an array of `rows`, its axes are flattened into one. A buffer is always copied
+    first, so that it may overlap the target, as in NumPy.
     """
     copy = _on_device(storage, value, target) if rows is None else None
     copy = copy or _below(storage, value, target, rows)
@@ -43,7 +44,7 @@ def prepared(
 
 
 def _on_device(storage: Storage, value: Any, target: Shape) -> Storage | None:
-    """A copy of a buffer that can be written with no trip through the host."""
+    """A device copy of `value`, if it is a buffer that can be written without a host transfer."""
     if not (isinstance(value, Handle) and reading.can_compute_on(storage)):
         return None
     mine, theirs = storage.type, value._storage.type
@@ -61,9 +62,9 @@ def _on_device(storage: Storage, value: Any, target: Shape) -> Storage | None:
 
 
 def _below(storage: Storage, value: Any, target: Shape, rows: HostArray | None) -> Storage | None:
-    """A converted copy of a large value, made in parts, and kept within `host_budget`.
+    """Converts a large value in parts, to a copy on the host or disk. None if it needs no copy.
 
-    So a value that does not fit the dtype is found before anything is written.
+    Converting it all first finds a value that does not fit the dtype before anything is written.
     """
     type, given = storage.type, value
     if isinstance(value, Handle):
@@ -77,7 +78,7 @@ def _below(storage: Storage, value: Any, target: Shape, rows: HostArray | None) 
     layout = Layout.dense(intake.fitted(values.shape, target))
     if rows is not None:
         joined = layout.broadcast(target).reshaped((rows.size, *target[rows.ndim :]))
-        if joined is None:  # it repeats over some axes of the index, and not over others
+        if joined is None:  # the value is broadcast over only some axes of the row index
             return None
         layout = joined
     own = tensor_type(layout.shape, Element(type.raw_dtype), spread(type.sharding))

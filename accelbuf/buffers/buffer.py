@@ -120,13 +120,13 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
         return np.asarray(self.to_host(), dtype)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """NumPy's own. Its savers empty their file before they read what they are to save."""
+        """Runs NumPy's function. If it saves over a file, buffers in the file are copied first."""
         if function in _SAVERS and (file := args[0] if args else kwargs.get("file")):
             placing.leave_files(_saved_over(file, _SAVERS[function]))
         return np.empty(0).__array_function__(function, (), args, kwargs)
 
     def device_buffer(self) -> jax.Array:
-        """A copy that is the caller's own: inside the budget while it is made, then outside.
+        """Copies the values to a new `jax.Array`, which counts against the budget only while made.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
         >>> buffer[:3].device_buffer()
@@ -148,7 +148,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
 
     @property
     def __jax_array__(self) -> Any:
-        # JAX looks for this just before it refuses an argument: the one chance to say why.
+        # JAX reads this attribute just before it refuses an argument, so the reason is raised here.
         if intake.tracing.get():
             raise self._closed_over()
         if jaxprs.is_transforming():
@@ -156,7 +156,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
         raise AttributeError("__jax_array__")
 
     def get_bytes_slice(self, offset: int, length: int) -> bytes:
-        """Bytes of the storage, little-endian, whatever the view. Only that range moves.
+        """Reads only a range of the storage's bytes, little-endian, whatever the view.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
         >>> buffer.get_bytes_slice(4, 2).hex()
@@ -183,7 +183,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
     # Copies and views.
 
     def clone(self) -> TPUTensorBuffer:
-        """An independent, dense buffer: on the device if this one is and it fits, else below.
+        """An independent, dense copy: on the device if this buffer is there and the copy fits.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
         >>> copy = buffer.clone()
@@ -230,7 +230,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
                 f"Shape {self.shape} with strides {self.strides} cannot be viewed as {target}. "
                 "Leave out copy=False to get a copy."
             )
-        self._storage.type.element.raw_layout(Layout.dense(target))  # refuses to split a block
+        self._storage.type.element.raw_layout(Layout.dense(target))  # refuses a partial block
         return self._copied(self._type.shaped(target))
 
     def ravel(self, order: str = "C") -> TPUTensorBuffer:
@@ -244,7 +244,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
         return (self if order == "C" else self.T).reshaped(self.size)
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        """A new buffer. If this one lies in a user's file, so does that, and nothing is read."""
+        """A reshaped copy. If the data is in a user's file, the copy refers to that file unread."""
         storage = self._use()
         source, element = storage.disk, storage.type.element
         is_plain = not (options or element.format or element.is_key or storage.type.is_sharded)
@@ -272,7 +272,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
         return (self[row] for row in range(len(self)))
 
     def _rows(self, index: Any) -> HostArray | None:
-        if isinstance(index, tuple) and index:  # `buf[rows, :]` and `buf[rows, ...]` say no more
+        if isinstance(index, tuple) and index:  # `buf[rows, :]` or `[rows, ...]` means `buf[rows]`
             rest = index[1:]
             whole = [
                 item is ... or (isinstance(item, slice) and item == slice(None)) for item in rest
@@ -333,7 +333,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
         return self
 
     def pinned(self) -> contextlib.AbstractContextManager[jax.Array]:
-        """Keeps the storage on the device, and lends its array until the scope ends or a write.
+        """Pins the storage on the device, and lends its array until the `with` ends or a write.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
         >>> with buffer.pinned() as array:
@@ -353,7 +353,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
         return operator.index(placing.lend(storage).unsafe_buffer_pointer())
 
     def free(self) -> None:
-        """Gives the memory back to JAX now, ending every view. Freeing a view ends only that.
+        """Frees the memory now, which invalidates every view. On a view, ends only that view.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
         >>> buffer.free()
@@ -386,7 +386,7 @@ def _saved_over(file: Any, suffix: str) -> list[Identity]:
 
 
 class _Pin:
-    _threads: tuple[int, ...] = ()  # set here, since Ctrl-C can end `__init__` before `__del__`
+    _threads: tuple[int, ...] = ()  # a default for `__del__`, in case Ctrl-C interrupts `__init__`
 
     def __init__(self, buffer: TPUTensorBuffer) -> None:
         self._buffer = buffer

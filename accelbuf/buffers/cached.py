@@ -1,4 +1,4 @@
-"""`CachedTensor`: a host array with a twin on the device."""
+"""`CachedTensor`: a host array with a cached copy, its twin, on the device."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ from accelbuf.memory.tiers.media import InMemory
 
 
 class CachedTensor(TPUTensorBuffer):
-    """A copy of `value` on the host, with a twin in `pool`. It goes wherever a buffer does.
+    """A copy of `value` on the host, with a device copy (its twin) in `pool`. Usable as a buffer.
 
-    The host is the authority, so evicting the twin copies nothing. The host array is outside
-    `host_budget`, and never spills.
+    The host array is the master copy, so evicting the twin copies nothing. The host array is
+    outside `host_budget`, and never spills.
 
     >>> table = ab.CachedTensor(np.zeros((4, 2)), ab.MemoryPool("1MiB"))
     >>> with table.scoped_mut(3) as row:
@@ -56,7 +56,7 @@ class CachedTensor(TPUTensorBuffer):
             storage.references += 1
             super().__init__(pool, storage)
             self._twin = TPUTensorBuffer(pool, storage)
-            with contextlib.suppress(OutOfBudgetError):  # ab.jit reads it from the host instead
+            with contextlib.suppress(OutOfBudgetError):  # with no room, it stays on the host
                 bring_in(pool._memory, [storage])
 
     @property
@@ -69,12 +69,12 @@ class CachedTensor(TPUTensorBuffer):
 
     @property
     def buffer(self) -> TPUTensorBuffer:
-        """The twin."""
+        """The device copy, as a plain read-only buffer."""
         return self._twin
 
     @contextlib.contextmanager
     def scoped_mut(self, index: Any = ...) -> Iterator[HostArray]:
-        """Gives the host array, or the indexed part, to change. Only that is uploaded on exit."""
+        """Yields the host array, or the indexed part, to change. Only that is uploaded on exit."""
         storage, rows = self._use(), self._rows(index)
         layout = self._view if rows is not None else self._view.indexed(index)
         part = layout.over(self._host.reshape(-1)) if rows is None else self._host[rows]
@@ -108,7 +108,7 @@ class CachedTensor(TPUTensorBuffer):
                 writing.write_on_device(storage, layout, part, rows)
                 fresh = True
         except OutOfBudgetError:
-            pass  # there is no room for the part beside the twin
+            pass  # the changed part does not fit on the device, so the stale copy is evicted below
         finally:
             if not fresh and storage.fate is None:
                 with holds.holding(self._pool._memory, storage, exclusive=True):

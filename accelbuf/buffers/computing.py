@@ -16,17 +16,18 @@ from accelbuf.dtypes import is_integer
 from accelbuf.errors import DTypeError, LayoutError
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_KINDS = np.bool_, np.integer, np.floating, np.complexfloating  # each can hold those before it
-_MOST_SHOWN = 1000  # as in NumPy
+_KINDS = np.bool_, np.integer, np.floating, np.complexfloating  # in order of promotion
+_MOST_SHOWN = 1000  # elements up to which `str` prints the values, as in NumPy
 
 
 def _operand(buffer: "Computing", name: str, other: Any) -> Any:
-    """`other` as `ab.jit` takes it, or None if it is no array."""
+    """An operator's second operand, in a form that `ab.jit` takes. None if it is not an array."""
     if type(other) is int and is_integer(buffer.dtype) and name != "truediv":
         limits = jnp.iinfo(buffer.dtype)
         if limits.min <= other <= limits.max:
-            return other if other < 2**31 else np.asarray(other, buffer.dtype)  # as uint32 needs
-        if name in _COMPARISONS:  # JAX would wrap the number around first
+            # JAX reads a Python int as int32, so a larger one is given the buffer's dtype.
+            return other if other < 2**31 else np.asarray(other, buffer.dtype)
+        if name in _COMPARISONS:  # JAX would wrap an out-of-range int before comparing
             return math.inf if other > 0 else -math.inf
         raise DTypeError(f"{other} does not fit {buffer.dtype}. Cast the buffer with astype.")
     if isinstance(other, NumberLike | numbers.Number | np.ndarray | jax.Array):
@@ -42,7 +43,7 @@ def _binary(name: str, *, swapped: bool = False) -> Callable[[Any, Any], Any]:
     function = getattr(operator, name)
 
     def method(self: "Computing", other: Any) -> Any:
-        if name == "pow" and type(other) is int and not swapped:  # JAX then multiplies, exactly
+        if name == "pow" and type(other) is int and not swapped:  # static, so JAX multiplies
             return self._jit(_power, static_argnums=1)(self, other)
         if (operand := _operand(self, name, other)) is None:
             return NotImplemented
@@ -72,7 +73,7 @@ def _augmented(name: str) -> Callable[[Any, Any], Any]:
         static = (1,) if name == "pow" and type(other) is int else ()
         operand = other if static else _operand(self, name, other)
         if operand is None or not self.shape:
-            return NotImplemented  # Python then binds the name to a new buffer
+            return NotImplemented  # Python then computes `x = x + y` in place of `x += y`
         if self._layout is None:
             self._inplace(update, static_argnums=static)(self, operand)
         else:
@@ -104,7 +105,7 @@ def _method(name: str) -> Callable[..., Any]:
         return getattr(jnp.asarray(x), name)(*args, **dict(options))
 
     def method(self: "Computing", *args: Any, **options: Any) -> Any:
-        # `np.mean(buffer)` and its like come here, with one of these. They give NumPy's values.
+        # NumPy's functions, such as `np.mean`, pass `out` or `order`. Those calls run in NumPy.
         if "out" in options or "order" in options:
             return getattr(self.to_host(), name)(*args, **options)
         args = tuple(tuple(x) if isinstance(x, list) else x for x in args)
@@ -117,9 +118,9 @@ def _method(name: str) -> Callable[..., Any]:
 
 class Computing(NumberLike):
     __slots__ = ()
-    __array_priority__ = 1000  # so that `array + buffer` comes here too
+    __array_priority__ = 1000  # so that `array + buffer` uses the buffer's operator
 
-    # `ab.jit` and `ab.inplace`, which are built on buffers, and so set these.
+    # `ab.jit` and `ab.inplace`. Their modules import this one, so they assign these attributes.
     _jit: ClassVar[Callable[..., Any]]
     _inplace: ClassVar[Callable[..., Any]]
 

@@ -1,4 +1,4 @@
-"""A handle is a storage and a layout. Here are its properties, and the views that it gives."""
+"""`Handle`, a storage seen through a layout: a buffer's properties and the views that it gives."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from accelbuf.memory.operations import placing
 from accelbuf.sizes import format_size
 from accelbuf.tensor_type import TensorType
 
-Buffer = TypeVar("Buffer")  # the class of its views
+Buffer = TypeVar("Buffer")  # the subclass of `Handle` that view methods return
 
 _ids = itertools.count(1)
 
 
 class _WithRemedy(type):
-    """JAX's functions refuse an array that is not JAX's or NumPy's, and print only its type."""
+    """Puts advice in the class's repr, since JAX prints only the type of a value it refuses."""
 
     def __repr__(cls) -> str:
         remedy = "use ab.jit(function)(buffer), or function(buffer.device_buffer())"
@@ -39,23 +39,23 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
     __slots__ = ("__weakref__", "_ended", "_id", "_layout", "_pool", "_storage")
 
     def __init__(self, pool: Owner, storage: Storage, layout: Layout | None = None) -> None:
-        """Takes over one reference to `storage`. Buffers come from a pool, not from here."""
+        """Takes over one reference to `storage`. Users get buffers from a pool instead."""
         self._storage = storage
         self._pool = pool
-        self._layout = layout  # None if it is the storage's own
-        self._ended: str | None = None  # why this view is gone
+        self._layout = layout  # None for the whole storage, rather than a view
+        self._ended: str | None = None  # how this view was freed, for error messages
         self._id = next(_ids)
         if open_scopes.get():
             note(self)
 
     def __del__(self) -> None:
-        # A finaliser may run anywhere, even under the pool's lock, so it only leaves a note.
+        # A finaliser may run anywhere, even under the pool's lock, so it only queues the release.
         if getattr(self, "_ended", "was never made") is None:
             self._pool._memory.dropped.append(self._storage)
 
     @property
     def buffer_id(self) -> int:
-        """Never reused. A view has an id of its own."""
+        """A number that identifies this buffer, and is never reused. A view has its own."""
         return self._id
 
     @property
@@ -76,12 +76,12 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
 
     @property
     def strides(self) -> Shape:
-        """In elements, not bytes."""
+        """The step along each axis, in elements, not bytes."""
         return self._view.strides
 
     @property
     def offset(self) -> int:
-        """In elements, from the start of the storage."""
+        """The position of the view's first element in the storage, in elements."""
         return self._view.offset
 
     @property
@@ -96,13 +96,13 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
 
     @property
     def size_bytes(self) -> int:
-        """Of its elements as stored, with no padding."""
+        """The bytes that the elements take as stored (packed, if quantised), with no padding."""
         element = self._storage.type.element
         return math.prod(element.raw_shape(self.shape)) * element.raw_dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        """Of its values, as `to_host` gives them."""
+        """The bytes of the decoded values, as `to_host` gives them."""
         return self.size * 4 if self.opaque_fact else self.size_bytes
 
     @property
@@ -112,7 +112,7 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
 
     @property
     def sharding(self) -> Sharding:
-        """Where it lies when it is on the device."""
+        """The sharding that the buffer has when it is on the device."""
         return self._type.sharding
 
     @property
@@ -156,7 +156,7 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
         return self.as_strided(self.shape, strides, self.offset)
 
     def as_strided(self, shape: Any, strides: Any, offset: int = 0) -> Buffer:
-        """A view with any strides, from the start of the storage. It must stay in bounds.
+        """A view with any in-bounds strides. `offset` counts from the start of the storage.
 
         >>> buffer = ab.MemoryPool("1MiB").put(np.arange(6))
         >>> buffer.as_strided((3,), (2,), offset=1).to_host().tolist()
@@ -195,7 +195,7 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
         return self.transpose(order)
 
     def squeeze(self, axis: Any = None) -> Buffer:
-        """A view without those axes of length 1, by default all.
+        """A view without the given axes of length 1, by default all of them.
 
         >>> ab.MemoryPool("1MiB").zeros((1, 3, 1)).squeeze(-1).shape
         (1, 3)
@@ -238,7 +238,7 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
         storage = self._storage
         try:
             storage.type.element.raw_layout(layout)
-        except LayoutError:  # it would split a block
+        except LayoutError:  # the view splits a quantised block, so it needs decoded values
             self._check()
             with deferred:
                 if (decoded := placing.decoded_from_file(storage)) is None:
@@ -260,7 +260,7 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
 
     @property
     def _type(self) -> TensorType:
-        """The type of a dense copy."""
+        """The type that a dense copy of this view would have."""
         type = self._storage.type
         return type.viewed(self._layout) if self._layout else type
 
@@ -276,7 +276,7 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
         return is_plain and not (is_gone or tracing.get())
 
     def _use(self) -> Storage:
-        """The storage, for reading or changing its values."""
+        """The storage, after checking that its values may be read or changed now."""
         if tracing.get():
             raise self._closed_over()
         self._check()
@@ -289,7 +289,7 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
         )
 
     def _end(self, fate: str) -> None:
-        """Ends this view only."""
+        """Invalidates this view, and drops its reference to the storage. Other views stay valid."""
         with self._pool._memory:
             if self._ended is None:
                 self._ended = fate

@@ -27,7 +27,7 @@ def is_foreign_array(value: Any) -> bool:
 
 
 def raw_array(value: Any, what: str) -> tuple[HostArray | jax.Array, Shape, Element]:
-    """The raw data of an array, shared with it where possible, and its shape and element."""
+    """An array's raw data, not copied if that can be avoided, with its shape and element type."""
     if isinstance(value, jax.core.Tracer):
         raise UsageError(f"{what} is being traced by JAX, so it has no values. Return it instead.")
     if isinstance(value, jax.Array):
@@ -66,7 +66,7 @@ def _needs_converting(value: Any, what: str) -> bool:
 
 
 def host_array(value: Any, what: str = "The array") -> HostArray:
-    """Any array or number as a NumPy array, shared with it where possible."""
+    """Any array or number as a NumPy array, without a copy where possible."""
     check_unmasked(value, what)
     if array_likes.is_array_like(value):
         return array_likes.whole(array_likes.sliced(value, what, dtype=dtype_of(value)))
@@ -74,7 +74,7 @@ def host_array(value: Any, what: str = "The array") -> HostArray:
         return backend.to_numpy(value)
     if isinstance(value, np.ndarray | jax.Array) or not hasattr(type(value), "__dlpack__"):
         return np.asarray(value)
-    if hasattr(value, "resolve_conj"):  # PyTorch exports only tensors with nothing pending
+    if hasattr(value, "resolve_conj"):  # PyTorch cannot export a lazy conjugate or negation
         value = value.detach().cpu().resolve_conj().resolve_neg()
     try:
         return np.from_dlpack(value)
@@ -110,7 +110,7 @@ def assigned(value: Any, element: Element, what: str) -> HostArray | jax.Array:
 
 
 def fitted(given: Shape, target: Shape) -> Shape:
-    """`given`, without any leading unit axes that `target` lacks. It must broadcast to `target`."""
+    """Shape `given`, less leading unit axes that `target` lacks. Raises unless it broadcasts."""
     shape = given
     while len(shape) > len(target) and shape[0] == 1:
         shape = shape[1:]
@@ -121,7 +121,7 @@ def fitted(given: Shape, target: Shape) -> Shape:
 
 
 def row_numbers(index: Any, shape: Shape) -> HostArray:
-    """An index array as row numbers from 0, all in bounds."""
+    """An index array as non-negative row numbers. Raises if any is out of bounds."""
     check_unmasked(index, "The index")
     rows = host_array(index) if array_likes.is_array_like(index) else np.asarray(index)
     if not shape or (rows.size and not is_integer(rows.dtype)):

@@ -22,7 +22,7 @@ _STAND_INS = TPUTensorBuffer, PackedShape, jax.ShapeDtypeStruct
 
 @jax.tree_util.register_pytree_with_keys_class
 class Split:
-    """An object's structure, and those of its variables and arrays that no earlier one holds."""
+    """A flattened NNX object: its graphdef, and the leaves not already in an earlier object."""
 
     def __init__(self, graphdef: Any, paths: Sequence[tuple[Any, ...]], values: Any) -> None:
         self.graphdef, self.paths, self.values = graphdef, tuple(paths), list(values)
@@ -40,7 +40,7 @@ class Split:
 
 
 def nnx() -> Any:
-    """The module, or None. Until the user has imported it, none of its objects exist."""
+    """`flax.nnx`, or None if the user has not imported it, in which case no NNX object exists."""
     return sys.modules.get("flax.nnx")
 
 
@@ -53,12 +53,12 @@ def is_split(value: Any) -> bool:
 
 
 def objects_in(tree: Any) -> list[Any]:
-    """The outermost ones."""
+    """The NNX modules and variables in `tree`, without those nested inside others."""
     return list(filter(is_object, jax.tree.leaves(tree, is_leaf=is_object))) if nnx() else []
 
 
 def split(tree: Any, tag: Hashable = None) -> Any:
-    """The tree with a `Split` for each object. `tag` names an open `nnx.update_context`."""
+    """Replaces each NNX object in `tree` by a `Split`. `tag` names an open `nnx.update_context`."""
     if not (found := objects_in(tree)):
         return tree
     parts = iter(_with_stand_ins_as_leaves(_flattened(found, tag)))
@@ -85,7 +85,7 @@ def updating() -> Iterator[Hashable]:
 
 
 def per_leaf(choice: Any, tree: Any, pure: Any, what: str) -> list[Any]:
-    """`trees.per_leaf` for `pure`, which is `split(tree)`. The choices are arranged as `tree`."""
+    """One choice for each leaf of `pure`, which is `split(tree)`. `choice` follows `tree`."""
     if pure is tree or choice is None or jax.tree_util.all_leaves([choice]):
         return trees.per_leaf(choice, pure, what)
     chosen = dict(zip(_names(tree), trees.per_leaf(choice, tree, what), strict=True))
@@ -103,9 +103,10 @@ def _flattened(found: Sequence[Any], tag: Hashable) -> list[Split]:
 
 
 def _with_stand_ins_as_leaves(parts: list[Split]) -> list[Split]:
-    """NNX takes a buffer or a shape outside a variable for a constant, since it is no array.
+    """Makes leaves of the buffers and shapes that lie outside any NNX variable.
 
-    So a copy of the objects is split again, with an empty array in the place of each.
+    NNX treats those as static, since they are not arrays. So a copy of the objects is split again,
+    with an empty array in the place of each.
     """
     hidden: dict[int, tuple[Any, Any]] = {}
 

@@ -23,7 +23,7 @@ class Owner:
     def __init__(self, memory: Memory, default: Sharding) -> None:
         self._memory, self._placement = memory, default
         self._uploader = ThreadPoolExecutor(1, "accelbuf-prefetch")  # has no thread until used
-        # All that compiled functions depend on, in forms that are quick to hash.
+        # The pool's part of `ab.jit`'s cache key, in forms that are quick to hash.
         device, host, hardware = memory.budgets
         place = tensor_type((), Element(np.dtype(bool)), spread(default))
         self._key = device, place, repr(hardware), hardware.disk_bandwidth and host
@@ -33,7 +33,7 @@ class Owner:
 
     @property
     def budget(self) -> int:
-        """Bytes on each device."""
+        """The most bytes that the pool may use on each device."""
         return self._memory.budget
 
     @property
@@ -42,7 +42,7 @@ class Owner:
 
     @property
     def hardware(self) -> Hardware:
-        """The machine that its calls are planned for."""
+        """The machine that the pool's calls are planned for."""
         return self._memory.budgets.hardware
 
     def _check_usable(self, what: str) -> None:
@@ -77,7 +77,7 @@ class Owner:
 
     def _prefetch(self, storage: Storage) -> None:
         def upload() -> None:
-            with contextlib.suppress(Exception):  # the next use tries again, and reports it
+            with contextlib.suppress(Exception):  # the buffer's next use retries, and raises
                 bring_in(self._memory, [storage])
 
         self._check_fits(storage.type, storage.name)

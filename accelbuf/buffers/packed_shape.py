@@ -1,4 +1,4 @@
-"""The shape of a packed array, which stands for it in a plan or in `like`."""
+"""The shape and format of a quantised array, which stand for it in `ab.plan` and `ab.load`."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from accelbuf.layout.element import Element
 
 @dataclass(frozen=True)
 class PackedShape:
-    """What a `jax.ShapeDtypeStruct` is to an array, this is to a packed one."""
+    """The equivalent of `jax.ShapeDtypeStruct` for a block-quantised array."""
 
     shape: Shape
     format: str

@@ -22,7 +22,7 @@ open_scopes: contextvars.ContextVar[tuple[Scope, ...]] = contextvars.ContextVar(
 
 
 class Scope:
-    """Belongs to the thread or task that entered it. It keeps nothing alive."""
+    """Frees on exit the buffers that its thread or task made inside it. It holds them weakly."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
@@ -44,7 +44,7 @@ class Scope:
                 placing.free(storage, fate)
 
     def keep(self, tree: Tree) -> Tree:
-        """Lets the buffers in `tree` outlive this scope, in any outer one. Returns `tree`."""
+        """Lets the buffers in `tree` outlive this scope, in the enclosing one. Returns `tree`."""
         scopes = open_scopes.get()
         outer = _innermost(scopes[: scopes.index(self)] if self in scopes else (), self._memory)
         for buffer in jax.tree.leaves(tree):
@@ -58,7 +58,7 @@ class Scope:
         return tree
 
     def file(self, item: Any) -> None:
-        """Takes on a storage, or a view."""
+        """Records a storage or a view, to be freed when the scope ends."""
         if isinstance(item, Storage):
             self._storages.add(item)
         else:
@@ -66,7 +66,7 @@ class Scope:
 
 
 def note(buffer: Any) -> None:
-    """Files a new buffer under the innermost open scope of its pool."""
+    """Records a new buffer in the innermost open scope of its pool."""
     if scope := _innermost(open_scopes.get(), buffer._pool._memory):
         scope.file(buffer._storage if buffer._layout is None else buffer)
 

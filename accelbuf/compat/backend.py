@@ -1,4 +1,4 @@
-"""What devices and their runtimes can do."""
+"""What each kind of device, and each version of JAX's runtime, can do."""
 
 import errno
 import functools
@@ -20,7 +20,7 @@ from accelbuf.dtypes import HostArray, Shape, bit_width
 
 Device: TypeAlias = Any  # jax.Device is not a type that mypy can see
 
-PAGE_LOCKED = "pinned_host"  # JAX's name for that kind of memory
+PAGE_LOCKED = "pinned_host"  # JAX's memory kind for page-locked host memory
 _GPU_ALIGNMENT = 256
 
 
@@ -39,7 +39,7 @@ def default_device() -> Device:
 
 
 def can_run(device: Device) -> bool:
-    """False of a device that was made from a topology, and only compiles."""
+    """Whether `device` can execute. One that was made from a topology can only be compiled for."""
     return any(device.client is client for client in backends().values())
 
 
@@ -59,9 +59,9 @@ def has_page_locked(device: Device) -> bool:
 
 
 def second_handle(array: jax.Array) -> jax.Array:
-    """The same memory under another object.
+    """A second `jax.Array` object over the same device memory.
 
-    An array keeps its host copy for life, so read one that will live on through such a handle.
+    A `jax.Array` caches its host copy for life, so a long-lived one is read through such a handle.
     """
     make = jax.make_array_from_single_device_arrays
     with jax.ensure_compile_time_eval():
@@ -72,12 +72,12 @@ def second_handle(array: jax.Array) -> jax.Array:
 
 
 def to_numpy(array: jax.Array) -> HostArray:
-    """The values, read-only, with no copy of them left on `array`."""
+    """The values as a read-only NumPy array, without leaving a cached host copy on `array`."""
     return np.asarray(second_handle(array))
 
 
 def memory_of(shard: jax.Array) -> HostArray:
-    """The memory of a finished, addressable, single-device array. Keep `shard` alive meanwhile.
+    """A NumPy view of a finished, addressable, single-device array, which must outlive the view.
 
     Unlike `np.asarray`, this is writable, and leaves no reference that would turn a later
     donation into a copy.
@@ -114,11 +114,11 @@ def allocated_bytes(nbytes: int, device: Device) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _tiled_bytes(shape: Shape, dtype: np.dtype[Any], device: Device) -> int:
-    # The compiler picks both the tiles and the order of axes, so only it knows.
+    # On a TPU the compiler picks the tiled layout and the axis order, so only it knows the size.
     value = jax.ShapeDtypeStruct(shape, dtype, sharding=single_device(device))
     try:
         analysis: Any = caching.compiled(jax.jit(lambda x: x).lower(value)).memory_analysis()
-    except jax.errors.JaxRuntimeError:  # too large for the device, where padding decides nothing
+    except jax.errors.JaxRuntimeError:  # the array is too large for the device, padded or not
         return math.prod(shape) * dtype.itemsize
     return int(analysis.argument_size_in_bytes)
 
@@ -145,7 +145,7 @@ def calls_python(hlo: str) -> bool:
 
 
 def memory_fraction_variable() -> str:
-    """The environment variable for JAX's share of a GPU. JAX refuses to start if both are set."""
+    """The environment variable for JAX's share of a GPU. JAX refuses both its names at once."""
     older = "XLA_PYTHON_CLIENT_MEM_FRACTION"
     return older if os.environ.get(older) else "XLA_CLIENT_MEM_FRACTION"
 
@@ -163,7 +163,7 @@ def keeping_64_bits() -> AbstractContextManager[Any]:
 
 
 def takes_directly(dtype: np.dtype[Any]) -> bool:
-    """Whether compiled code can be called on such arrays without going through `jax.jit`.
+    """Whether an executable can be called on arrays of `dtype` without going through `jax.jit`.
 
     Some versions refuse the layout that they themselves give to types narrower than a byte.
     """
@@ -180,17 +180,18 @@ def can_rearrange(device: Device, dtype: np.dtype[Any]) -> bool:
 
 
 def compiler_options(device: Device) -> dict[str, Any] | None:
-    """On CPU, JAX 0.7 has XNNPACK keep a product's operand by its address, and misses new values.
+    """Turns XNNPACK off on a CPU, in the versions of JAX where it can give stale results.
 
-    A pool reuses addresses all the time. Only some shapes and processors show the fault, so this
-    goes by version. JAX 0.10 is known to be free of it.
+    In JAX 0.7 it caches a matrix product's operand by address, and a pool reuses addresses all the
+    time. Only some shapes and processors show the fault, so this goes by version. JAX 0.10 is known
+    to be free of it.
     """
     is_faulty = jax.__version_info__ < (0, 10) and device.platform == "cpu"
     return {"xla_cpu_use_xnnpack": False} if is_faulty else None
 
 
 def no_ambient_mesh(sharding: Sharding) -> AbstractContextManager[Any]:
-    """Compiles for the devices of `sharding`, even under the caller's `jax.set_mesh`."""
+    """A context in which code compiles for `sharding`'s devices, even under `jax.set_mesh`."""
     if hasattr(sharding, "mesh") or jax.sharding.get_abstract_mesh().empty:
         return nullcontext()
     return jax.set_mesh(jax.sharding.Mesh(np.array([*sharding.device_set]), ("device",)))

@@ -15,9 +15,10 @@ _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
 
 class _Threshold:
-    """JAX leaves out what compiles within a second. A cut function is many such steps.
+    """Sets the least compile time that JAX's persistent cache keeps to zero, while compiling.
 
-    The setting is for the whole process, so the last thread to finish compiling puts it back.
+    By default JAX skips what compiles within a second, as most steps of a cut call do. The setting
+    is for the whole process, so the last thread to finish compiling puts it back.
     """
 
     def __init__(self) -> None:
@@ -50,20 +51,20 @@ def compiled(lowered: jax.stages.Lowered, options: dict[str, Any] | None = None)
 
 
 def temporaries(lowered: jax.stages.Lowered) -> int:
-    """XLA settles its buffers before it writes machine code, so that code is not optimised here."""
+    """The bytes of XLA's temporaries. They do not depend on backend optimisation, so it is off."""
     options = {"xla_backend_optimization_level": 0}
     return int(compiled(lowered, options).memory_analysis().temp_size_in_bytes)
 
 
 def local_folder() -> Path | None:
-    """That of the cache, unless it is off or in cloud storage."""
+    """The folder of JAX's compilation cache. None if the cache is off or in cloud storage."""
     config: Any = jax.config
     folder = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
     return Path(folder) if folder and "://" not in str(folder) else None
 
 
 def compiler_settings() -> tuple[str, ...]:
-    """All that can change what is compiled, as text."""
+    """The versions, XLA flags and JAX settings that can change compiled code, as text."""
     values = jax.config.values.items()
     own = (f"{name}={x}" for name, x in values if not re.search("cache|log|traceback", name))
     return (

@@ -14,7 +14,7 @@ def has_collectives(jaxpr: Any) -> bool:
 
 
 def outward(jaxpr: Any) -> set[Any]:
-    """Its effects, but for those on references that it makes itself."""
+    """The jaxpr's effects, except those on mutable array references that it creates itself."""
     return {x for x in jaxpr.effects if not type(x).__name__.startswith("InternalMutableArray")}
 
 
@@ -23,19 +23,19 @@ def takes_references(jaxpr: Any) -> bool:
 
 
 def can_be_silenced(jaxpr: Any) -> bool:
-    """Whether it would give the same results without its effects."""
+    """Whether the jaxpr's only effects are callbacks with no result, which can be dropped."""
     return not _silenced(jaxpr).effects
 
 
 def quietly(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
-    """Calls the function without its effects, if they `can_be_silenced`."""
+    """Calls `function` without its prints and other callbacks that give no result."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
     results = core.jaxpr_as_fun(_silenced(jaxpr))(*arrays)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _silenced(jaxpr: Any) -> Any:
-    """Without the callbacks that give no result, at any depth."""
+    """The jaxpr without the callbacks that give no result, at any depth."""
     inner = open_jaxpr(jaxpr)[0]
     if not inner.effects:
         return jaxpr

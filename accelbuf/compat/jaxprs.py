@@ -21,7 +21,7 @@ def bind(primitive: Any, inputs: Sequence[Any], params: Mapping[str, Any]) -> li
 
 
 def implementation(primitive: Any, params: Mapping[str, Any], *inputs: Any) -> list[Any]:
-    """What a primitive does outside any transformation."""
+    """Applies a primitive's implementation: the jaxpr that it wraps, or else its `impl`."""
     for name in ("call_jaxpr", "call", "callee", "fwd_jaxpr", "jaxpr"):
         if is_builtin(primitive) and is_jaxpr(params.get(name)):
             jaxpr, constants = open_jaxpr(params[name])
@@ -62,7 +62,7 @@ def discharging(
 
 
 def is_builtin(primitive: Any) -> bool:
-    """Whether it is one of JAX's own calls of a jaxpr."""
+    """Whether `primitive` is one of JAX's wrappers that only call a jaxpr."""
     return primitive.name in ("call", "composite", "custom_vmap_call", "eval_jaxpr", "linear_call")
 
 
@@ -71,7 +71,7 @@ def is_sparse(primitive: Any) -> bool:
 
 
 def name_of(primitive: Any) -> str:
-    """Rules go by name, so another library's `sort` must not pass for JAX's."""
+    """The name by which rules are found, marked if another library reuses a name such as `sort`."""
     name: str = primitive.name
     return name if _exported().get(name, primitive) is primitive else f"{name} (not JAX's)"
 
@@ -95,7 +95,7 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def with_constants_first(
     function: Callable[..., Sequence[Any]], arrays: Sequence[Any]
 ) -> tuple[Any, list[Any]]:
-    """A jaxpr that takes what the function closes over, and then its arguments; and the former."""
+    """Traces `function`, with its constants as leading inputs. Returns the jaxpr and constants."""
     closed = jax.make_jaxpr(function)(*arrays)
     jaxpr, constants = open_jaxpr(closed)
     if not constants:
@@ -117,7 +117,7 @@ def is_linearizing(tangents: Sequence[Any]) -> bool:
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
-    """At any depth."""
+    """Every equation of the jaxpr, and of the jaxprs nested in it."""
     for equation in open_jaxpr(jaxpr)[0].eqns:
         yield equation
         for held in filter(is_jaxpr, jax.tree.leaves(list(equation.params.values()))):
@@ -125,7 +125,7 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def is_batched(array: Any) -> bool:
-    """Whether it differs from example to example, under the innermost `jax.vmap`."""
+    """Whether `array` has a batch axis under the innermost `jax.vmap`."""
     return getattr(array, "batch_dim", None) is not None
 
 
@@ -135,13 +135,13 @@ def manual_axes(params: Mapping[str, Any]) -> frozenset[str]:
 
 
 def is_manual(jaxpr: Any) -> bool:
-    """Whether it takes arrays that are each device's own, as under `shard_map`."""
+    """Whether the jaxpr's inputs are per-device shards, as inside `shard_map`."""
     avals = (variable.aval for variable in open_jaxpr(jaxpr)[0].invars)
     return any(getattr(aval, "shape", ()) and aval.sharding.mesh.manual_axes for aval in avals)
 
 
 def equally_varying(arrays: Sequence[Any]) -> list[Any]:
-    """Under `shard_map`, each typed as differing between devices wherever any of them does."""
+    """Under `shard_map`, casts all the arrays to vary over each mesh axis that any varies over."""
 
     def varying(array: Any) -> frozenset[str]:
         aval = jax.typeof(array)
@@ -160,7 +160,7 @@ def equally_varying(arrays: Sequence[Any]) -> list[Any]:
 
 
 def pruned(jaxpr: Any, results: Sequence[int] | None = None) -> tuple[Any, list[int]]:
-    """A closed jaxpr without dead code; and which arguments `results`, by default all, need."""
+    """The jaxpr cut down to what `results` (by default all) need, and the inputs that it keeps."""
     inner, constants = open_jaxpr(jaxpr)
     wanted = [results is None or at in results for at in range(len(inner.outvars))]
     live, used = partial_eval.dce_jaxpr(inner, wanted, instantiate=results is None)
@@ -217,7 +217,7 @@ config_key: Any = functools.partial(
 
 
 def context_key(context: Any) -> Hashable:
-    """The settings that an equation was traced under."""
+    """A hashable form of the settings that an equation was traced under."""
     if context is None:
         return None
     settings = (getattr(context, name, None) for name in context.__slots__ if name != "__weakref__")
@@ -225,7 +225,7 @@ def context_key(context: Any) -> Hashable:
 
 
 def is_partitionable(context: Any) -> bool:
-    """Whether an equation draws random bits by a counter for each element."""
+    """Whether `jax_threefry_partitionable` was on in the context that an equation was traced in."""
     with context.manager:
         return bool(jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
 

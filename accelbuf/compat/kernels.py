@@ -18,7 +18,7 @@ def batch_axes(source: Any) -> int:
 
 
 def mapped_axes(params: Mapping[str, Any]) -> Iterator[tuple[int, list[int | None]]]:
-    """Each axis of a Pallas grid that `vmap` added, with its axis of every operand and result."""
+    """Yields each Pallas grid axis that `vmap` added, and the matching axis of each array."""
     grid = params["grid_mapping"]
     is_plain = not (grid.num_index_operands or grid.num_dynamic_grid_bounds or params["mesh"])
     for along in grid.vmapped_dims if is_plain else ():
@@ -35,7 +35,7 @@ def mapped_axes(params: Mapping[str, Any]) -> Iterator[tuple[int, list[int | Non
 def with_shorter_grid(
     params: Mapping[str, Any], along: int, size: int, inputs: Sequence[Any], outputs: Sequence[Any]
 ) -> dict[str, Any]:
-    """The parameters that change for that size of a mapped axis, and arrays of those shapes."""
+    """The `pallas_call` parameters that change when grid axis `along` is shortened to `size`."""
     grid, blocks = params["grid_mapping"], []
     for block, shape in zip(grid.block_mappings, [*inputs, *outputs], strict=True):
         name = "array_aval" if hasattr(block, "array_aval") else "array_shape_dtype"

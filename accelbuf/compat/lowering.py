@@ -15,11 +15,11 @@ from accelbuf.compat.meshes import no_mesh
 
 class Target(NamedTuple):
     platform: str
-    device: Device | None  # one to compile for; None under `jax.export`
-    shards: int  # devices that the function runs on
+    device: Device | None  # a device to compile for; None under `jax.export`
+    shards: int  # how many devices the function runs on
 
     def base(self, jaxpr: Any) -> Sharding:
-        """A replicated sharding to plan with. Only explicit mesh axes are known so early."""
+        """A replicated sharding to plan with. At lowering, only explicit mesh axes are known."""
         device = self.device or backend.default_device()
         meshes = (getattr(getattr(aval, "sharding", None), "mesh", None) for aval in jaxpr.in_avals)
         mesh = next((mesh for mesh in meshes if mesh is not None and mesh.explicit_axes), None)
@@ -30,16 +30,16 @@ class Target(NamedTuple):
 
 
 def target_of(context: Any) -> Target:
-    """For the context that a lowering rule is given."""
+    """The platform and devices that JAX is lowering for, from a lowering rule's context."""
     module = context.module_context
-    client = module.backend  # one that only compiles has no local devices
+    client = module.backend  # a compile-only client has no local devices
     device = (client.local_devices() or client.devices())[0] if client else None
     return Target(module.platforms[0], device, getattr(module.axis_context, "num_devices", 1))
 
 
 @contextlib.contextmanager
 def per_device(context: Any, is_alone: bool) -> Iterator[Any]:
-    """For code that has one device to itself, a context in which there is no mesh."""
+    """Yields the lowering context, without its mesh if the code runs on one device (`is_alone`)."""
     if not is_alone:
         yield context
         return

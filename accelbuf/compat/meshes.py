@@ -19,7 +19,7 @@ from accelbuf.compat import jaxprs
 
 Function = Callable[..., Sequence[Any]]
 
-CASTS = "reshard", "mesh_cast"  # they change only the sharding in a value's type
+CASTS = "reshard", "mesh_cast"  # primitives that change only the sharding in a value's type
 _NO_MESH = AbstractMesh((), ())
 _contexts: dict[Hashable, Any] = {}
 
@@ -30,7 +30,7 @@ def is_explicit(sharding: Sharding) -> bool:
 
 
 def explicit_devices(jaxpr: Any) -> int:
-    """The size of the mesh whose explicit axes its values' types name; 0 if none does."""
+    """The size of the explicit mesh over which the jaxpr's values are sharded; 0 if none is."""
     avals = (v.aval for equation in jaxprs.equations(jaxpr) for v in equation.outvars)
     shardings = (aval.sharding for aval in avals if getattr(aval, "shape", ()))
     return max((x.mesh.size for x in shardings if x.mesh.explicit_axes and any(x.spec)), default=0)
@@ -41,7 +41,7 @@ def no_mesh() -> Any:
 
 
 def context_without_mesh(context: Any) -> Any:
-    """An equation's settings, but for the mesh that it was traced under."""
+    """An equation's trace context, without the mesh that it was traced under."""
     if context is not None and (key := jaxprs.context_key(context)) not in _contexts:
         with context.manager, no_mesh():
             _contexts[key] = jax.make_jaxpr(lambda x: lax.add(x, x))(0.0).eqns[0].ctx
@@ -116,7 +116,7 @@ def _jaxpr_without_mesh(jaxpr: Any) -> Any:
 
 
 def with_types(function: Function, results: Sequence[Any]) -> Function:
-    """A function that was planned with no mesh, for callers whose types have these shardings."""
+    """Wraps a function planned with no mesh, to give its outputs the shardings in `results`."""
     if not any(map(is_explicit, results)):
         return function
 
@@ -130,7 +130,7 @@ def with_types(function: Function, results: Sequence[Any]) -> Function:
 
 
 def constrained(array: Any, sharding: Any) -> Any:
-    """Holds XLA to an explicit sharding, inside a function that has lost its types."""
+    """Applies an explicit sharding as a constraint, in a function whose mesh was made automatic."""
     if not is_explicit(sharding) or len(sharding.device_set) == 1:
         return array
     mesh = _automatic(sharding.mesh.abstract_mesh)

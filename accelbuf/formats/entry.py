@@ -1,4 +1,4 @@
-"""What every format's reader gives."""
+"""`Entry`: the description of a stored tensor that every format's reader gives."""
 
 from typing import NamedTuple
 
@@ -19,12 +19,12 @@ class Entry(NamedTuple):
     element: Element
     source: Sequential
     layout: Layout | None = None  # where its raw elements lie in the source, if not in order
-    is_copied: bool = False  # into the pool, since it is not in a file or is dear to read again
-    parts: tuple["Entry", ...] = ()  # if it is a stack of others
+    is_copied: bool = False  # copy into the pool now: it is in no file, or costly to reread
+    parts: tuple["Entry", ...] = ()  # the entries that this one stacks, if any
 
     @property
     def tensors(self) -> list["Entry"]:
-        """Itself, or those that it is a stack of."""
+        """The entries that this one stacks, at any depth, or else only this one."""
         return [each for part in self.parts for each in part.tensors] or [self]
 
     @property
@@ -50,4 +50,4 @@ def unreadable(shape: Shape, reason: str) -> Entry:
 
 
 class Lone(dict[str, Entry]):
-    """The entries of a format that holds one array, which has the empty name."""
+    """The entries of a file that holds a single array, as `.npy` does. Its name is ""."""

@@ -20,7 +20,7 @@ PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _PLAIN: dict[str, Any] = {"F16": "f2", "F32": "f4", "F64": "f8", "BF16": ml_dtypes.bfloat16}
 _PLAIN |= {"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
-_PACKED = FORMATS.keys() - {"Q8_1"}  # which files do not hold, and whose size the package misstates
+_PACKED = FORMATS.keys() - {"Q8_1"}  # no file holds Q8_1, and `gguf` gives the wrong size for it
 
 
 def read_entries(file: OpenFile) -> dict[str, Entry]:

@@ -1,4 +1,4 @@
-"""The header of a GGUF file. The `gguf` package takes many seconds over a large vocabulary."""
+"""Parses GGUF headers, because the `gguf` package takes many seconds over a large vocabulary."""
 
 import struct
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ _MOST_AXES = 32
 class Tensor(NamedTuple):
     shape: Shape
     kind: int
-    position: int  # in the file
+    position: int  # the byte offset of its data in the file
 
 
 class Header(NamedTuple):
-    numbers: dict[str, Any]  # the metadata, without its text and lists
+    numbers: dict[str, Any]  # the numeric metadata; text and lists are skipped
     tensors: dict[str, Tensor]
 
 
@@ -50,7 +50,7 @@ class _Cursor:
         return form.unpack(self.take(form.size))[0]
 
     def count(self) -> int:
-        """A number of things that follow, each of at least a byte."""
+        """Reads a count of items, and checks that the file has at least a byte left for each."""
         count: int = self.number(_U64)
         if count > self._file.size - self.position:
             raise ValueError(f"its header lists more than its {self._file.size:,} bytes can hold")

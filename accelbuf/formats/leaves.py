@@ -20,13 +20,13 @@ from accelbuf.sizes import MiB
 from accelbuf.tensor_type import Box
 from accelbuf.trees import dotted
 
-_MOST_KEPT = 64 * MiB  # of a source's decoded chunks; a save has no pool whose budget could say
+_MOST_KEPT = 64 * MiB  # the most bytes of an array-like's decoded chunks to cache during a save
 
 
 class Tensor(NamedTuple):
     shape: Shape
     element: Element
-    read: Callable[[Box], HostArray]  # a box of the raw array
+    read: Callable[[Box], HostArray]  # reads one slice of the raw array
 
 
 def is_scalar(leaf: Any) -> bool:
@@ -65,7 +65,7 @@ def tensor_of(leaf: Any, what: str) -> Tensor:
         handle = backend.second_handle(raw)  # type: ignore[arg-type]
         return Tensor(shape, element, lambda box: part_of(handle, box))
     values = leaf if array_likes.is_array_like(leaf) else intake.host_array(leaf, what)
-    # It is never narrowed, since a file can hold 64-bit types.
+    # 64-bit types are not narrowed as JAX would, since a file can hold them.
     dtype = np.dtype(dtype_of(values))
     dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
     source = array_likes.sliced(values, what, dtype=dtype, most_kept=_MOST_KEPT)
@@ -79,7 +79,7 @@ def tensor_of(leaf: Any, what: str) -> Tensor:
 
 
 def _holds_data(leaf: Any) -> bool:
-    """False of the settings that models keep beside their weights: text, functions and types."""
+    """Whether a leaf holds data that a save would lose, unlike a setting such as text or a type."""
     if isinstance(leaf, str | type | np.dtype | enum.Enum | jax.ShapeDtypeStruct):
         return False
     if isinstance(leaf, Sized) or hasattr(leaf, "__array__"):

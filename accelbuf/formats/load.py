@@ -1,4 +1,4 @@
-"""`ab.load`."""
+"""`ab.load`: opens a checkpoint as buffers, and matches, casts and packs its tensors."""
 
 import difflib
 import math
@@ -114,7 +114,7 @@ def load(
             elif is_scalar(leaf) and name in entries and not entries[name].shape:
                 value = np.empty(1, entries[name].source.dtype)
                 entries[name].in_order.read_run(0, value)
-                leaves[at] = value.item()  # such as a step count
+                leaves[at] = value.item()  # a Python number in `like`, such as a step count
     return objects.merge(jax.tree.unflatten(structure, leaves))
 
 
@@ -134,7 +134,7 @@ def _buffer(pool: MemoryPool, name: str, entry: Entry, place: Any) -> TPUTensorB
 def _picked(
     path: Any, pool: MemoryPool, entries: dict[str, Entry], names: Iterable[str], pick: Pick
 ) -> dict[str, Entry]:
-    """For each name, what `pick` gives."""
+    """Calls the user's `pick` for each name, and returns what it chose as entries."""
     place, picked = spread(pool._placement), {}
     tensors = {n: _buffer(pool, n, _converted(n, e, None, None), place) for n, e in entries.items()}
     for name in names:
@@ -179,7 +179,7 @@ def _converted(
     scales: Scales | None = None,
     room: int = 0,
 ) -> Entry:
-    """`room` is how much of a tensor may be held while it is packed."""
+    """Casts or packs `entry` to match `like` and `floats`. Packing reads `room` bytes ahead."""
     element = entry.element
     if entry.parts:
         return _stack(name, entry, like, floats, scales, room)
@@ -218,7 +218,7 @@ def _unpacked(entry: Entry) -> Entry:
 
 
 def _packed(name: str, entry: Entry, like: PackedShape, scales: Scales | None, room: int) -> Entry:
-    """It is packed once, rather than each time that it is read."""
+    """An entry that quantises the tensor. It is copied into the pool, so it is packed only once."""
     if like.format not in PACKABLE:
         raise DTypeError(
             f"Tensor {name!r} is {entry.element}, and cannot be packed as {like.format}. Give "
@@ -241,7 +241,7 @@ def _stack(
     scales: Scales | None,
     room: int,
 ) -> Entry:
-    """Each layer is converted by itself, since it has a scale or a format of its own."""
+    """Converts a stack one layer at a time, since each may have its own scale or format."""
     is_packed, shape = isinstance(like, PackedShape), like.shape[1:]
     row = PackedShape(shape, like.format) if is_packed else jax.ShapeDtypeStruct(shape, like.dtype)
     parts = [_converted(name, part, row, floats, scales, room) for part in entry.parts]
@@ -262,7 +262,7 @@ def _check_matches(
     for name, leaf in wanted.items():
         if entry := entries.get(name):
             asked = Element(leaf.dtype)
-            if asked.is_key or entry.element.is_key:  # a key may be stored as its data, and back
+            if asked.is_key or entry.element.is_key:  # a PRNG key matches its raw data
                 found = entry.element.raw_shape(entry.shape), entry.element.raw_dtype
                 fits = found == (asked.raw_shape(leaf.shape), asked.raw_dtype)
             else:

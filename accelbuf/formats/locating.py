@@ -62,7 +62,7 @@ def _folder(folder: Path) -> dict[str, Entry]:
                 f"{folder} holds several shard indexes, {[p.name for p in found]}. Load one."
             )
         return _index(found[0])
-    if suffix == ".gguf":  # any part of a split file brings the others
+    if suffix == ".gguf":  # keep one part of each split file, since reading it finds the others
         found = list({gguf.PART.sub("-part", path.name): path for path in found}.values())
     else:
         _check_numbering(found)
@@ -88,11 +88,12 @@ def _without_stale_shards(files: list[Path]) -> list[Path]:
         return [path for path in files if not _SHARD.fullmatch(path.name)]
     file = OpenFile(index)
     text = file.read_bytes(0, min(file.size, safetensors.LARGEST_HEADER))
-    return files if b'"model.safetensors"' in text else [single]  # then it is one of the shards
+    # An index that lists `model.safetensors` shows it to be one of the current shards.
+    return files if b'"model.safetensors"' in text else [single]
 
 
 def _check_numbering(paths: list[Path]) -> None:
-    """With no index, names such as `model-00001-of-00003` are all that shows a shard is missing."""
+    """Raises if names such as `model-00001-of-00003` show that a shard with no index is missing."""
     totals = [path.stem.rpartition("-of-")[2] for path in paths if "-of-" in path.stem]
     for total in {total for total in totals if total.isdecimal()}:
         if totals.count(total) < int(total):

@@ -46,7 +46,7 @@ def read_array(file: OpenFile) -> Lone:
 
 
 def read_archive(file: OpenFile, spill_dir: Path) -> dict[str, Entry] | None:
-    """None if it is some other zip archive."""
+    """The arrays of a `.npz` file, by name. None if the file is some other zip archive."""
     try:
         archive = _Archive(file, spill_dir)
     except _BAD_ZIP:
@@ -63,7 +63,7 @@ def read_archive(file: OpenFile, spill_dir: Path) -> dict[str, Entry] | None:
 
 @contextlib.contextmanager
 def _naming_damage(what: str) -> Iterator[None]:
-    """Each way of compressing raises errors of its own."""
+    """Turns errors into `StorageError`, since each zip compression method raises its own kinds."""
     try:
         yield
     except (AccelbufError, MemoryError):
@@ -139,7 +139,7 @@ class _Archive:
 
 
 class _Stored(FileRegion):
-    """A member that is not compressed. Its first use checks all of it against its checksum."""
+    """An uncompressed `.npz` member. Its first read checks all of it against its checksum."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class _Stored(FileRegion):
 
 
 class _Compressed(Sequential):
-    """A compressed member reads only from its start, so its first use expands it to disk."""
+    """A compressed `.npz` member. It cannot be read at an offset, so is expanded to disk on use."""
 
     def __init__(
         self, archive: _Archive, member: zipfile.ZipInfo, start: int, dtype: np.dtype[Any]

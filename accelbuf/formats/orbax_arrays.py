@@ -36,24 +36,24 @@ def tree_handler(pool: MemoryPool) -> Any:
     registry = type_handlers.create_type_handler_registry(
         *((kind, type_handlers.get_type_handler(kind)) for kind in others),
         *((kind, arrays) for kind in (TPUTensorBuffer, np.ndarray, jax.Array)),
-        (_Arrays, _Arrays(pool, "jax.Array")),  # found by that name, in others' checkpoints
+        (_Arrays, _Arrays(pool, "jax.Array")),  # for checkpoints that Orbax's handler wrote
     )
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
 
 
 class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
-    """Orbax's own handler takes JAX arrays, and PRNG keys, whose type only it can record."""
+    """Saves and restores buffers. JAX arrays and PRNG keys are saved by Orbax's own handler."""
 
     def __init__(self, pool: MemoryPool, typestr: str) -> None:
         self._pool, self._typestr = pool, typestr
         self._jax = type_handlers.get_type_handler(jax.Array)
 
     def __getattr__(self, name: str) -> Any:
-        """Orbax looks on the handler of JAX arrays for where their metadata is kept."""
+        """Delegates to Orbax's handler of JAX arrays, on which it looks up their metadata store."""
         return getattr(type_handlers.get_type_handler(jax.Array), name)
 
     def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
-        """The bytes written and read for each, which Orbax logs."""
+        """The bytes written and read for each value, which Orbax logs."""
         sizes = [v.size_bytes if isinstance(v, TPUTensorBuffer) else v.nbytes for v in values]
         return [(size, size) for size in sizes]
 
@@ -82,14 +82,14 @@ class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
         return [await self._read(info, arg) for info, arg in pairs]
 
     async def _placement(self, info: Any, arg: Any) -> Any:
-        """As in Orbax: the caller's, or else the one that was saved. None for the pool's own."""
+        """The sharding to restore to: the caller's, else the saved one, else None (the pool's)."""
         mesh, axes = getattr(arg, "mesh", None), getattr(arg, "mesh_axes", None)
         if mesh is not None and axes is not None:
             return jax.NamedSharding(mesh, axes)
         if (given := getattr(arg, "sharding", None)) is not None:
             is_saved = isinstance(given, ocp.metadata.ShardingMetadata)
             return given.to_jax_sharding() if is_saved else getattr(given, "sharding", given)
-        # A checkpoint from other devices than these still opens.
+        # If the saved sharding names devices that are absent here, the pool's default is used.
         with contextlib.suppress(ValueError):
             (found,) = await self._jax.metadata([info])
             saved = found.sharding and found.sharding.to_jax_sharding()
@@ -103,7 +103,7 @@ class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
         stored = await tensorstore.open(spec, open=True, context=info.ts_context)
         place, dtype = await self._placement(info, arg), getattr(arg, "dtype", None)
         is_small = stored.size * 4 <= CHUNK
-        if stored.dtype == tensorstore.uint32 and is_small and stored.size:  # it may be keys
+        if stored.dtype == tensorstore.uint32 and is_small and stored.size:  # perhaps PRNG keys
             whole = ocp.ArrayRestoreArgs(sharding=spread(pool._placement))
             (array,) = await self._jax.deserialize([info], [whole])
             if Element.of(array).is_key:
@@ -120,7 +120,7 @@ class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
 
 
 async def _write(leaves: list[tuple[Any, Any, Any]]) -> None:
-    """Each stored chunk is written once, and finished before the next is read."""
+    """Writes each array chunk by chunk, finishing one before reading the next, to bound memory."""
     for value, info, arg in leaves:
         what = f"Array {info.name!r}"
         shape, element, read = tensor_of(value, what)
@@ -146,7 +146,7 @@ async def _write(leaves: list[tuple[Any, Any, Any]]) -> None:
 
 
 async def _write_sharding(sharding: Any, info: Any) -> None:
-    """Orbax exports no writer of this file, which maps each name in base64 to a description."""
+    """Records an array's sharding in the `_sharding` file, for which Orbax exports no writer."""
     path, key = (info.parent_dir / "_sharding").as_posix(), urlsafe_b64encode(info.name.encode())
     store = path if "://" in path else {"driver": "file", "path": path}
     spec = {"driver": "json", "kvstore": store, "json_pointer": f"/{key.decode()}"}

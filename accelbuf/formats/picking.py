@@ -1,4 +1,4 @@
-"""What `pick` returns, as entries: a view of the file, other values, or a list of those."""
+"""Turns what `ab.load`'s `pick` returns (a view, an array or a list to stack) into entries."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from accelbuf.tensor_type import Box
 
 
 def entry_of(chosen: Any, name: str, pool: MemoryPool) -> Entry:
-    """An array goes into the pool at once, so that many of them keep to its budgets."""
+    """The entry for a result of `pick`. An array is put in the pool at once, to keep to budgets."""
     if isinstance(chosen, list | tuple) and chosen:
         parts = [entry_of(each, name, pool) for each in chosen]
         if len(shapes := dict.fromkeys(part.shape for part in parts)) > 1:
@@ -41,7 +41,7 @@ def entry_of(chosen: Any, name: str, pool: MemoryPool) -> Entry:
 
 
 def stacked(parts: Sequence[Entry]) -> Entry:
-    """They need have one element type only by the time that the stack is read."""
+    """An entry that stacks `parts` on a new axis. Their types need agree only once it is read."""
     first = parts[0]
     size = math.prod(first.element.raw_shape(first.shape))
     source = _Stacked([part.in_order for part in parts], size)
@@ -50,7 +50,7 @@ def stacked(parts: Sequence[Entry]) -> Entry:
 
 
 class _Stacked(Sequential):
-    """Media of `size` elements each, one after another."""
+    """Reads several sources of `size` elements each as if they were concatenated."""
 
     def __init__(self, parts: Sequence[Sequential], size: int) -> None:
         super().__init__(parts[0].dtype)
@@ -67,7 +67,7 @@ class _Stacked(Sequential):
 
 
 class _InPool(Boxed):
-    """A buffer's raw elements, wherever they lie."""
+    """Reads a buffer's raw elements from whichever tier holds them."""
 
     def __init__(self, buffer: TPUTensorBuffer) -> None:
         super().__init__(buffer._raw.shape, buffer._storage.type.raw_dtype)

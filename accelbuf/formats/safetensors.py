@@ -36,13 +36,13 @@ _CODES: dict[str, np.dtype[Any]] = {
 }
 _CODE_OF = {dtype: code for code, dtype in _CODES.items()}
 
-# What the format cannot say goes in this metadata entry, as JSON. It is a stored format of ours:
-# a change needs a new version, and every older version must still be read.
+# What safetensors cannot express (keys, block formats, other dtypes) goes in this metadata entry,
+# as JSON. Files keep it, so a change needs a new version, and older ones must still be read.
 _NOTES, _VERSION = "accelbuf", 1
 
 
 def stored_form(shape: Shape, element: Element) -> tuple[Shape, np.dtype[Any], dict[str, Any]]:
-    """The shape and dtype that a tensor has in a file, and the note that restores it."""
+    """The shape and dtype that a tensor has in a file, and the metadata that restores its type."""
     shape, dtype = element.raw_shape(shape), element.raw_dtype
     note: dict[str, Any] = {"weak": True} if element.weak else {}
     if element.format:
@@ -58,7 +58,7 @@ def stored_form(shape: Shape, element: Element) -> tuple[Shape, np.dtype[Any], d
 
 
 def encode_header(tensors: Mapping[str, tuple[Shape, np.dtype[Any], dict[str, Any]]]) -> bytes:
-    """All that comes before the data, which follows in the order given."""
+    """The length prefix and the JSON header, for tensors whose data follows in the order given."""
     header: dict[str, Any] = {}
     if notes := {name: note for name, (_, _, note) in tensors.items() if note}:
         header["__metadata__"] = {_NOTES: json.dumps({"version": _VERSION, "tensors": notes})}

@@ -1,4 +1,4 @@
-"""`ab.save`."""
+"""`ab.save`: writes a pytree as safetensors, `.npy` or `.npz`, and replaces the file atomically."""
 
 import contextlib
 import math
@@ -59,7 +59,7 @@ def save(path: str | PathLike[str], tree: Any) -> None:
 
 
 def _flushing(file: IO[bytes], advance: Advance) -> Advance:
-    """Has the disk start on what is written, so that little is left for the final `fsync`."""
+    """Wraps the progress callback to start write-back as it goes, so the final `fsync` is short."""
     start = 0
 
     def advanced(nbytes: int) -> None:
@@ -99,10 +99,10 @@ def replacing(target: Path) -> Iterator[IO[bytes]]:
 
 def _write_safetensors(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) -> None:
     forms = {name: safetensors.stored_form(t.shape, t.element) for name, t in tensors.items()}
-    forms = dict(sorted(forms.items(), key=lambda item: -item[1][1].itemsize))  # keeps all aligned
+    forms = dict(sorted(forms.items(), key=lambda item: -item[1][1].itemsize))  # keeps data aligned
     file.write(safetensors.encode_header(forms))
     for name, (_, dtype, _) in forms.items():
-        tensor = tensors.pop(name)  # so that any host copy goes once written
+        tensor = tensors.pop(name)  # so that its host copy, if any, is freed once it is written
         for box in chunks(tensor.element.raw_shape(tensor.shape), _width(tensor)):
             part = tensor.read(box)
             _write_values(file, part, None if part.dtype.kind == "c" else dtype)
@@ -130,7 +130,7 @@ def _write_npy(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) ->
 
 
 def npy_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """What NumPy has no type for is widened, exactly, to one that it has."""
+    """The dtype for a `.npy` file. One that NumPy lacks, such as bfloat16, is widened exactly."""
     if dtype.type.__module__ == "numpy":
         return dtype
     return np.dtype(np.int8 if is_integer(dtype) else np.float32)

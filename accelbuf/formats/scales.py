@@ -1,4 +1,4 @@
-"""The scales that checkpoints keep beside 8-bit weights. A cast without them is far too large."""
+"""Applies the scales stored beside 8-bit weights. Without them, a cast's values are too large."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _USUAL_BLOCK = 128
 _BESIDE_WEIGHT = ("scale", "scale_weight", "qscale_weight")
 _WEIGHT = re.compile(r"(?<!scale_)(weight|kernel|embeddings?|_proj)$|^(_data|qvalue)$")
 _SIGN_OF_SCALING = re.compile(r"scal|zero|scb|absmax|amax|g_idx", re.IGNORECASE)
-# What is known to leave a weight's values as they are: a bias, or the scale of an activation.
+# Names of tensors that do not affect a weight's values: a bias, or the scale of an activation.
 _HARMLESS = re.compile(
     r"(.*_)?bias$|weight_shape$|scale_input$|(input|output|act|activation|prob|[kvq]|kv|kv_cache)_"
     r"(global_)?(scale|scaling|zero|amax|quantizer)"
@@ -29,10 +29,10 @@ _HARMLESS = re.compile(
 
 
 class Scales:
-    """Finds a tensor's scale by its source, so that a view of it finds the same one."""
+    """Finds and applies the scales of 8-bit tensors. It looks up by source, so views work too."""
 
     def __init__(self, entries: Mapping[str, Entry], taken: Collection[Sequential]) -> None:
-        """A scale whose source is among the `taken` is the caller's to apply."""
+        """`taken` has the sources that the caller loads. Scales among those are not applied."""
         self._entries, self._taken = entries, taken
         self._names = {e.source: name for name, e in entries.items() if _is_narrow(e.element)}
         self._stored = set(self._names.values())
@@ -42,7 +42,7 @@ class Scales:
         self.applied: set[str] = set()
 
     def scaled(self, source: Sequential) -> Sequential:
-        """The source times its scale, as float32. Itself if it has none."""
+        """`source` multiplied by its scale, as float32, or unchanged if it has none to apply."""
         if isinstance(source, Viewed) and isinstance(source.source, Sequential):
             whole = self.scaled(source.source)
             return source if whole is source.source else Viewed(whole, source.layout, whole.dtype)
@@ -64,7 +64,7 @@ class Scales:
         return _Scaled(weight, scale, blocks)
 
     def check_computed(self, name: str, element: Element) -> None:
-        """Refuses to widen 8-bit values whose tensor is unknown, since they may need its scale."""
+        """Refuses to cast 8-bit values that `pick` computed, since their scale cannot be found."""
         alike = (x for x in self._stored if self._entries[x].element == element)
         if scaled := next(filter(self._is_unapplied, alike), None):
             raise StorageError(
@@ -76,10 +76,10 @@ class Scales:
         return any(self._entries[x].source not in self._taken for x in self._companions(name))
 
     def _companions(self, name: str) -> list[str]:
-        """The tensors beside it that may say how to read it.
+        """The tensors that may be needed to decode tensor `name`, such as scales and zero points.
 
-        Beside a weight, that is whatever is not known to be harmless. Other 8-bit data, such as
-        images, has only those whose names say so.
+        For a weight, that is every tensor of its module that is not known to be harmless. For other
+        8-bit data, such as images, it is only those whose names suggest scaling.
         """
         module, _, own = name.rpartition(".")
         beside = {x: x.rpartition(".")[2] for x in self._below[module] if x != name}
@@ -101,7 +101,7 @@ class Scales:
 
 
 def ones_like(entry: Entry) -> Entry:
-    """What stands for a scale that has been applied, so that applying it again does no harm."""
+    """Ones to replace a scale that has been applied, so that applying it again does no harm."""
     return Entry(entry.shape, Element(_FLOAT32), _Ones(_FLOAT32))
 
 
@@ -110,19 +110,19 @@ def _is_narrow(element: Element) -> bool:
 
 
 def _known_names(weight: str) -> list[str]:
-    """Every one of them multiplies, whatever it is called."""
+    """The names that the scale of `weight` may have. Each is a multiplier, even `_scale_inv`."""
     beside = [weight.removesuffix("weight") + name for name in _BESIDE_WEIGHT]
     return [f"{weight}_scale", f"{weight}_scale_inv", *beside]
 
 
 def _blocks(shape: Shape, counts: Shape) -> Shape | None:
-    """How many elements share a scale along each axis. None if the shapes do not say."""
+    """How many elements share a scale along each axis. None if the shapes do not determine it."""
     counts = () if math.prod(counts) == 1 else counts
     if len(counts) > len(shape) or 0 in counts:
         return None
     blocks = []
     for size, count in zip(shape, counts + (1,) * len(shape), strict=False):
-        # Blocks are even, or else a power of two with a shorter last one.
+        # Blocks divide the axis evenly, or else are a power of two long, with a shorter last one.
         power = 1 << (-(-size // count) - 1).bit_length()
         options = {power} if count > 1 and -(-size // power) == count else set()
         options |= {max(size // count, 1)} if size % count == 0 else set()

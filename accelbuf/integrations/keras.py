@@ -41,7 +41,7 @@ def keras(model: Model, pool: MemoryPool) -> Model:
 
 @functools.cache
 def _follow_shared_layers(base: Any) -> None:
-    """Has any other model that is built on a pool's layers join that pool before its first step.
+    """Makes any other model that shares a pooled model's layers join that pool before it runs.
 
     Keras would otherwise copy all of those weights to the device, outside the budget.
     """
@@ -83,7 +83,7 @@ def _follow_calls(keras: Any) -> None:
 
 
 class _Trainer:
-    """Replaces the model's steps, and has Keras call them as they are rather than compile them."""
+    """Replaces a model's steps with ones that run in the pool, and stops Keras jitting them."""
 
     def __init__(self, model: Any, pool: MemoryPool) -> None:
         self._model, self._pool = model, pool
@@ -110,7 +110,7 @@ class _Trainer:
         for variable in self._variables(*keras_steps.GROUPS):
             _move(variable, self._pool)
         while optimiser is not None:
-            # Each moment moves as it is made, since together they may be larger than the device.
+            # Optimiser state enters the pool as it is made, since it may not all fit the device.
             optimiser.add_variable = functools.partial(self._add_variable, optimiser)
             optimiser = getattr(optimiser, "inner_optimizer", None)
 
@@ -121,7 +121,7 @@ class _Trainer:
         return [x for group in groups for x in keras_steps.variables(self._model, group)]
 
     def _state(self, **wanted: bool) -> tuple[list[Any], ...]:
-        """What Keras hands to a step. Metrics are a few numbers, and stay as they are."""
+        """The state that Keras passes to a step, as buffers. Metrics are small, and stay arrays."""
         groups = [self._variables(group) for group in keras_steps.GROUPS if wanted.get(group)]
         state = [[_move(variable, self._pool)._value for variable in group] for group in groups]
         if wanted.get("metrics_variables"):
@@ -142,7 +142,7 @@ class _Trainer:
 
     def _measuring(self, name: str) -> Callable[..., Any]:
         def step(state: Any, data: Any) -> Any:
-            # The metrics are of one kind in every step, or the second would be planned again.
+            # Metrics are always passed as NumPy arrays, or the second step would be planned again.
             found = run(list(state[:-1]), list(map(np.asarray, state[-1])), data)
             logs, metrics = jax.tree.map(np.asarray, found)
             return logs, (*state[:-1], metrics)
@@ -158,7 +158,7 @@ class _Trainer:
         return step
 
     def _generate_function(self) -> Callable[..., Any]:
-        """KerasHub sets the model's to None when it has to be made again."""
+        """The model's `generate_function`, rebuilt whenever KerasHub has reset it to None."""
         model = self._model
 
         def generate(*args: Any, **options: Any) -> Any:
@@ -179,7 +179,7 @@ class _Trainer:
         return function
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        """`model(x)`. Its results are the caller's own arrays, as they would be from Keras."""
+        """Runs `model(x)` in the pool. Returns JAX arrays rather than buffers, as Keras would."""
         trainable, others = self._state(trainable_variables=True, non_trainable_variables=True)
         found = self._calls(others, trainable, args, kwargs)
         return jax.tree.map(lambda x: jnp.asarray(np.asarray(x)) if is_array(x) else x, found)
@@ -197,11 +197,11 @@ def _move(variable: Any, pool: MemoryPool) -> Any:
 
 @functools.cache
 def _pooled(base: type) -> type:
-    """Keras has no public way to store a variable elsewhere, so this uses its backends' hooks."""
+    """A subclass of Keras's variable that is stored in a pool. It needs Keras's private hooks."""
     from keras.src.backend.common import stateless_scope, symbolic_scope
 
     class Variable(base):  # type: ignore[misc]
-        """Its `_value` is one buffer for life. Outside a step, `value` is a passing copy."""
+        """`_value` is always the same buffer. Outside a step, `value` is a temporary copy of it."""
 
         @property
         def _value(self) -> Any:
@@ -209,7 +209,7 @@ def _pooled(base: type) -> type:
 
         @_value.setter
         def _value(self, value: Any) -> None:
-            # Keras sets it to None while a step holds the value, and assigns it again afterwards.
+            # Keras assigns None while a step holds the value, and the value again afterwards.
             if value is not None and value is not self._buffer:
                 self._buffer[...] = value
 

@@ -1,4 +1,4 @@
-"""A Keras model's steps as functions for `ab.inplace`, with what they change first."""
+"""A Keras model's steps as functions for `ab.inplace`, which updates their first argument."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ def variables(model: Any, group: str) -> list[Any]:
 
 
 def measuring(model: Any, name: str) -> Callable[..., Any]:
-    """The step of `fit` or of `evaluate`."""
+    """The step of `fit` (`name` is "train") or of `evaluate` ("test"): those that have metrics."""
     own = getattr(type(model), f"{name}_step")
 
     def keras_step(variables: Any, metrics: Any, data: Any) -> Any:

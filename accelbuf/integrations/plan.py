@@ -43,7 +43,7 @@ def _stand_in(variable: Any) -> Any:
 
 @contextlib.contextmanager
 def _built(keras: Any, model: Any, batch: tuple[Any, ...]) -> Iterator[None]:
-    """Builds what is missing, with no values. The moments are those of a passing optimiser."""
+    """Builds the model without making weights. An unbuilt optimiser gets a temporary stand-in."""
     from keras.src.backend.common import global_state
 
     own = passing = getattr(model, "optimizer", None)
@@ -63,7 +63,7 @@ def _built(keras: Any, model: Any, batch: tuple[Any, ...]) -> Iterator[None]:
     finally:
         if passing is not own:
             model.optimizer = own
-        # Keras gives every variable on this list its values, at the end of the next such scope.
+        # Keras initialises every variable on this list when the next `StatelessScope` ends.
         waiting = global_state.get_global_attribute("uninitialized_variables", [])
         for variable in model.metrics_variables:
             if variable._value is None:

@@ -14,8 +14,8 @@ from accelbuf.layout import decoders
 
 
 class Block(NamedTuple):
-    size: int  # values
-    width: int  # bytes
+    size: int  # values in a block
+    width: int  # bytes in a block
 
 
 PACKABLE = {"Q4_0": Block(32, 18), "Q8_0": Block(32, 34), "Q8_1": Block(32, 36)}
@@ -42,7 +42,7 @@ class BlockQuantFact:
 
 
 def pack(values: HostArray, format: str) -> HostArray:
-    """Rows of 32 float32 values as rows of bytes, with ggml's rounding."""
+    """Quantises each row of 32 float32 values to one block of bytes, with ggml's rounding."""
     magnitudes = np.abs(values)
     if format == "Q4_0":
         scale = np.take_along_axis(values, magnitudes.argmax(1, keepdims=True), 1) / np.float32(-8)
@@ -56,7 +56,7 @@ def pack(values: HostArray, format: str) -> HostArray:
             header, body = [scale], codes[:, :16] | codes[:, 16:] << 4
         else:
             whole = np.trunc(scaled)
-            body = (whole + np.trunc(2 * (scaled - whole))).astype(np.int8)  # halves away from 0
+            body = (whole + np.trunc(2 * (scaled - whole))).astype(np.int8)  # ties away from 0
             total = body.sum(1, np.float32, keepdims=True) * scale
             header = [scale, total] if format == "Q8_1" else [scale]
         halves = np.concatenate(header, 1).astype("<f2")

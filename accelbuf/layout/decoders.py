@@ -46,7 +46,7 @@ def iq4_nl(xp: Any, blocks: Any) -> Any:
 
 
 def mxfp4(xp: Any, blocks: Any) -> Any:
-    """The first byte is an exponent. The scale is half that power of two, built from its bits."""
+    """Decodes MXFP4. The scale is halved, since the table holds twice the E2M1 values."""
     exponent = blocks[..., :1].astype(np.uint32)
     bits = xp.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
     return _looked_up(xp, _TWICE_E2M1, _nibbles(xp, blocks)) * bits.view(np.float32)
@@ -94,7 +94,7 @@ def q6_k(xp: Any, blocks: Any) -> Any:
 
 
 def _affine(xp: Any, blocks: Any, codes: Any) -> Any:
-    """Eight groups, each with a 6-bit scale and a 6-bit minimum.
+    """Decodes a Q4_K or Q5_K block: eight groups, each with a 6-bit scale and a 6-bit minimum.
 
     The first four of each have a byte to themselves. The other four share bytes 12 to 15, and keep
     their top two bits in the spare bits of the first four.
@@ -102,7 +102,7 @@ def _affine(xp: Any, blocks: Any, codes: Any) -> Any:
     scales, minima, shared = blocks[..., 4:8], blocks[..., 8:12], blocks[..., 12:16]
 
     def eight(own: Any, nibbles: Any, unit: Any) -> Any:
-        # With a concatenation in its place, XLA on CPU decodes several times more slowly.
+        # With a concatenation instead of `where`, XLA on CPU decodes several times more slowly.
         first, second = (own & 63)[..., None, :], (own >> 6 << 4 | nibbles)[..., None, :]
         numbers = xp.where(np.array([[True], [False]]), first, second).reshape(*own.shape[:-1], 8)
         return (numbers.astype(np.float32) * unit)[..., None]
@@ -127,7 +127,7 @@ def _looked_up(xp: Any, table: Any, codes: Any) -> Any:
 
 
 def _fields(data: Any, *, run: int, bits: int) -> Any:
-    """Each `run` of bytes gives all its lowest fields, then all the next, and so on."""
+    """Unpacks `bits`-wide fields. Each `run` of bytes gives its lowest fields, then the next."""
     lead, shifts = data.shape[:-1], np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     runs = data.reshape(*lead, data.shape[-1] // run, 1, run)
     return (runs >> shifts & 2**bits - 1).reshape(*lead, data.shape[-1] * 8 // bits)

@@ -73,20 +73,20 @@ class Element:
         return Layout.of(axes, layout.offset // block * width)
 
     def decode(self, raw: Any) -> Any:
-        """The values that a function sees."""
+        """Turns a raw array into what a function sees, such as PRNG keys or dequantised floats."""
         if self.format:
             return decode_p.bind(raw, format=self.format)
         return jax.random.wrap_key_data(raw, impl=self.key_impl) if self.is_key else raw
 
     def decode_on_host(self, raw: HostArray) -> HostArray:
-        """Keys stay as their data, since NumPy has no key type."""
+        """Dequantises a raw NumPy array. PRNG keys stay as their data, as NumPy has no key type."""
         values: HostArray = unpack(raw, self.format) if self.format else raw
         return values
 
     def read_decoded(
         self, box: tuple[slice, ...], read: Callable[[tuple[slice, ...]], HostArray]
     ) -> HostArray:
-        """A box of what `decode_on_host` gives, from a reader of raw boxes. It may split blocks."""
+        """Decoded values in `box`, which may split quantised blocks. `read` gives raw slices."""
         if not self.format:
             return read(box)
         (size, width), last = FORMATS[self.format], box[-1]

@@ -1,4 +1,4 @@
-"""A layout as XLA ops.
+"""Reads and writes a strided view of an array with XLA ops.
 
 The storage's axes are kept wherever the view respects them, and joined where it does not. Each
 such group is then a one-dimensional problem: slice out the span that the view touches, and unfold
@@ -20,17 +20,17 @@ from jax import lax
 from accelbuf.dtypes import HostArray, Shape, bit_width, is_float
 from accelbuf.layout.strided import Axis, Layout, merged, span_of
 
-_MOST_SHIFTS = 64  # more slices than this cost more to compile than they save
-_MOST_WASTE = 4  # unfolding may make this many times the elements needed; past it, gather
+_MOST_SHIFTS = 64  # the most shifted slices for a windowed view; more compile too slowly
+_MOST_WASTE = 4  # a view that would make over this multiple of its elements is gathered instead
 
 
 @dataclass(frozen=True, slots=True)
 class Lowering:
-    """All of a view but its position."""
+    """The static part of a strided view, which is compiled in. Its offset is passed as `starts`."""
 
     grouped: Shape  # the storage's shape, with some axes joined
-    groups: tuple[tuple[Axis, ...], ...]  # the view's axes in each, in the group's own units
-    order: Shape  # which axis of the view each of those is
+    groups: tuple[tuple[Axis, ...], ...]  # the view's axes within each axis of `grouped`
+    order: Shape  # the view's axis number for each `Axis` in `groups`
     reversed_axes: Shape
     shape: Shape
 
@@ -40,7 +40,7 @@ class Lowering:
 
     @property
     def moves(self) -> bool:
-        """Whether the view has a position, which `read` and `write` then need as `starts`."""
+        """Whether the view spans only part of the storage, so `read` and `write` need `starts`."""
         return self.spans != self.grouped and 0 not in self.shape
 
     def read(self, storage: jax.Array, starts: Any) -> jax.Array:
@@ -115,7 +115,7 @@ def lower(layout: Layout, storage_shape: Shape) -> tuple[Lowering, HostArray]:
 
 
 def as_bits(x: jax.Array) -> jax.Array:
-    """Narrow floats as integers. XLA may move them as float32, which rewrites a NaN's bits."""
+    """Bitcasts 8- and 16-bit floats to integers, or XLA may widen them and change a NaN's bits."""
     if is_float(x.dtype) and bit_width(x.dtype) in (8, 16):
         return lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
     return x
@@ -133,7 +133,7 @@ def _positions(axes: tuple[Axis, ...] | list[Axis]) -> jax.Array:
 
 
 def _unfold(x: jax.Array, at: int, axes: list[Axis]) -> jax.Array:
-    """Replaces axis `at`, which holds exactly the span of `axes`, by their elements."""
+    """Extracts the strided `axes` from axis `at` of `x`, which holds exactly their span."""
     if len(axes) <= 1:
         return lax.slice_in_dim(x, 0, None, axes[0].stride, at) if axes else x
     (count, step), width = axes[0], span_of(axes[1:])
@@ -164,13 +164,13 @@ def _windows(x: jax.Array, at: int, count: int, step: int, width: int) -> jax.Ar
 
 
 def _skewed(x: jax.Array, at: int, copies: int, step: int) -> jax.Array:
-    """Copies of axis `at`, each shifted by `step` more: repeat it, then fold it `step` wider."""
+    """Stacks `copies` of axis `at`, each shifted `step` further, by a broadcast and a reshape."""
     repeated = jnp.broadcast_to(jnp.expand_dims(x, at), (*x.shape[:at], copies, *x.shape[at:]))
     return _refolded(lax.collapse(repeated, at, at + 2), at, (copies, x.shape[at] + step))
 
 
 def _refolded(x: jax.Array, at: int, shape: Shape) -> jax.Array:
-    """Axis `at` as `shape`, padded at its end with elements that are sliced away later."""
+    """Reshapes axis `at` to `shape`, padding its end with elements that are sliced away later."""
     if missing := math.prod(shape) - x.shape[at]:
         padding = [(0, missing if axis == at else 0, 0) for axis in range(x.ndim)]
         x = lax.pad(x, np.zeros((), x.dtype), padding)

@@ -13,7 +13,7 @@ import numpy as np
 from accelbuf.dtypes import HostArray, Shape
 from accelbuf.errors import BadIndexError, LayoutError
 
-_MOST_ELEMENTS = 2**59  # the widest element, 16 bytes, still has a signed 64-bit byte count
+_MOST_ELEMENTS = 2**59  # so that the byte count fits an int64 even for 16-byte elements
 
 
 class Axis(NamedTuple):
@@ -99,12 +99,12 @@ class Layout:
         return self.offset + sum((size - 1) * stride for size, stride in self.axes if stride < 0)
 
     def order(self) -> list[int]:
-        """The axes that move through the storage, widest stride first."""
+        """The axes with a length over 1 and a stride other than 0, largest stride first."""
         moving = [i for i, (size, stride) in enumerate(self.axes) if size > 1 and stride]
         return sorted(moving, key=lambda i: -abs(self.strides[i]))
 
     def core(self) -> list[Axis]:
-        """The same elements in storage order, from `first`: no reversal, broadcast or unit axis."""
+        """The view's axes in storage order, with positive strides and no broadcast or unit axes."""
         return [Axis(self.shape[i], abs(self.strides[i])) for i in self.order()]
 
     def overlaps(self) -> bool:
@@ -118,7 +118,7 @@ class Layout:
             del core[0]
         if not core:
             return False
-        positions = Layout.of(core).positions()  # interleaved axes: only counting can tell
+        positions = Layout.of(core).positions()  # axes interleave, so list every position
         return np.unique(positions).size < positions.size
 
     def positions(self) -> HostArray:
@@ -145,7 +145,7 @@ class Layout:
         return Layout.of(reversed(kept), self.first), Layout(self.shape, tuple(strides), offset)
 
     def over(self, flat: HostArray) -> HostArray:
-        """The view itself, on a flat host array."""
+        """Applies this layout to a flat NumPy array, giving a view of it."""
         if not self.size:
             return np.empty(self.shape, flat.dtype)
         width = flat.itemsize
@@ -157,11 +157,11 @@ class Layout:
         return Layout(shape, self.strides, self.offset + start * self.strides[axis])
 
     def runs(self, start: int, end: int) -> list[Layout]:
-        """Boxes that hold elements `start` to `end`, in order: at most two for each axis."""
+        """Views that cover row-major elements `start` to `end` in order, at most two an axis."""
         if start >= end or not self.shape:
             return [self] * (start < end)
         row = self.size // self.shape[0]
-        first, last = -(-start // row), end // row  # the whole rows
+        first, last = -(-start // row), end // row  # the rows that the range covers in full
         if first > last:
             return self.indexed(last).runs(start % row, end % row)
         head = self.indexed(first - 1).runs(start % row, row) if start % row else []
@@ -169,7 +169,7 @@ class Layout:
         return head + [self.narrowed(0, first, last - first)] * (first < last) + tail
 
     def indexed(self, index: Any) -> Layout:
-        """NumPy's basic indexing."""
+        """The layout after NumPy's basic indexing: integers, slices, `...` and None."""
         items = index if isinstance(index, tuple) else (index,)
         used = sum(item is not None and item is not ... for item in items)
         if used > len(self.shape):
@@ -213,7 +213,7 @@ class Layout:
         return Layout(target, tuple(a.stride if a.size != 1 else 0 for a in source), self.offset)
 
     def windowed(self, size: int, axis: int, step: int) -> Layout:
-        """Windows along `axis`; a new last axis runs through each."""
+        """The layout of sliding windows along `axis`. A new last axis runs through each window."""
         size, axis, step = integers((size, axis, step), "A window's size, axis and step")
         axes, at = self.axes, self._axis(axis)
         length, stride = axes[at]
@@ -262,7 +262,7 @@ class Layout:
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """Joins neighbours that step through the storage as one axis would."""
+    """Merges adjacent axes that together step through the storage as one axis would."""
     runs: list[Axis] = []
     for size, stride in axes:
         if runs and runs[-1].stride == size * stride:

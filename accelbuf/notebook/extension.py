@@ -15,7 +15,7 @@ _REMEDY = (
 
 
 def load_ipython_extension(ipython: Any) -> None:
-    """Adds `%accelbuf`, and shows the largest holders under any out-of-memory error."""
+    """Adds `%accelbuf`, and lists what holds most device memory after an out-of-memory error."""
     ipython.register_magic_function(_magic, "line", "accelbuf")
     if _explain not in ipython.events.callbacks["post_run_cell"]:
         ipython.events.register("post_run_cell", _explain)

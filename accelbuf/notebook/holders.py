@@ -18,7 +18,7 @@ from accelbuf.pool import MemoryPool
 
 TRACEBACK = "the last traceback"
 _MOST_OBJECTS = 1_000_000
-_MOST_ITEMS = 50_000  # of one container, so that a long list of numbers cannot use up the search
+_MOST_ITEMS = 50_000  # items searched in one container, so a long list cannot use up the search
 _ENDS = (str, bytes, int, float, np.ndarray, np.generic, type, types.ModuleType, MemoryPool)
 
 Root = tuple[str, str, Any]  # the variable, the path to print, and the value
@@ -42,7 +42,7 @@ def roots() -> list[list[Root]]:
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package in ("IPython", "_pytest"):
-            break  # what called the user's code is not the user's
+            break  # the frames beyond this one are IPython's or pytest's, not the user's
         if package != "accelbuf":
             spaces[-1:-1] = [_locals(frame), frame.f_globals]
         frame = frame.f_back
@@ -74,7 +74,7 @@ def find(groups: Iterable[Iterable[Root]]) -> Iterator[Root]:
             if issubclass(type(value), TPUTensorBuffer) or _is_device_array(value):
                 yield variable, path, value
             elif not issubclass(type(value), _ENDS) and value is not shell():
-                with contextlib.suppress(RuntimeError):  # another thread changed it meanwhile
+                with contextlib.suppress(RuntimeError):  # another thread changed the container
                     parts = zip(range(_MOST_ITEMS), _parts(value), strict=False)
                     queue.extend((variable, path + step, part) for _, (step, part) in parts)
 
@@ -107,7 +107,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
                 )
     elif kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
+            with contextlib.suppress(ValueError):  # the closure cell is empty
                 yield f".<closure {name}>", cell.cell_contents
     elif kind is types.MethodType:
         yield ".__self__", value.__self__
@@ -123,16 +123,16 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     for kind in type(value).__mro__:
         for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
             if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # not set
+                with contextlib.suppress(AttributeError):  # the slot is not set
                     yield f".{name}", slot.__get__(value)
 
 
 def _locals(frame: types.FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     copy = dict(snapshot)
-    # Before Python 3.13 a function's frame keeps this snapshot, and so all that is in it. It is
-    # left alone if a debugger or a call of `locals()` has it too, since they would lose variables.
-    is_ours = frame.f_trace is None and sys.getrefcount(snapshot) <= 3  # frame, name and argument
+    # Before Python 3.13 a frame keeps this snapshot of its locals, and so keeps them alive. Clear
+    # it, unless a debugger or a call of `locals()` shares it and would lose variables.
+    is_ours = frame.f_trace is None and sys.getrefcount(snapshot) <= 3  # 3: frame, local, argument
     if is_ours and frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict:
         snapshot.clear()
     return copy

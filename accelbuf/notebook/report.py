@@ -21,12 +21,12 @@ from accelbuf.render.table import Table, Tabular
 from accelbuf.sizes import format_size
 
 _UNKNOWN = "(no variable found)"
-Blocks = dict[tuple[Any, int], int]  # the size at each device and address
+Blocks = dict[tuple[Any, int], int]  # bytes of each allocation, by device and address
 
 
 @dataclass(frozen=True)
 class Row:
-    name: str  # the buffer's, or the variable path that holds the array
+    name: str  # the buffer's name, or the variable path that holds the array
     shape: Shape
     dtype: Any
     size_bytes: int  # on all its devices together
@@ -36,7 +36,7 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Report(Tabular):
-    """`rows` are largest first. The table groups them by variable."""
+    """The live device arrays, with `rows` largest first. The table groups them by variable."""
 
     rows: tuple[Row, ...]
 
@@ -168,7 +168,7 @@ def _settled_bytes() -> int:
 
 
 def _live_arrays() -> list[Any]:
-    """Sharded arrays come first, so that they are counted rather than handles to their shards."""
+    """Every live device array. Sharded ones come first, so their shards are counted under them."""
     arrays = [array for platform in backends() for array in jax.live_arrays(platform)]
     on_device = [array for array in arrays if array.sharding.memory_kind != PAGE_LOCKED]
     return sorted(on_device, key=lambda array: -len(array.sharding.device_set))
@@ -176,7 +176,7 @@ def _live_arrays() -> list[Any]:
 
 def _blocks(array: Any) -> Blocks:
     blocks: Blocks = {}
-    with contextlib.suppress(RuntimeError):  # it is deleted, or its computation failed
+    with contextlib.suppress(RuntimeError):  # the array is deleted, or its computation failed
         single = len(array.sharding.device_set) == 1
         for shard in [array] if single else [each.data for each in array.addressable_shards]:
             if shard.size:

@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-_DELAY = 2.0  # seconds; quicker work shows nothing
-_TICK = 0.25  # seconds
+_DELAY = 2.0  # seconds before a bar appears, so that quick work shows nothing
+_TICK = 0.25  # seconds between redraws
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -38,14 +38,14 @@ def progress(
 
 @contextlib.contextmanager
 def waiting(description: str) -> Iterator[None]:
-    """Shows the time that passes. It is drawn by a thread, since a compiler reports no progress."""
+    """Shows the elapsed time, redrawn by a thread, since a compiler reports no progress."""
     done = threading.Event()
 
     def tick() -> None:
         used = time.process_time()
         while not done.wait(_TICK):
             before, used = used, time.process_time()
-            if used - before > _TICK / 10:  # or it would write over a debugger's prompt
+            if used - before > _TICK / 10:  # an idle process may be at a debugger's prompt
                 bar.update()
 
     with progress(description) as bar, contextlib.ExitStack() as stack:

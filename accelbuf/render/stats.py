@@ -1,4 +1,4 @@
-"""A pool's figures."""
+"""`Stats`, a pool's memory and transfer counters, and the table that shows a pool."""
 
 import heapq
 from collections.abc import Sequence
@@ -38,7 +38,10 @@ class Stats:
 def pool_table(
     budget: int, host_budget: int, stats: Stats | None, held: Sequence[tuple[str, str, int, str]]
 ) -> Table:
-    """`held` has each buffer's name, type, size and residency. A closed pool has no `stats`."""
+    """A table of a pool's largest buffers. `held` has names, types, sizes and residencies.
+
+    `stats` is None for a closed pool.
+    """
     if stats is None:
         return Table("MemoryPool (closed)")
     largest = heapq.nsmallest(_LARGEST, held, key=lambda row: (-row[2], len(row[0]), row))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 _MOST_ROWS = 40
 _WIDEST = 72
-_NO_MATH = "tex2jax_ignore mathjax_ignore"  # or a name with dollar signs is read as a formula
+_NO_MATH = "tex2jax_ignore mathjax_ignore"  # CSS classes that stop MathJax reading `$` in a name
 
 # Colours are inherited or translucent, so that the table suits light and dark themes alike.
 _RULE = "border-bottom:1px solid rgba(128,128,128,.35)"
@@ -22,7 +22,7 @@ class Table:
     rows: Sequence[Sequence[str]] = ()
     notes: Sequence[str] = ()
     shares: Sequence[float] = ()  # from 0 to 1 for each row, drawn as a bar in HTML
-    total_rows: int = 0  # if there are more than `rows` holds
+    total_rows: int = 0  # the full count of rows, if `rows` holds only some
     lead: Sequence[str] = ()  # lines above the title
 
     def text(self) -> str:
@@ -84,7 +84,7 @@ class Tabular:
 
 
 def _printable(text: str, width: int | None) -> str:
-    """Control characters in a name must not move a terminal's cursor."""
+    """Shortens text to `width`, and escapes control characters, which could move the cursor."""
     if width and len(text) > width:
         text = f"{text[: width // 2 - 2]}...{text[-(width // 2 - 1) :]}"
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -15,7 +15,7 @@ _TIERS = {"device": "#4285f4", "host": "#e8710a", "disk": "#9334e6"}
 
 
 class Event(NamedTuple):
-    """Times are `time.perf_counter()` seconds. The tiers' figures are those at the end.
+    """One entry of a timeline, in `time.perf_counter()` seconds, with each tier's bytes at its end.
 
     A "run" is the handing of a call to the device. Its "compute" lasts for as long as the device
     was seen to be working on it.

@@ -17,7 +17,7 @@ from accelbuf.run.jit import inplace, jit
 from accelbuf.selftest.measuring import measured_hardware, overlap
 from accelbuf.sizes import GiB, format_size
 
-_VALUES = (2048, 4096)  # 32 MiB of float32
+_VALUES = (2048, 4096)  # the shape of the test array: 32 MiB of float32
 
 
 def check() -> bool:

@@ -22,7 +22,7 @@ _LAYERS = 48
 
 
 def measured_hardware(device: Device) -> Hardware:
-    """The record for the device's kind, with the rates that it reaches here and now."""
+    """The `Hardware` record for the device's kind, with its rates replaced by measured ones."""
     known = hardware_for(None, device)
     names = ("float32", "bfloat16", "float16") if known.accelerator else ("float32",)
     flops = {name: _rounded(_rate(device, name)) for name in names}
@@ -44,9 +44,10 @@ def measured_hardware(device: Device) -> Hardware:
 
 
 def overlap(device: Device, hardware: Hardware) -> str:
-    """Streams layers whose compute takes about as long as their uploads."""
+    """Reports how far uploads overlap compute, on layers for which the two take about as long."""
     weight = _weight(device)
-    # Two thirds of the layers are uploaded: four bytes of each element, for two operations a row.
+    # Choose the rows so that compute time equals upload time. Two thirds of the weights are
+    # uploaded, at four bytes an element, and each element costs two operations a row.
     rows = int(hardware.rate("float32") / hardware.link_bandwidth * 4 / 3)
     x = np.ones((min(max(rows, 8), 2 * len(weight)), len(weight)), np.float32)
     resident = [jax.device_put(weight, device)] * _LAYERS, jax.device_put(x, device)
@@ -83,7 +84,7 @@ def _streamed(device: Device, x: HostArray) -> tuple[float, int]:
 
 
 def _rate(device: Device, dtype: str) -> float:
-    """Of a few layers, each with weights of its own. One square product is well above the usual."""
+    """Measures FLOP/s on layers with distinct weights. One square product would overstate it."""
     weight = _weight(device).astype(jnp.dtype(dtype))
     weights = [jax.device_put(weight.copy(), device) for _ in range(16)]
     x = jax.device_put(np.ones((len(weight) ** 2 // 4096, len(weight)), weight.dtype), device)
@@ -91,7 +92,7 @@ def _rate(device: Device, dtype: str) -> float:
 
 
 def _memory_bandwidth(device: Device) -> float:
-    """In place, since fresh pages cost a CPU several times what the work does."""
+    """Measures bytes a second of an add, done in place since fresh pages are slow on a CPU."""
     block: jax.Array = jax.device_put(np.ones(256 * MiB // 4, np.float32), device)
     add = jax.jit(lambda x: x + 1, donate_argnums=0)
 
@@ -104,7 +105,7 @@ def _memory_bandwidth(device: Device) -> float:
 
 
 def _link_bandwidth(device: Device) -> float:
-    """Of a call that streams a table through in tiles, and does little with it."""
+    """Measures host-to-device bytes a second, on a call that streams tiles and computes little."""
     table = np.ones((2**16, 1024), np.float32)
     with MemoryPool(table.nbytes // 2, host_budget=2 * table.nbytes, device=device) as pool:
         buffer = pool.put(table, residency="host")
@@ -130,7 +131,7 @@ def _host_costs(device: Device) -> tuple[float, float]:
 
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    """The median of a few runs, after two that pay for compilation and fresh pages."""
+    """The median time of five runs, after two that pay for compilation and fresh pages."""
     times = []
     for _ in range(7):
         start = time.perf_counter()
