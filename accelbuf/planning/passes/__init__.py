@@ -1,1 +1,1 @@
-"""Pure functions from a graph to an equal one."""
+"""The planner's passes: pure functions that each turn a graph into an equivalent graph."""

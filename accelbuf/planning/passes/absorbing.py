@@ -1,4 +1,4 @@
-"""Has a function take what a view was taken from, so that the view is never built.
+"""Rewrites a graph to take a view's source array in place of the view, which is then never built.
 
 A reduction over sliding windows becomes `reduce_window`, and a product absorbs a transposition.
 """
@@ -18,14 +18,14 @@ _REDUCERS = {"reduce_sum": lax.add, "reduce_max": lax.max, "reduce_min": lax.min
 
 
 class Window(NamedTuple):
-    """Axis `within` of a view runs through windows, which start `step` apart along `across`."""
+    """A sliding-window view: axis `within` spans a window, and `across` moves it by `step`."""
 
     across: int
     within: int
     step: int
 
     def source(self, layout: Layout) -> Layout:
-        """The view that the windows were taken from."""
+        """The layout of the array that the windows slide over."""
         axes = layout.axes
         size, stride = axes[self.within]
         axes[self.across] = Axis((axes[self.across].size - 1) * self.step + size, stride)
@@ -34,7 +34,7 @@ class Window(NamedTuple):
 
 
 class Transposition(NamedTuple):
-    """The view's axes in this `order` lie as those of a dense array do."""
+    """A transposed view, which becomes a dense array when its axes are put in `order`."""
 
     order: tuple[int, ...]
 
@@ -46,7 +46,7 @@ Absorbable = Window | Transposition
 
 
 def absorbable(layout: Layout) -> tuple[Absorbable, ...]:
-    """The ways in which a view may have been made from a simpler one."""
+    """The transposition or sliding windows that could have made this layout from a simpler one."""
     moving = layout.order()
     if len(moving) == len(layout.shape) and moving != sorted(moving):
         source = layout.transposed(tuple(moving))
@@ -62,7 +62,7 @@ def absorbable(layout: Layout) -> tuple[Absorbable, ...]:
 
 
 def absorbed(graph: Graph, position: int, how: Absorbable, budget: int) -> Graph | None:
-    """The graph with that input as `how.source`. None if the view is better passed as it is."""
+    """The graph with input `position` replaced by the view's source. None if that is no gain."""
     if isinstance(how, Transposition):
         return _without_transposition(graph, position, how.order)
     simpler = _without_window(graph, position, how)
@@ -71,7 +71,10 @@ def absorbed(graph: Graph, position: int, how: Absorbable, budget: int) -> Graph
 
 
 def _without_transposition(graph: Graph, position: int, order: tuple[int, ...]) -> Graph | None:
-    """Only for a view that is just multiplied: a look-up would have to transpose all of it."""
+    """Makes the graph take a transposed view's source, if only matrix products read the view.
+
+    Otherwise gives None, since a gather from the view would have to transpose the whole source.
+    """
     view = graph.inputs[position]
     seen = {view}
     for op in (op for op in graph.ops if not seen.isdisjoint(op.inputs)):
@@ -89,7 +92,7 @@ def _without_transposition(graph: Graph, position: int, order: tuple[int, ...]) 
 
 
 def _without_window(graph: Graph, position: int, window: Window) -> Graph | None:
-    """Only for a view that is just reduced within each window."""
+    """Makes the graph take a windowed view's source. None unless it only reduces each window."""
     view = graph.inputs[position]
     layout = window.source(Layout.dense(view.shape))
     source = Value(view.type.shaped(layout.shape))
@@ -97,7 +100,7 @@ def _without_window(graph: Graph, position: int, window: Window) -> Graph | None
     for op in graph.ops:
         if unwindowed.keys().isdisjoint(op.inputs):
             ops.append(op)
-        elif op.name == "convert_element_type":  # as in the mean of narrow or integer elements
+        elif op.name == "convert_element_type":  # `mean` casts narrow or integer types first
             unwindowed[op.outputs[0]] = Value(op.outputs[0].type.shaped(layout.shape))
             ops.append(
                 replace(

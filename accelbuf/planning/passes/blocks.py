@@ -25,7 +25,7 @@ _NO_ROOM = Costs(CPU, 0)  # so that no value counts as small enough to be made w
 
 
 def in_blocks(graph: Graph, costs: Costs) -> Graph | None:
-    """For a graph that has been prepared. None if nothing in it repeats."""
+    """Turns a prepared graph into one node for each block. None if nothing in it repeats."""
     lifetimes = Lifetimes(graph.ops, graph.outputs)
     if not (ends := seams(lifetimes)) or any(value.opaque for value in lifetimes.uses):
         return None
@@ -55,7 +55,7 @@ def in_blocks(graph: Graph, costs: Costs) -> Graph | None:
 
 
 def may_share_weights(blocks: Graph, costs: Costs) -> bool:
-    """Whether microbatches could pay: the weights can stay resident, or the results are larger."""
+    """Whether microbatches could pay: layers' weights stay resident, or activations are larger."""
     counts = Counter(node.body for node in blocks.ops if isinstance(node, BlockNode))
     layers = [op for op in blocks.ops if isinstance(op, BlockNode) and counts[op.body] > 1]
     weights = {value for node in layers for value in node.inputs}.intersection(blocks.inputs)
@@ -65,7 +65,7 @@ def may_share_weights(blocks: Graph, costs: Costs) -> bool:
 
 
 def has_batch_axis(blocks: Graph) -> bool:
-    """Whether one loop could run through all the layers. Only the first ones are looked at."""
+    """Whether one loop over tiles could run through all layers, judging by the first few."""
     nodes = [op for op in blocks.ops if isinstance(op, BlockNode)]
     counts, seen = Counter(node.body for node in nodes), set[Graph]()
     for before, node in itertools.pairwise(nodes):
@@ -79,7 +79,7 @@ def has_batch_axis(blocks: Graph) -> bool:
 
 
 def _passes_tiles_on(before: BlockNode, node: BlockNode) -> bool:
-    """Whether a tile of its last result needs only a tile of what the block before it made."""
+    """Whether a tile of `node`'s last result needs only a tile of what `before` hands to it."""
     body, agenda = node.body, Agenda(node.body, set())
     pairs = zip(body.inputs, node.inputs, strict=True)
     handed = [own for own, value in pairs if value in before.outputs]

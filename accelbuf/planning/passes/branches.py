@@ -1,4 +1,4 @@
-"""A `while` or a `cond` as a node: Python follows it, so that what it holds can be cut."""
+"""Turns a `while` or `cond` into a node that Python runs, so its body can take several steps."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from accelbuf.planning.passes.splicing import stored, subgraph
 
 
 def followed(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
-    """A `while` must have one flag, not one for each example."""
+    """Replaces a `cond` or `while` with a node. A `while`'s predicate must be a scalar."""
     ops: list[Op] = []
     results = [value.type for value in op.outputs]
     types = [value.type for value in op.inputs]

@@ -1,4 +1,4 @@
-"""A `scan` that changes an entry in each layer of a stack, as one that carries the stack.
+"""Rewrites a `scan` that makes a small update to each layer of a stack to carry that stack.
 
 That is how a key-value cache goes through scanned layers. As written, every layer is read and
 written whole. With the stack as a carry, each iteration updates its entry, and the rest is never
@@ -35,7 +35,7 @@ def _carrying(op: Op, costs: Costs) -> list[Op] | None:
         return None
     body = simplified(without_calls(scan.body))
     layers, producer = scan.parts(body.inputs)[2], body.producers()
-    stacks: dict[int, int] = {}  # for each such result, the stacked operand that it comes from
+    stacks: dict[int, int] = {}  # from each updated stacked result to its stacked operand
     updates: dict[Op, int] = {}
     for at, value in enumerate(body.outputs[scan.carried :]):
         source, path = _origin(value, producer, costs)
@@ -84,7 +84,7 @@ def _carrying(op: Op, costs: Costs) -> list[Op] | None:
 
 
 def _origin(value: Value, producer: Mapping[Value, Op], costs: Costs) -> tuple[Value, list[Op]]:
-    """The value that this one comes from by small updates only, and those updates."""
+    """Follows `value` back through small updates. Gives the original array and those updates."""
     path = []
     while (op := producer.get(value)) is not None and (update := update_of(op)) is not None:
         if 4 * update.count * int(np.prod(update.window)) > value.type.size:

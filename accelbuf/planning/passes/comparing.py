@@ -1,4 +1,4 @@
-"""Makes sure that both sides of a comparison see the same bits of a value that they stem from.
+"""Makes sure that both sides of a comparison see the same bits of any value that they share.
 
 A value that is computed again, in tiles of another shape, can differ in its last bit. An element
 that was picked from the first copy then no longer equals itself in the second, and may beat itself.
@@ -36,9 +36,9 @@ _EXTREMES: dict[str, Any] = {
 }
 _KEEPS_SIGN = frozenset({"abs", "convert_element_type", "div", "max", "min", "mul", "neg"})
 _KEEPS_BITS = COPIES | {"abs", "clamp", "convert_element_type", "max", "min", "neg", "select_n"}
-_FARTHEST = 12  # operations between a value and a comparison that stems from it
+_FARTHEST = 12  # most operations searched back from a comparison for a value that both sides share
 
-_TOLERANT = Rewrites()  # comparisons, in forms that are right for any copy of the value
+_TOLERANT = Rewrites()  # rewrites of comparisons that stay right if the operand is recomputed
 
 
 def with_comparisons_guarded(graph: Graph, costs: Costs) -> Graph:
@@ -52,7 +52,7 @@ def with_comparisons_guarded(graph: Graph, costs: Costs) -> Graph:
     while forks:
         if (maker := producer.get(forks.pop())) is None:
             continue
-        if maker.remat:  # it is made again wherever it is read, but exactly
+        if maker.remat:  # rematerialising is bit-exact, so guard the operands instead
             forks += maker.inputs
         elif not maker.runs_once:
             found[maker] = [replace(maker, runs_once=True)]
@@ -81,16 +81,16 @@ def _compared(op: Op, producer: Producers) -> Iterator[Sides]:
 
 
 def _compared_inside(op: Op) -> Iterator[Sides]:
-    """The operands of a loop or a branch that meet in a comparison there."""
+    """The pairs of a loop's or a branch's operands that are compared inside its body."""
     for at, graph in enumerate(map(without_calls, graphs_in(op))):
         operands = op.inputs[len(op.inputs) - len(graph.inputs) :]
-        if op.name == "while" and not at:  # the test's constants come before the body's
+        if op.name == "while" and not at:  # the predicate's constants precede the body's
             count = op.params["cond_nconsts"]
             operands = op.inputs[:count] + operands[count:]
         outer, producer = dict(zip(graph.inputs, operands, strict=True)), graph.producers()
         for sides in (sides for each in graph.ops for sides in _compared(each, producer)):
             left, right = (_origins(side, producer).keys() for side in sides)
-            if left.isdisjoint(right):  # otherwise they stem from one value of the body's own
+            if left.isdisjoint(right):  # otherwise both sides stem from one value inside the body
                 own = ([v for v in side if v in outer] for side in (left, right))
                 yield from ((outer[a], outer[b]) for a, b in itertools.product(*own))
 
@@ -100,14 +100,14 @@ def _behind(value: Value, passed: Collection[str], producer: Producers) -> Op | 
 
 
 def _forks(left: Value, right: Value, producer: Producers) -> list[Value]:
-    """The last values that both stem from, if an element may be compared with itself."""
+    """The nearest common ancestors of two compared values whose elements may meet themselves."""
     common = _origins(left, producer).keys() & _origins(right, producer).keys()
     if left is right or not common:
         return []
     first, second = (_origins(side, producer, common) for side in (left, right))
 
     def may_tie(passed: frozenset[str]) -> bool:
-        """Arithmetic on one element alone gives another number, so that is no tie."""
+        """Whether an element can still equal itself after the operations named in `passed`."""
         return passed <= _KEEPS_BITS or not passed <= ELEMENTWISE
 
     return [v for v in first if v in common and v in second and may_tie(first[v] | second[v])]
@@ -129,7 +129,7 @@ def _origins(
 
 
 def _picked_from(op: Op, producer: Producers) -> list[Value]:
-    """Anything may pick an element, but for a product or a sum that is seen to mix many."""
+    """The float operands that `op` might copy an element from: all but those it clearly mixes."""
     operands = [v for v in op.inputs if not v.opaque and is_float(v.dtype) and v.literal is None]
     if op.name in ("dot_general", "conv_general_dilated"):  # the other operand may be one-hot
         return [value for value in operands if value.type.size > op.outputs[0].type.size]
@@ -142,7 +142,7 @@ def _picked_from(op: Op, producer: Producers) -> list[Value]:
 
 
 def _is_made_again(match: Match) -> bool:
-    """Whether the compared value could be."""
+    """Whether the compared value `x` is a float intermediate large enough to be recomputed."""
     x, around = match.values["x"], match.around
     return x in around.producer and is_float(x.dtype) and x.nbytes > around.costs.negligible
 
@@ -152,7 +152,7 @@ _PICKED = made_by(("max", "min"), named("x"), named("rival"), label="picked", co
 
 @_TOLERANT.of(made_by("eq", named("x"), _PICKED, commutes=True))
 def _beats_its_rival(match: Match) -> list[Op] | None:
-    """`x == maximum(x, y)` is `x >= y`."""
+    """Rewrites `x == maximum(x, y)` as `x >= y`, and likewise for `minimum`."""
     name = "ge" if match.maker("picked").name == "max" else "le"
     inputs = match.values["x"], match.values["rival"]
     comparison = replace(match.op, name=name, primitive=getattr(lax, f"{name}_p"), inputs=inputs)
@@ -164,7 +164,7 @@ _EXTREME = made_by(_EXTREMES, named("x"), label="extreme", through={"broadcast_i
 
 @_TOLERANT.of(made_by("eq", named("x"), _EXTREME, commutes=True))
 def _is_the_extreme(match: Match) -> list[Op] | None:
-    """`x == x.max()`."""
+    """Rewrites `x == x.max()` or `x.min()` to hold at the extreme even if `x` is recomputed."""
     op, x, pick = match.op, match.values["x"], match.maker("extreme")
     other, axes = op.inputs[op.inputs[0] is x], sorted(map(int, pick.params["axes"]))
     level = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -176,7 +176,7 @@ def _is_the_extreme(match: Match) -> list[Op] | None:
 
 
 def _or_at_extreme(name: str, axes: Sequence[int], equal: Any, x: Any, extreme: Any) -> list[Any]:
-    """The extreme is also found by its position."""
+    """Sets the mask `equal` at the argmax or argmin of `x` too, unless the extreme is NaN."""
     (reduce, locate), found = _EXTREMES[name], ~jnp.isnan(extreme)
     for axis in reversed(axes):
         at = lax.broadcasted_iota(

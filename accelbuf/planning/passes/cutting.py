@@ -1,4 +1,4 @@
-"""Chooses where to cut a run of operations that each fit."""
+"""Groups a graph's operations, each of which fits the budget, into separately compiled steps."""
 
 from collections.abc import Collection, Iterator
 from operator import attrgetter
@@ -13,21 +13,21 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 class StepSize(NamedTuple):
-    """What a step should stay within, unless a single operation is larger."""
+    """A step's limits, in bytes needed and bytes uploaded. A single operation may exceed them."""
 
     need: int
     streamed: int
 
 
 def cut(graph: Graph, costs: Costs, kept: Collection[Value]) -> list[Graph]:
-    """The graph as consecutive steps. A node is a step by itself. The inputs `kept` outlive it."""
+    """Cuts the graph into steps, giving each node its own. The inputs in `kept` outlive it."""
     lifetimes = Lifetimes(graph.ops, graph.outputs)
     size = _step_size(lifetimes, kept, costs)
     return as_graphs(graph, list(_groups(lifetimes, size, costs.budget)))
 
 
 def halves(step: Graph) -> list[Graph]:
-    """For a step whose estimate was low. Empty if it is only one operation."""
+    """Cuts in two a step that needs more than was estimated. Empty if it is one operation."""
     ops = [op for op in step.ops if not op.remat]
     if len(ops) < 2:
         return []
@@ -37,9 +37,10 @@ def halves(step: Graph) -> list[Graph]:
 
 
 def _round_together(first: Op, second: Op) -> bool:
-    """XLA fuses a product with a sum, and merges constant factors. A cut would change the bits.
+    """Whether XLA may round two operations as one, so that a cut between would change the bits.
 
-    Where the second operation only scales or shifts, as in a random draw, it takes no more room.
+    XLA fuses a multiply with an add, and merges constant factors. Only a scaling or shift by a
+    scalar counts, as in a random draw, because keeping that in the step takes no more memory.
     """
     if first.name not in _ARITHMETIC or second.name not in _ARITHMETIC:
         return False
@@ -48,7 +49,7 @@ def _round_together(first: Op, second: Op) -> bool:
 
 
 def as_graphs(graph: Graph, groups: list[list[Op]]) -> list[Graph]:
-    """Each run of the graph's operations, with the rematerialised ones that it needs."""
+    """Makes a graph of each group of operations, with the rematerialised ones that it needs."""
     producer, needed, steps = graph.producers(), set(graph.outputs), []
     for group in reversed(groups):
         ops = with_remat(group, producer)
@@ -59,7 +60,7 @@ def as_graphs(graph: Graph, groups: list[list[Op]]) -> list[Graph]:
 
 
 def _step_size(lifetimes: Lifetimes, kept: Collection[Value], costs: Costs) -> StepSize:
-    """The usual size; or less, if that lets a dominant input of those `kept` stay resident.
+    """The limits for each step, lowered if that lets a very large `kept` input stay resident.
 
     Otherwise a table that fills most of the budget would be evicted by the steps that do not read
     it, and uploaded again on every call.
@@ -84,7 +85,7 @@ def _groups(lifetimes: Lifetimes, size: StepSize, budget: int) -> Iterator[list[
         fullness = _fill(lifetimes, start, size, budget)
         end = start + len(fullness)
         if fullness[-1] > 1:
-            # Cut where least is handed over. That is a matter of structure, not of position, so
+            # Cut where the fewest bytes are live. That depends on structure and not on position, so
             # the steps of a repeated layer soon repeat too.
             late = range((start + end) // 2, end - 1)
             full = [at for at in late if fullness[at - start] * 2 >= fullness[-2]] or [end - 2]
@@ -96,7 +97,7 @@ def _groups(lifetimes: Lifetimes, size: StepSize, budget: int) -> Iterator[list[
 
 
 def _fill(lifetimes: Lifetimes, start: int, size: StepSize, budget: int) -> list[float]:
-    """A step's share of its size limit after each added operation, until that exceeds 1."""
+    """The fraction of its limits that a step uses as each operation joins, until one exceeds 1."""
     ops, tally = lifetimes.ops, Tally(lifetimes)
     tally.add(ops[start])
     # A step that starts with an oversized operation may still take a few small ones.

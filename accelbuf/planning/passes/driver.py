@@ -1,7 +1,7 @@
 """Runs the passes in their order, for `ab.jit` and `ab.bounded` alike.
 
-It prepares a graph, and then either finds its blocks, or splits it and recomputes. What a block, a
-loop or a branch holds is a graph of its own, which goes through the same passes.
+A graph is prepared, and then either divided into blocks, or split and given recomputation. The
+body of a block, a loop or a branch is a graph of its own, which goes through the same passes.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,15 +20,15 @@ from accelbuf.planning.rules.estimate import footprint
 
 T = TypeVar("T")
 
-_DEEPEST = 12  # loops over tiles, one inside another
+_DEEPEST = 12  # the deepest nesting of loops over tiles
 
 
 @dataclass(frozen=True)
 class Passes:
     costs: Costs
-    is_inner: bool = False  # whether the graph is what a loop or a branch holds
-    depth: int = 0  # how many loops over tiles are around it
-    # What each pass gave for each graph. Copies share it, so to plan again costs little.
+    is_inner: bool = False  # whether the graph is the body of a loop or a branch
+    depth: int = 0  # how many loops over tiles enclose the graph
+    # Caches each pass's result for each graph. Copies share it, so planning again is cheap.
     done: dict[tuple[str, Graph], Any] = field(default_factory=dict)
 
     def once(self, name: str, graph: Graph, run: Callable[[], T]) -> T:
@@ -41,24 +41,24 @@ class Passes:
         return self.once("prepare", graph, lambda: prepared(graph, self.costs, self.skipping))
 
     def skipping(self, graph: Graph) -> Graph:
-        """A simplified graph, without the work that its masks hide."""
+        """Rewrites a simplified graph to skip the work that its masks hide, if that is enabled."""
         in_tile = self.depth > 0
         return with_masks_skipped(graph, self.costs, in_tile=in_tile) if self.costs.skips else graph
 
     def seeks_blocks(self, graph: Graph) -> bool:
-        """No loop runs through more than one block, so microbatches rule them out."""
+        """Whether to look for repeated blocks. Microbatches rule them out: no loop spans two."""
         if self.is_inner:
             return len(graph.ops) > DEEP
         return self.costs.microbatches is Microbatches.NEVER
 
     def blocks(self, graph: Graph) -> Graph | None:
-        """A prepared graph as one node for each block, if it is to be planned so."""
+        """A prepared graph as one node for each block. None if blocks are not sought or found."""
         if not self.seeks_blocks(graph):
             return None
         return self.once("blocks", graph, lambda: in_blocks(graph, self.costs))
 
     def split(self, graph: Graph, measured: Mapping[Op, int] | None = None) -> Graph:
-        """A prepared graph whose operations each fit, by the estimate or the `measured` figure."""
+        """Splits a prepared graph until each operation fits, and then adds recomputation."""
         costs, in_tile = self.costs, self.depth > 0
         eager = costs.microbatches is Microbatches.ALWAYS and not self.is_inner
         tiled = self.once(
@@ -72,7 +72,7 @@ class Passes:
         return replace(self, costs=replace(self.costs, budget=budget), done={})
 
     def in_block(self) -> Self:
-        """A loop inside one block moves no weight twice, so it may be made wherever it is cheap."""
+        """The passes for a block's body, where microbatches are allowed: no weight moves twice."""
         return replace(self, costs=replace(self.costs, microbatches=Microbatches.WHERE_CHEAP))
 
     def in_loop(self, node: LoopNode) -> Self:
@@ -83,11 +83,11 @@ class Passes:
         return replace(self, is_inner=True, depth=depth)
 
     def in_branch(self, node: BranchNode) -> Self:
-        """A branch that already skips what a mask hides must not do so again."""
+        """The passes for a branch's body. One made by skipping a mask is not skipped again."""
         return replace(self, costs=replace(self.costs, skips=False)) if node.origin.odds else self
 
     def other_microbatches(self, graph: Graph) -> set[Microbatches]:
-        """The settings that could give another result, for a graph that has been through them."""
+        """The microbatch settings that could change the plan of a graph already planned here."""
         graph = self.prepared(graph)
         if (blocks := self.done.get(("blocks", graph))) is not None:
             may_pay = may_share_weights(blocks, self.costs) and has_batch_axis(blocks)
@@ -111,5 +111,5 @@ class Passes:
 
     @property
     def effort(self) -> int:
-        """The operations that were split. To trace and schedule a body counts as a hundred."""
+        """The planning work so far: the operations given to the splitter, plus 100 per graph."""
         return sum(100 + len(graph.ops) for name, graph in self.done if name == "split")

@@ -25,7 +25,7 @@ def emitted(graph: Graph, shards: int = 1) -> Function:
     """A plain JAX function that equals the graph. Its arrays may be spread over `shards` devices.
 
     XLA would merge what is recomputed with the first computation, or run it early, and on a CPU a
-    barrier stops neither. So it is made to depend on the data of the last other operation.
+    barrier stops neither. So it gets a data dependency on the latest operation not recomputed.
     """
 
     @functools.cache
@@ -40,7 +40,7 @@ def emitted(graph: Graph, shards: int = 1) -> Function:
     def run(*arrays: Any) -> list[Any]:
         known = dict(zip(graph.inputs, arrays, strict=True))
         newest: Value | None = None
-        fenced: set[Value] = set()  # what depends on `newest` in that way
+        fenced: set[Value] = set()  # the recomputed values that already depend on `newest`
         for op in graph.ops:
             operands = read(known, op.inputs)
             if not fenced.isdisjoint(op.inputs) and (op.remat or op.recomputed):
@@ -58,10 +58,10 @@ def emitted(graph: Graph, shards: int = 1) -> Function:
 
 
 def apart(graph: Graph, shards: int) -> Function:
-    """`emitted`, but XLA can neither merge its work with other work, nor interleave the two.
+    """Like `emitted`, but XLA can neither merge the graph with other work, nor interleave them.
 
-    It is a branch that is always taken. Barriers would not do: a CPU's compiler removes them too
-    early, and a GPU's still makes the first values of every loop at the very start.
+    The graph runs in a `cond` that is always taken. Barriers would not do: a CPU's compiler removes
+    them too early, and a GPU's still makes the first values of every loop at the very start.
     """
     function, at = emitted(graph, shards), _cheapest(graph.inputs)
     if at is None or any(value.opaque for value in (*graph.inputs, *graph.outputs)):
@@ -74,21 +74,21 @@ def apart(graph: Graph, shards: int) -> Function:
 
 
 def _cheapest(values: Sequence[Value]) -> int | None:
-    """The position of the array to put a fence on. One of the caller's would be copied."""
+    """Which value is cheapest to add a dependency to. A caller's array is last: it is copied."""
     plain = (at for at, v in enumerate(values) if v.literal is None and not v.opaque)
     numbers = (at for at in plain if values[at].type.size and not values[at].type.element.is_key)
     return min(numbers, key=lambda at: (values[at].outside, values[at].type.nbytes), default=None)
 
 
 def _always(array: Any, type: TensorType) -> Any:
-    """True, by a test of the array that XLA cannot remove or run earlier."""
+    """A predicate that is always true, but depends on `array` in a way that XLA cannot remove."""
     corner = array[tuple(slice(None if entry else 1) for entry in type.spec)]
     same = lax.optimization_barrier(corner)
     return ((corner == same) | (corner != same)).all()
 
 
 def _after(other: Any, type: TensorType, array: Any) -> Any:
-    """`array` unchanged, but only once `other` exists."""
+    """Gives `array` unchanged, with a data dependency that delays it until `other` exists."""
     return jnp.where(_always(other, type), array, jnp.zeros_like(array))
 
 
@@ -121,7 +121,7 @@ def _while(node: nodes.WhileNode, shards: int, *arrays: Any) -> list[Any]:
 
 
 def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
-    """Where it may, each tile takes a part of every shard, so that no device needs another's."""
+    """Runs a loop node in XLA. If it can, a tile takes part of every shard, so no data moves."""
     carried, parts = node.carried, math.gcd(node.stretches, shards)
     sources = [
         array if tiles is None else _divided(array, value.type, tiles.axis, parts)
@@ -151,7 +151,7 @@ def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
         return iteration(node.body, node.count - 1 - number if node.reverse else number, state)
 
     def last(state: list[Any]) -> list[Any]:
-        """A loop of one iteration. Outside a loop, XLA would copy the results to paste it in."""
+        """Runs the odd last tile in a loop, or XLA would copy the results to update them."""
         assert node.last is not None
         at = _cheapest(node.inputs)
         once = 1 if at is None else _always(arrays[at], node.inputs[at].type).astype(np.int32)
@@ -171,7 +171,7 @@ def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
 
 
 def _divided(array: Any, type: TensorType, axis: int, parts: int) -> Any:
-    """With `axis` as two: the parts, and the positions in each."""
+    """Reshapes `axis` into two axes: `parts` equal parts, and the positions within a part."""
     shape = (*type.shape[:axis], parts, type.shape[axis] // parts, *type.shape[axis + 1 :])
     spec = (*type.spec[: axis + 1], None, *type.spec[axis + 1 :])
     return _shaped(array, type.shaped(shape, spec))

@@ -1,4 +1,4 @@
-"""Factorisations of a tall matrix that does not fit.
+"""Rewrites QR and least-squares solves of a tall matrix that does not fit the budget.
 
 A least-squares solve only applies Q to its right-hand side B. The triangle from a QR of `[A B]`
 holds that product, so the solve takes one pass, and Q is never made.
@@ -22,7 +22,7 @@ _SOLVES, _IN_BLOCKS = Rewrites(), Rewrites()
 
 
 def factorised(graph: Graph, costs: Costs) -> Graph:
-    """They are decomposed before splitting, so that a result which is not used is never made."""
+    """Rewrites oversized solves and QRs. This precedes splitting, so unused factors are pruned."""
     if found := _SOLVES.found(graph, costs):
         graph = graph.rewritten(found.get).in_dependency_order().pruned()
     return _IN_BLOCKS(graph, costs)
@@ -39,7 +39,7 @@ def _is_too_large(op: Op, costs: Costs) -> bool:
 
 
 def _is_thin(op: Op) -> bool:
-    """Whether it gives a real matrix's factor with orthonormal columns, of the matrix's shape."""
+    """Whether `op` is a plain reduced factorisation of one real, unsharded matrix."""
     a = op.inputs[0]
     is_plain = not (op.params.get("pivoting") or op.params.get("subset_by_index"))
     is_real = len(a.shape) == 2 and a.dtype.kind == "f" and not a.type.is_sharded
@@ -51,7 +51,7 @@ _FACTOR = made_by(("qr", "svd"), label="q", through={"transpose"}, where=_is_thi
 
 @_SOLVES.of(made_by("dot_general", _FACTOR, named("b"), commutes=True))
 def _projected(match: Match) -> Replacements | None:
-    """`q.T @ b`, where nothing else reads `q`."""
+    """Takes `q.T @ b` from a QR of `[a b]`, if nothing else reads the QR or SVD factor `q`."""
     op, q, b, factoring = match.op, match.values["q"], match.values["b"], match.maker("q")
     (a,), is_left = factoring.inputs, op.inputs[1] is b
     contracted, batch = op.params["dimension_numbers"]
@@ -89,7 +89,7 @@ _REFLECTED = made_by(
 
 @_SOLVES.of(made_by("slice", _REFLECTED))
 def _reflected(match: Match) -> Replacements | None:
-    """The same in the raw form: the first rows of the reflectors, and of `b` after them."""
+    """Factors `[a b]` in place of `geqrf` and `ormqr`, if only their top rows are read."""
     factoring, reflecting = match.maker("raw"), match.maker("reflected")
     (a,), (raw, scales) = factoring.inputs, factoring.outputs
     columns = a.shape[1]
@@ -124,7 +124,7 @@ def _beside(a: Any, b: Any) -> Any:
 
 
 def _last_readers(value: Value, match: Match) -> set[Op | None]:
-    """What reads the value, past transposes. None stands for the graph's caller."""
+    """The operations that read `value`, looking through transposes. None marks a graph output."""
     found: set[Op | None] = {None} if value in match.around.outputs else set()
     for op in match.around.readers[value]:
         found |= _last_readers(op.outputs[0], match) if op.name == "transpose" else {op}

@@ -1,4 +1,4 @@
-"""Has a result that only passes through a loop, a branch or a call be the operand itself.
+"""Replaces a result that passes unchanged through a loop, a branch or a call with its operand.
 
 `nnx.scan` returns every layer's variables in that way, the frozen ones too.
 """
@@ -7,7 +7,7 @@ from accelbuf.planning.ir.control import Scan, While, graphs_in, inner
 from accelbuf.planning.ir.graph import Graph, Op, Value
 from accelbuf.planning.ir.primitives import CALLS, CONTROL
 
-_HOLDERS = CONTROL | CALLS - {"jit"}  # a `jit` that is still closed gives its results a sharding
+_HOLDERS = CONTROL | CALLS - {"jit"}  # a `jit` left uninlined sets its results' shardings
 
 
 def with_operands_forwarded(graph: Graph) -> Graph:
@@ -23,7 +23,7 @@ def with_operands_forwarded(graph: Graph) -> Graph:
 
 
 def _unchanged(op: Op) -> list[tuple[Value, Value]]:
-    """Each result that is one of the operands, with that operand."""
+    """Pairs each result that `op` passes through unchanged with the operand that it equals."""
     if any(value.opaque for value in op.inputs + op.outputs):
         return []
     held = [inner(op, op.params["jaxpr"])] if op.name in CALLS else graphs_in(op)
@@ -43,6 +43,6 @@ def _unchanged(op: Op) -> list[tuple[Value, Value]]:
 
 
 def _sources(graph: Graph) -> list[int | None]:
-    """For each output, the position of the input that it is."""
+    """For each output, the position of the input that it passes through unchanged, or None."""
     positions = {value: at for at, value in enumerate(graph.inputs)}
     return list(map(positions.get, with_operands_forwarded(graph).outputs))

@@ -1,4 +1,4 @@
-"""Runs many iterations of a stencil on each tile, with a halo as wide as they reach."""
+"""Runs many iterations of a stencil on each tile, with a halo wide enough for all of them."""
 
 import functools
 import math
@@ -24,11 +24,14 @@ _MOST_PASSES = 64
 
 
 class _Sweep(NamedTuple):
-    """Some iterations of a scan. Its operands are the grids, the fields and the small ones."""
+    """Several iterations of a stencil's `scan`, run on a tile at once.
+
+    Its operands are the grids (large carries), the fields (constants tiled likewise), and the rest.
+    """
 
     scan: Scan
     stencil: Stencil
-    grids: tuple[int, ...]  # the positions of those carries
+    grids: tuple[int, ...]  # the positions of the grids among the scan's carries
     axis: int
     iterations: int
     halo: int
@@ -38,7 +41,7 @@ class _Sweep(NamedTuple):
         return [self.axis] * len(self.grids) + [axis for _, axis in self.stencil.fields]
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        """All the carries afterwards, for grids of any length."""
+        """Runs the iterations on grids of any length, and gives all the final carries."""
         scan, stencil, count = self.scan, self.stencil, len(self.grids)
         grids, small = arrays[:count], iter(arrays[len(self.axes) :])
         length = grids[0].shape[self.axis]
@@ -103,7 +106,7 @@ def _sweep(
         return None
     reach = max(max(-grid.low, grid.high) for grid in made if grid)
     if not reach or any(value.nbytes > costs.large for value in stencil.whole_inputs()):
-        return None  # with no reach, the loop can be split as it is
+        return None  # a body that reads no neighbours needs no halo to be tiled
     long = [*(carried[at] for at in grids), *(value for value, _ in stencil.fields)]
     row = sum(value.nbytes for value in long) / stencil.length
     widest = min(costs.halo / row, stencil.length / 8)
@@ -156,7 +159,7 @@ def _items(first: int, count: int, *stacked: Any) -> list[Any]:
 
 
 def _middles(*arrays: Any, sweep: _Sweep) -> list[Any]:
-    """The grids afterwards. Only what lies over a halo's width from the ends can be relied on."""
+    """The grids after the sweep. Elements within a halo's width of either end may be wrong."""
     made = sweep.run(arrays)
     return [made[at] for at in sweep.grids]
 
@@ -177,7 +180,7 @@ def _with_halos(op: Op) -> Iterator[Tiling]:
 
 
 def _with_ends(sweep: _Sweep, *arrays: Any) -> list[Any]:
-    """Runs the two ends as one short grid, and pastes them over the middles."""
+    """Sweeps the grid's two ends as one short grid, and writes them over the tiled result."""
     count, halo, length = len(sweep.grids), sweep.halo, sweep.stencil.length
     middles, long, small = arrays[:count], arrays[count:], arrays[count + len(sweep.axes) :]
 

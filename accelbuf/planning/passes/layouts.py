@@ -1,4 +1,4 @@
-"""Chooses how a large intermediate lies in memory, where its own layout would make tiles slow."""
+"""Reorders the axes of a large intermediate whose own layout would make its tiles slow to read."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,10 +16,10 @@ with_batches_first = Rewrites()
 
 @with_batches_first.of(made_by("dot_general"))
 def _by_channel(match: Match) -> list[Op] | None:
-    """A product for each channel of two arrays whose channels come last, as in `ikc,jkc->ijc`.
+    """Moves the channels first in a large product batched over the last axis, like `ikc,jkc->ijc`.
 
-    Along any other axis, each tile would read all of one operand. So both are stored with their
-    channels first, by the loop that makes them.
+    Tiled along any other axis, each tile would read all of one operand. So both are stored with
+    their channels first, by the loop that makes them.
     """
     op, costs = match.op, match.around.costs
     contracted, batch = op.params["dimension_numbers"]

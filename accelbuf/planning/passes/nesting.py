@@ -1,4 +1,4 @@
-"""Recomputation that reaches into loops: of a large constant, and of what a `scan` stacks."""
+"""Recomputation inside loops: of large loop constants, and of the residuals of a `scan`."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -15,11 +15,11 @@ from accelbuf.planning.passes.splicing import spliced
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.splits import is_repeatable, tilings_of
 
-_MOST_SUNK = 64  # operations behind one constant
+_MOST_SUNK = 64  # most operations that are moved into a loop to recompute one constant
 
 
 def with_constants_sunk(graph: Graph, costs: Costs) -> Graph:
-    """A loop makes a large constant on each iteration, if that is quicker than to upload it."""
+    """Recomputes a large loop constant in each iteration, where that beats uploading it."""
     producer = graph.producers()
     found = {op: new for op in graph.ops if (new := _sunk(op, producer, costs))}
     return graph.rewritten(found.get).pruned() if found else graph
@@ -72,7 +72,7 @@ def _sunk(op: Op, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None
 
 
 def _is_split_with(op: Op, constants: Collection[Value]) -> bool:
-    """Whether the loop can run on a tile of these at a time. Each tile is then made only once."""
+    """Whether a tiling of the loop splits all `constants`, so each tile is made only once."""
     return any(
         all(reach for v, reach in zip(op.inputs, tiling.inputs, strict=True) if v in constants)
         for tiling in tilings_of(op)
@@ -80,13 +80,13 @@ def _is_split_with(op: Op, constants: Collection[Value]) -> bool:
 
 
 def _noting(ops: list[Op], recomputes: Sequence[Recomputed]) -> list[Op]:
-    """The operations, with the last loop among them saying what it recomputes."""
+    """Records `recomputes` on the last loop in `ops`, for the printed plan."""
     loop = next((op for op in reversed(ops) if op.name in CONTROL), None)
     return [replace(op, recomputes=tuple(recomputes)) if op is loop else op for op in ops]
 
 
 def _making(value: Value, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None:
-    """The operations that make a dominant value from far less, if they are quick enough."""
+    """The operations that make a huge value from far less data. None if uploading is quicker."""
     cone: dict[Op, None] = {}
 
     def add(value: Value, depth: int) -> None:
@@ -107,7 +107,7 @@ def _making(value: Value, producer: Mapping[Value, Op], costs: Costs) -> list[Op
 
 
 def with_scans_in_segments(graph: Graph, costs: Costs) -> Graph:
-    """The gradient of a `scan` keeps a carry for each segment, and runs that segment again."""
+    """Checkpoints a `scan` for its gradient: keeps one carry per segment, and reruns segments."""
     readers: dict[Value, set[Op]] = {}
     for op in graph.ops:
         for value in op.inputs:
@@ -139,7 +139,7 @@ def _is_pure_scan(op: Op) -> bool:
 
 
 def _is_pure(op: Op) -> bool:
-    """Whether running it twice is harmless, and gives the same both times."""
+    """Whether `op`, with any bodies, has no effects and gives the same result when run again."""
     if op.effectful or "callback" in op.name or op.name == "rng_uniform":
         return False
     return all(_is_pure(each) for graph in graphs_in(op) for each in without_calls(graph).ops)
@@ -159,7 +159,7 @@ def _segment_size(op: Op, saved: Sequence[Value], costs: Costs) -> int | None:
 def _in_segments(
     first: Op, second: Op, saved: Sequence[Value], size: int
 ) -> tuple[list[Op], list[Op]]:
-    """The two scans, with only a carry for each segment passed between them in place of `saved`."""
+    """Rewrites a forward and a backward scan to pass one carry per segment instead of `saved`."""
     forward, backward = Scan.of(first), Scan.of(second)
     count, rest = divmod(forward.length, size)
     stacks = first.outputs[forward.carried :]

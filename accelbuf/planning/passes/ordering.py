@@ -1,7 +1,7 @@
 """Orders a graph's operations so that each large value visits the device as seldom as it can.
 
 Some operations are *roots*, with a rank. They run in that order, and each is preceded by whatever
-it still needs. So light work that is no root waits until its result is wanted.
+it still needs. So cheap work that is not a root is delayed until its result is needed.
 """
 
 from collections import Counter
@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from accelbuf.planning.ir.graph import Graph, Op, Value, sources, with_remat
 from accelbuf.planning.ir.primitives import ELEMENTWISE, LIGHT, REDUCTIONS
 
-Rank = tuple[int, ...]  # one that extends another sorts just after it
+Rank = tuple[int, ...]  # a root's sort key; a rank that extends another sorts just after it
 _START: Rank = (-1,)
 _DEEPEST = 8
-LARGEST_SETTINGS = 2048  # bytes, as of the keys for 256 layers
+LARGEST_SETTINGS = 2048  # most bytes in an array of per-layer settings, such as 256 PRNG keys
 
 
 def ordered(graph: Graph) -> Graph:
@@ -33,7 +33,7 @@ def ordered(graph: Graph) -> Graph:
         stack = [root]
         while stack:
             if waiting := [op for op in needs[stack[-1]] if op not in done]:
-                # The longest history goes first, so that short ones are not held meanwhile.
+                # The deepest dependency runs first, so that shallow results are not held meanwhile.
                 stack += sorted(waiting, key=depth.__getitem__, reverse=True)[::-1]
             else:
                 done[stack.pop()] = None
@@ -63,13 +63,13 @@ def _working_roots(
 
 
 def tells_layers_apart(op: Op) -> bool:
-    """Whether it picks a layer's own key or setting. Without those, equal layers compile once."""
+    """Whether `op` picks one layer's key or setting. Run early, it leaves layers' steps equal."""
     is_small = all(value.nbytes <= LARGEST_SETTINGS for value in op.inputs)
     return op.name in ("slice", "random_fold_in") and is_small and not op.recomputed
 
 
 def _merges(op: Op, makers: list[Op], uses: Counter[Value]) -> bool:
-    """Whether it turns two arrays that nothing else reads into one, as a sum of gradients does."""
+    """Whether `op` combines two arrays that nothing else reads, as a sum of gradients does."""
     ending = [m for m in makers for v in m.outputs if v in op.inputs and uses[v] == 1 and v.shape]
     return op.name in ELEMENTWISE and len(ending) > 1 and any(m.name not in LIGHT for m in ending)
 
@@ -80,7 +80,7 @@ def _output_roots(
     roots: Mapping[Op, Rank],
     ready: Mapping[Op, Rank],
 ) -> dict[Op, Rank]:
-    """Light work that leads only to outputs, such as an optimiser's, runs a parameter at a time."""
+    """Ranks the outputs' producers so that an optimiser's update runs a parameter at a time."""
     ranks: dict[Op, Rank] = {}
     for number, update in enumerate(_updates(needs, roots)):
         ranks.update(dict.fromkeys(update, (*max(ready[op] for op in update), len(needs), number)))
@@ -88,7 +88,7 @@ def _output_roots(
     for op in needs:
         if op not in roots and not outputs.isdisjoint(op.outputs):
             rank = ranks.get(op, (*ready[op], len(needs), 0))
-            # An output that waits for nothing is made last: making it early only takes room.
+            # An output that depends on no root is made last: making it early only takes memory.
             found[op] = (len(needs), *rank) if rank[:1] == _START else rank
     return found
 

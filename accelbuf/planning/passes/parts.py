@@ -1,6 +1,6 @@
-"""Has small reads and updates of a large array happen where the array lies.
+"""Makes small reads and updates of a large array happen in whichever tier holds the array.
 
-They become nodes that move only the part. A loop that holds one is followed an iteration at a time.
+They become nodes that move only that part. Python runs a loop that has one, iteration by iteration.
 """
 
 from collections.abc import Collection
@@ -26,7 +26,7 @@ _CASTS = ("convert_element_type", "decode_blocks")
 
 
 def rewritten_for_parts(graph: Graph, costs: Costs) -> Graph:
-    """An equal graph of plain operations, in which the parts show."""
+    """Rewrites scanned caches, sparse gradients and ragged products to expose small accesses."""
     graph = with_sparse_sums(with_stacks_carried(graph, costs), costs)
     return graph.rewritten(lambda op: decomposed(op, costs) if _is_ragged(op, costs) else None)
 
@@ -36,14 +36,14 @@ def has_parts(graph: Graph, costs: Costs) -> bool:
 
 
 def in_parts(graph: Graph, costs: Costs) -> Graph:
-    """For a graph that has been rewritten for that, simplified and ordered."""
+    """Turns small accesses into nodes, after `rewritten_for_parts`, simplifying and ordering."""
     producer, at_hand, ops = graph.producers(), set(graph.inputs), dict[Op, list[Op]]()
     for op in graph.ops:
         if op in ops:
             continue
         new = _replacement(op, at_hand, producer, costs)
         if new is not None and isinstance(new[-1], PutNode):
-            # Slices of the old values go first, or the array would have to be copied for them.
+            # Slices of the array run before its update, or it would have to be copied for them.
             for early in (x for x in graph.ops if x.name == "slice" and x.inputs == op.inputs[:1]):
                 ops.setdefault(early, _replacement(early, at_hand, producer, costs) or [early])
         ops[op] = new or [op]
@@ -72,7 +72,7 @@ def _replacement(
 
 
 def _stays_at_hand(op: Op, at_hand: Collection[Value]) -> bool:
-    """Whether a part of its result can be read from a stored array, without computing it all."""
+    """Whether part of `op`'s result can be read from a stored array without computing it all."""
     is_same = op.name in _SAME_ARRAY or op.name in _CASTS or op.name == "slice"
     return op.name in CONTROL or isinstance(op, Node) or (is_same and op.inputs[0] in at_hand)
 
@@ -95,9 +95,9 @@ def _is_ragged(op: Op, costs: Costs) -> bool:
 
 
 def _touches(graph: Graph, tables: Collection[Value], costs: Costs) -> bool:
-    """Whether it updates one of these large arrays in part, or picks from one by its data."""
+    """Whether the graph updates a small part of one of `tables`, or indexes one dynamically."""
     at_hand = {value for value in tables if value.nbytes > costs.table}
-    # An optimiser that adds to every row has to bring the whole table anyway.
+    # An optimiser that adds to every row has to upload the whole table anyway.
     dense = {value for op in graph.ops if op.name in ("add", "sub") for value in op.inputs}
     for op in graph.ops:
         if op.name in CONTROL and _holds_parts(op, at_hand, costs):
@@ -111,7 +111,7 @@ def _touches(graph: Graph, tables: Collection[Value], costs: Costs) -> bool:
 
 
 def _holds_parts(op: Op, at_hand: Collection[Value], costs: Costs) -> bool:
-    if op.odds:  # it is one step by choice; see `masks/skipping.py`
+    if op.odds:  # `masks/skipping.py` chose to keep this `cond` inside one step
         return False
     if op.effectful or any(value.opaque or value.type.is_sharded for value in op.inputs):
         return False

@@ -20,13 +20,13 @@ from accelbuf.planning.rules.wrappers import unwrapped
 
 
 def opened(graph: Graph, costs: Costs) -> Graph:
-    """Wrappers, draws and windows of a table hide what could be split, unless they are small."""
+    """Expands large wrappers, random draws and gathers into operations that can be split."""
 
     stored = set(graph.inputs)
 
     def inside(op: Op) -> list[Op] | None:
         if op.name == "optimization_barrier" and op.inputs[0] in stored:
-            return [identity(op.inputs[0], op.outputs[0])]  # there is nothing before it to fold
+            return [identity(op.inputs[0], op.outputs[0])]  # a graph input needs no barrier
         if sum(value.nbytes for value in op.inputs + op.outputs) <= costs.negligible:
             return None
         is_look_up = op.name == "gather" and op.inputs[0].nbytes > costs.dominant
@@ -36,7 +36,7 @@ def opened(graph: Graph, costs: Costs) -> Graph:
 
 
 def prepared(graph: Graph, costs: Costs, skipping: Callable[[Graph], Graph] | None = None) -> Graph:
-    """The passes up to splitting, for a graph whose calls are open."""
+    """Runs every pass that precedes splitting, on a graph whose calls are inlined."""
     graph = simplified(canonical(opened(graph, costs), costs))
     if (rewritten := factorised(graph, costs)) is not graph:
         graph = simplified(canonical(rewritten, costs))
@@ -46,7 +46,7 @@ def prepared(graph: Graph, costs: Costs, skipping: Callable[[Graph], Graph] | No
         graph = simplified(rewritten)
     rewrites: list[Callable[[Graph, Costs], Graph]] = [with_comparisons_guarded, streamed]
     rewrites += [with_batches_first, with_wide_halos, with_constants_sunk]
-    # Microbatches could not be followed through segments.
+    # A loop over microbatches cannot run through a `scan` that has been divided into segments.
     rewrites += [] if costs.microbatches is Microbatches.ALWAYS else [with_scans_in_segments]
     for rewrite in rewrites:
         if (rewritten := rewrite(graph, costs)) is not graph:

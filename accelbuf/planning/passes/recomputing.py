@@ -1,4 +1,4 @@
-"""Computes values again, where that is quicker than keeping them while they wait.
+"""Recomputes values where that is quicker than keeping them until they are needed.
 
 This is what `jax.checkpoint` does by hand. The *peak* is the point at which most is alive: the end
 of a forward pass. What comes before it is divided into segments, and each is run again just before
@@ -17,7 +17,7 @@ from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.estimate import Lifetimes
 from accelbuf.planning.rules.splits import is_repeatable
 
-_PASSES = 16  # over its large operand, of which a product is one
+_PASSES = 16  # remaking an oversized product's result is taken to cost this many products
 
 
 def recomputed(graph: Graph, costs: Costs) -> Graph:
@@ -40,7 +40,7 @@ def recomputed(graph: Graph, costs: Costs) -> Graph:
 def recomputed_by_blocks(
     graph: Graph, lifetimes: Lifetimes, seams: Sequence[int], costs: Costs
 ) -> Graph:
-    """Segments end at `seams`. What stays alive leaves half the budget for the block that runs."""
+    """Adds recomputation in segments that end at `seams`, leaving half the budget for a block."""
     outputs = set(graph.outputs)
     alive = lifetimes.alive(lambda value: value not in outputs)
     peak = max(seams, key=lambda seam: alive[seam - 1])
@@ -59,7 +59,7 @@ def recomputed_by_blocks(
         if sum(value.nbytes for value in kept) <= most_kept or 2 * count > len(segments):
             break
     spare = room * 2 // 3 - sum(value.nbytes for value in kept)
-    # The result of attention over a long sequence would take a loop of its own to make again.
+    # Keep results of products too large to fit, as in long attention: remaking takes a loop.
     tiled = {
         op.outputs[0]
         for op in lifetimes.ops[:peak]
@@ -81,7 +81,7 @@ def _with_segments_again(
     costs: Costs,
     spare: int = 0,
 ) -> Graph:
-    """Up to `spare` bytes more than what is `kept` are spent on sparing products."""
+    """Reruns segments after the peak. Up to `spare` extra bytes keep costly products' results."""
     early, late = lifetimes.ops[:peak], lifetimes.ops[peak:]
     wanted = {value for op in late for value in lifetimes.reads[op]}
     replays, overflow = _replays(segments, lifetimes, wanted, kept, excess, costs, spare)
@@ -106,8 +106,9 @@ def _handed_on(segments: Sequence[list[Op]], lifetimes: Lifetimes) -> set[Value]
 def _read_at_once(
     segments: Sequence[list[Op]], late: Sequence[Op], lifetimes: Lifetimes, costs: Costs
 ) -> set[Value]:
-    """The peak can fall inside the last layer, whose rest reads a few values of the layer before.
+    """Small values from earlier segments that the first operations after the peak read.
 
+    The peak can fall inside the last layer, whose remainder reads a few values of the layer before.
     Those are kept, or that whole layer would be run again while the last is alive.
     """
     earlier = {value for segment in segments[:-1] for op in segment for value in op.outputs}
@@ -149,20 +150,20 @@ def _replays(
 
 
 def _dearest(ops: Sequence[Op], costs: Costs) -> Value | None:
-    """The result of the product that takes longest for its size."""
+    """The result of the matrix product in `ops` that takes longest per byte, if there is one."""
     products = [op for op in ops if op.name in PRODUCTS and op.outputs[0].nbytes]
     best = max(products, key=lambda op: costs.running(op) / op.outputs[0].nbytes, default=None)
     return best.outputs[0] if best else None
 
 
 def _segments(ops: Sequence[Op], wanted: set[Value], costs: Costs) -> list[list[Op]]:
-    """Runs of operations, which end where least is handed from one to the next."""
+    """Divides the forward pass into segments to rerun, which end where few bytes are live."""
     lifetimes = Lifetimes(ops, ())
     crossing = lifetimes.alive()
     weights = [sum(v.nbytes for v in op.outputs if v in wanted) for op in lifetimes.ops]
 
     def ends(most: float) -> list[int]:
-        """Where segments end, if each makes between half and all of `most` wanted bytes."""
+        """The segments' boundaries, if each makes at most about `most` bytes needed later."""
         found, total = [0], 0
         for at, weight in enumerate(weights):
             total += weight
@@ -176,8 +177,8 @@ def _segments(ops: Sequence[Op], wanted: set[Value], costs: Costs) -> list[list[
         largest = max(sum(weights[start:end]) for start, end in itertools.pairwise(ends))
         return largest + sum(crossing[end - 1] for end in ends[1:-1])
 
-    # What is kept between segments, and one segment, are together least at about this size. But
-    # longer ones are better than any that end in the middle of a layer's largest values.
+    # This segment size minimises the bytes kept between segments plus those of one segment. But
+    # longer segments are better than any that end amid a layer's largest values.
     best = math.sqrt(sum(weights) * max(statistics.median(crossing), 1))
     usual, longer = ends(min(costs.segment, 2 * best)), ends(costs.dominant)
     chosen = longer if 2 * held(longer) < held(usual) else usual
@@ -187,10 +188,10 @@ def _segments(ops: Sequence[Op], wanted: set[Value], costs: Costs) -> list[list[
 def _replayed(
     segment: Sequence[Op], lifetimes: Lifetimes, wanted: set[Value], kept: set[Value], costs: Costs
 ) -> tuple[list[Op], set[Value]]:
-    """The operations of a segment to run again, and the values that they then stand in for.
+    """The operations of a segment to run again, and the values that then need not be kept.
 
-    A value's price is the seconds that it takes to have it after the peak, the cheaper way. Once
-    something wanted relies on a value, it is paid for, and costs the others nothing.
+    A value's price is the seconds to have it after the peak, by recomputing or by spilling. Once a
+    wanted value relies on it, it is paid for, and costs other values nothing.
     """
     prices: dict[Value, float] = {}
     cheap: set[Value] = set()
@@ -203,7 +204,7 @@ def _replayed(
 
     for op in segment:
         again = costs.running(op) + sum(map(price, lifetimes.reads[op]))
-        again /= max(sum(lifetimes.uses[value] > 0 for value in op.outputs), 1)  # they share it
+        again /= max(sum(lifetimes.uses[value] > 0 for value in op.outputs), 1)  # per used result
         for value in op.outputs:
             is_kept = value in kept or (value in wanted and value.nbytes <= costs.tiny)
             if is_repeatable(op) and not is_kept and again < costs.spilling(value.nbytes):
@@ -224,7 +225,7 @@ def _with_replays(
     lifetimes: Lifetimes,
     producer: dict[Value, Op],
 ) -> Iterator[Op]:
-    """The operations after the peak, each after the replays that it needs. Extends `producer`."""
+    """The operations after the peak, each preceded by its recomputations. Extends `producer`."""
     names: dict[Value, Value] = {}
 
     def copied(op: Op) -> Op:

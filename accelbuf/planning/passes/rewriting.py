@@ -17,7 +17,7 @@ class Surroundings:
     def __init__(self, graph: Graph, costs: Costs) -> None:
         self.graph, self.costs, self.producer = graph, costs, graph.producers()
         self.outputs, self.constants = set(graph.outputs), Constants(self.producer)
-        self.notes: dict[Any, Any] = {}  # what one match leaves for later ones
+        self.notes: dict[Any, Any] = {}  # a cache that the matches in one pass share
 
     @functools.cached_property
     def readers(self) -> Mapping[Value, list[Op]]:
@@ -39,11 +39,11 @@ class Match(NamedTuple):
 
 Replacements = dict[Op, list[Op]]
 Rewrite = Callable[[Match], list[Op] | Replacements | None]
-"""Gives what makes the same values as the matched operation, or as several; or None."""
+"""Gives new operations for the matched one, or a dict of them for several; None to decline."""
 
 
 class Rewrites:
-    """Calling it applies the first rewrite that fits each operation, once."""
+    """A table of rewrites. Calling it applies the first that matches each operation, once."""
 
     def __init__(self) -> None:
         self._by_name = defaultdict[str, list[tuple[Pattern, Rewrite]]](list)
@@ -57,7 +57,7 @@ class Rewrites:
         return enter
 
     def __call__(self, graph: Graph, costs: Costs) -> Graph:
-        """The very same graph if nothing matched."""
+        """The rewritten graph, or the same object if nothing matched."""
         found = self.found(graph, costs)
         return graph.rewritten(found.get).pruned() if found else graph
 

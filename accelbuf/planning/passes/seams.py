@@ -15,7 +15,7 @@ from accelbuf.planning.ir.graph import Value
 from accelbuf.planning.passes.ordering import LARGEST_SETTINGS
 from accelbuf.planning.rules.estimate import Lifetimes
 
-_SHORTEST = 16  # operations in a block
+_SHORTEST = 16  # the fewest operations that a block may have
 
 
 class _Run(NamedTuple):
@@ -31,7 +31,7 @@ def seams(lifetimes: Lifetimes) -> list[int]:
     found: set[int] = set()
     for run in _runs(_tokens(lifetimes)):
         ops = lifetimes.ops[run.start : run.start + run.period]
-        # Picking each layer's key or setting repeats too, but is best done all at once.
+        # Picking each layer's key or setting repeats too, but is too small to be a block.
         if any(value.type.nbytes > LARGEST_SETTINGS for op in ops for value in op.inputs):
             for first in _narrowest(run, lifetimes):
                 found.update(range(first, run.end + 1, run.period))
@@ -48,7 +48,7 @@ def _tokens(lifetimes: Lifetimes) -> list[int]:
 
 
 def _periods(tokens: list[int]) -> list[int]:
-    """A layer has a few operations in a row that come only once in it, and so give its length."""
+    """Candidate layer lengths: the distances at which three operations in a row recur."""
     last: dict[Hashable, int] = {}
     gaps: Counter[int] = Counter()
     for at, three in enumerate(zip(tokens, tokens[1:], tokens[2:], strict=False)):
@@ -58,7 +58,7 @@ def _periods(tokens: list[int]) -> list[int]:
 
 
 def _runs(tokens: list[int]) -> Iterator[_Run]:
-    """Runs of three periods or more that do not overlap. Those that repeat most are preferred."""
+    """Disjoint stretches that repeat at least three times, preferring those that repeat most."""
     array, runs = np.array(tokens), list[_Run]()
     for period in _periods(tokens):
         stretches = _stretches(array[period:] == array[:-period], 2 * period)
@@ -71,14 +71,14 @@ def _runs(tokens: list[int]) -> Iterator[_Run]:
 
 
 def _stretches(flags: HostArray, least: int) -> list[list[int]]:
-    """Where the flags start and stop being true, for at least that long."""
+    """The start and end of each stretch of at least `least` true flags."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
     found: list[list[int]] = edges[edges[:, 1] - edges[:, 0] >= least].tolist()
     return found
 
 
 def _narrowest(run: _Run, lifetimes: Lifetimes) -> list[int]:
-    """The seams in the run's first period: where least is handed on, as between two sublayers.
+    """The seams in the run's first period: where fewest bytes are live, as between sublayers.
 
     A value that waits for longer than a period crosses every seam, so it does not count.
     """

@@ -18,7 +18,7 @@ Types = dict[Value, TensorType]
 
 
 def placed(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Graph:
-    """The graph as one that takes and gives exactly these placements."""
+    """Propagates shardings through the graph, given exactly those of its inputs and outputs."""
     settled = dict(zip(graph.inputs, inputs, strict=True))
     if not any(type.is_sharded for type in (*inputs, *outputs)):
         return graph
@@ -31,7 +31,8 @@ def placed(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorT
         else:
             results.append(value)
     types = {value: value.type for op in ops for value in op.inputs + op.outputs} | settled
-    if meshes.is_explicit([*inputs, *outputs][0].sharding):  # tracing has placed some already
+    # Under an explicit mesh, tracing has already sharded some values.
+    if meshes.is_explicit([*inputs, *outputs][0].sharding):
         settled = {value: type for value, type in types.items() if any(type.spec)} | settled
     links = {op: _links(op, types) for op in ops if op.name not in CONTROL}
     for op in ops:
@@ -42,7 +43,7 @@ def placed(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorT
     return Graph(graph.inputs, ops, results).renamed(names)
 
 
-Link = tuple[Value, int, Value, int]  # an operand and its axis, a result and its axis
+Link = tuple[Value, int, Value, int]  # an operand and its axis, then a result and its matching axis
 
 
 def _forward(op: Op, links: list[Link], types: Types, settled: Types) -> None:
@@ -69,7 +70,7 @@ def _backward(op: Op, links: list[Link], types: Types, settled: Types) -> None:
 
 
 def _links(op: Op, types: Types) -> list[Link]:
-    if op.name in CONTROL:  # what goes round a loop, or through a branch, keeps its shape
+    if op.name in CONTROL:  # assume that a result is sharded like an operand of the same shape
         alike = {value.shape: value for value in op.inputs if any(types[value].spec)}
         results = [value for value in op.outputs if value.shape in alike]
         return [(alike[r.shape], axis, r, axis) for r in results for axis in range(len(r.shape))]

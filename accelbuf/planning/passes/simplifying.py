@@ -17,15 +17,16 @@ from accelbuf.planning.ir.nodes import Node
 from accelbuf.planning.passes.ordering import tells_layers_apart
 from accelbuf.planning.rules.splits import RULES
 
-_KEEPS_DECODING = {"convert_element_type", "transpose"}  # even a narrow type is wider than packed
-_MOST_REMADE = 16  # operations behind one rematerialised value
-_LEAST_MASK = 2**20  # elements of a mask that is made again wherever it is used
-_MOST_FOLDED = 32  # elements of an index that is worked out while planning
+# Rematerialised along with a block format's decoding: any result is larger than the packed form.
+_KEEPS_DECODING = {"convert_element_type", "transpose"}
+_MOST_REMADE = 16  # most operations that may be rerun to rematerialise one value
+_LEAST_MASK = 2**20  # a mask with at least this many elements is rematerialised, not stored
+_MOST_FOLDED = 32  # most elements in an index array that is constant-folded while planning
 
 _KEEP_ZERO = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
 _OPAQUE = primitives.CONTROL | primitives.KERNELS
 
-_known = weakref.WeakKeyDictionary[Graph, Graph]()  # every candidate of a search starts alike
+_known = weakref.WeakKeyDictionary[Graph, Graph]()  # a cache: a search's candidates share graphs
 
 
 def simplified(graph: Graph) -> Graph:
@@ -36,7 +37,7 @@ def simplified(graph: Graph) -> Graph:
 
 
 def _without_empty_parts(op: Op) -> list[Op] | None:
-    """`jnp.pad` joins empty arrays on, along each axis that it does not pad."""
+    """Drops a concatenation's empty operands, which `jnp.pad` adds on each unpadded axis."""
     parts = [value for value in op.inputs if value.type.size] if op.name == "concatenate" else []
     if not 0 < len(parts) < len(op.inputs):
         return None
@@ -44,7 +45,7 @@ def _without_empty_parts(op: Op) -> list[Op] | None:
 
 
 def without_zeros(graph: Graph) -> Graph:
-    """`w + 0` is `w`, as it is to XLA. Optax freezes a weight by adding zeros to it."""
+    """Folds `w + 0` to `w`, as XLA does. Optax freezes a weight by adding zeros to it."""
     zeros: set[Value] = set()
 
     def is_zero(value: Value) -> bool:
@@ -74,13 +75,13 @@ def _is_scalar(value: Value) -> bool:
 
 
 def _merged(graph: Graph) -> Graph:
-    """Without copies, and without operations that repeat an earlier one."""
+    """Removes copies, and operations that repeat an earlier one (common subexpressions)."""
     seen: dict[Hashable, Op] = {}
 
     def same(op: Op) -> tuple[Value, ...] | None:
         if op.name in primitives.COPIES and op.inputs[0].literal is None:
             return op.inputs
-        # Only what has a rule is known to be pure. What `jax.checkpoint` repeats is meant to.
+        # Only primitives with a splitting rule are known to be pure. Recomputation is deliberate.
         if op.name not in RULES or op.effectful or op.recomputed or op.name in _OPAQUE:
             return None
         inputs = [value if value.literal is None else literal_key(value) for value in op.inputs]
@@ -105,7 +106,7 @@ def _forwarded(graph: Graph, same: Callable[[Op], tuple[Value, ...] | None]) -> 
 
 
 def with_known_starts(graph: Graph) -> Graph:
-    """Gives windows their constant starts as literals, where a rule can see them."""
+    """Folds constant start indices of slices and updates to literals, for the splitting rules."""
     constants, ops = Constants(graph.producers(), most=_MOST_FOLDED), []
 
     def number(value: Value) -> Any:
@@ -124,7 +125,7 @@ def with_known_starts(graph: Graph) -> Graph:
 
 
 def _as_slice(op: Op, starts: list[int]) -> Op:
-    """Older versions of JAX trace a constant index as a dynamic slice."""
+    """Turns a `dynamic_slice` at constant `starts`, as older JAX traces `x[3]`, into a `slice`."""
     (table, *_), sizes = op.inputs, op.outputs[0].shape
     first = [
         min(max(x, 0), n - size) for x, n, size in zip(starts, table.shape, sizes, strict=True)
@@ -135,7 +136,7 @@ def _as_slice(op: Op, starts: list[int]) -> Op:
 
 
 def with_remat_marked(graph: Graph) -> Graph:
-    """Constants, broadcasts and transposes cost nothing to make again, so are never stored.
+    """Marks constants, broadcasts, transposes and the like as rematerialised, so never stored.
 
     The graph's outputs and a node's operands are stored, so what makes those is not rematerialised.
     """
@@ -170,7 +171,7 @@ def with_remat_marked(graph: Graph) -> Graph:
 
 
 def _makes_mask(op: Op, masks: Collection[Value]) -> bool:
-    """Whether it gives a large array of flags or indices from far smaller ones, or from others."""
+    """Whether `op` makes a large bool or integer array from far smaller arrays, or from `masks`."""
     size = op.outputs[0].type.size
     if size < _LEAST_MASK or getattr(op.outputs[0].dtype, "kind", "") not in ("b", "i"):
         return False
@@ -180,6 +181,6 @@ def _makes_mask(op: Op, masks: Collection[Value]) -> bool:
 def _only_rearranges(op: Op) -> bool:
     if op.name == "convert_element_type":
         return op.outputs[0].nbytes >= op.inputs[0].nbytes
-    if op.name == "slice":  # a small one would keep far more than itself alive
+    if op.name == "slice":  # rematerialising a small slice would keep its large operand alive
         return op.outputs[0].nbytes * 2 > op.inputs[0].nbytes
     return op.name in primitives.REARRANGEMENTS

@@ -25,9 +25,9 @@ _SUMS = ("add", "add_any", "sub")
 
 
 class _Sparse(NamedTuple):
-    """An array of zeros but for some rows, which are distinct. A negative place marks no row."""
+    """An array that is zero except for distinct `rows` at `places`. Negative places are unused."""
 
-    axes: tuple[int, ...]  # those that a place indexes
+    axes: tuple[int, ...]  # the axes of the dense array that `places` indexes
     places: Value
     rows: Value
 
@@ -41,7 +41,7 @@ def with_sparse_sums(graph: Graph, costs: Costs) -> Graph:
 
 
 def filling(graph: Graph, costs: Costs) -> Iterator[Op]:
-    """The operations that turn a large sparse value into one that changes every row."""
+    """The operations that make a large sparse gradient dense, so that every row is updated."""
     follower, changed = _Follower(costs), set[Value]()
     for op in graph.ops:
         is_added = follower.follow(op)[-1] is not op
@@ -60,7 +60,7 @@ class _Follower:
         self.is_used = False
 
     def follow(self, op: Op) -> list[Op]:
-        """What runs in place of `op`. A sparse value's dense form stays, until it is pruned."""
+        """The operations that replace `op`. A sparse value's dense form stays until pruned."""
         if op.name in ("broadcast_in_dim", IDENTITY) and self._is_zero(op.inputs[0]):
             self._zeros.update(op.outputs)
         elif op.name == "scatter-add" and (update := update_of(op)) is not None:
@@ -96,7 +96,7 @@ class _Follower:
             return []
         shape = [size for axis, size in enumerate(update.window) if axis not in axes]
         if shape != [size for axis, size in enumerate(table.shape) if axis not in axes]:
-            return []  # its windows are not whole rows
+            return []  # the scatter's windows are not whole rows
         count = updates.type.size // math.prod(shape)
         places = Value(table.type.counting((count, len(axes))))
         new = _Sparse(axes, places, Value(table.type.shaped((count, *shape))))
@@ -124,7 +124,7 @@ class _Follower:
 
 
 def _as_rows(update: Update, *operands: Any) -> list[Any]:
-    """The update's windows, divided so that each is one element long on every indexed axis."""
+    """A scatter's indices and updates as places and rows, with one row for each indexed place."""
     starts, windows = update.parts(*operands)
     axes = sorted(update.axes)
     starts = jnp.stack([starts[:, update.axes.index(axis)] for axis in axes], 1)
@@ -135,7 +135,7 @@ def _as_rows(update: Update, *operands: Any) -> list[Any]:
 
 
 def _distinct(*terms: Any) -> list[Any]:
-    """Takes places and rows in turn. Of equal places, the first gets the sum of their rows."""
+    """Merges alternating places and rows arrays, summing a repeated place's rows into its first."""
     places, rows = jnp.concatenate(terms[::2]), jnp.concatenate(terms[1::2])
     at = lax.iota(np.int32, len(places))
     *columns, order = lax.sort([*places.T, at], num_keys=places.shape[1])

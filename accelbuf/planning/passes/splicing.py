@@ -1,4 +1,4 @@
-"""Puts plain JAX functions into a graph, in place of its operations."""
+"""Traces plain JAX functions into operations that can replace part of a graph."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,14 +15,14 @@ from accelbuf.tensor_type import TensorType
 
 
 def subgraph(graph: Graph, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Graph:
-    """A graph that another holds, ready to be planned for these placements."""
+    """Readies a loop's or branch's body for planning: inlines calls, and propagates shardings."""
     return placed(without_calls(graph), inputs, outputs)
 
 
 def spliced(
     function: Function, inputs: Sequence[Value], outputs: Sequence[Value], like: Op
 ) -> list[Op]:
-    """Operations that make exactly `outputs` from `inputs` by `function`, on the line of `like`."""
+    """Traces `function` into operations from `inputs` to `outputs`, with `like`'s source line."""
     variables = [value for value in dict.fromkeys(inputs) if value.literal is None]
 
     def with_literals(*arrays: Any) -> Sequence[Any]:
@@ -39,7 +39,7 @@ def spliced(
 def stored(
     value: Value, producer: Mapping[Value, Op], ops: list[Op], type: TensorType | None = None
 ) -> Value:
-    """The value as an array that a node can take, placed like `type`. Appends what makes it."""
+    """`value` as a stored array, sharded like `type`, for a node. Appends any producer to `ops`."""
     maker, result = producer.get(value), Value(type or value.type)
     if value.literal is not None or value.type.sharding != result.type.sharding:
         ops.append(identity(value, result))

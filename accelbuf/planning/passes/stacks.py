@@ -29,11 +29,11 @@ _ROW = made_by(
 
 class Unrolled(NamedTuple):
     graph: Graph
-    rows: tuple[Row, ...]  # what its last inputs are
+    rows: tuple[Row, ...]  # the stacked input and row that each added graph input stands for
 
 
 def unrolled(graph: Graph, costs: Costs) -> Unrolled | None:
-    """None if no large input is used a row at a time."""
+    """Unrolls scans over stacked layers. None if no large input is used a row at a time."""
     unroller = _Unroller(graph, costs)
     for op in graph.ops:
         unroller.add(op)
@@ -48,7 +48,7 @@ class _Unroller:
         self._costs, self._producer = costs, graph.producers()
         self._positions = {value: at for at, value in enumerate(graph.inputs)}
         self._rows: dict[tuple[Value, int], Value] = {}
-        self._made: set[Value] = set()  # stacks whose rows an unrolled loop makes
+        self._made: set[Value] = set()  # the stacked results of loops that have been unrolled
         self.inputs: dict[Row, Value] = {}
         self.ops: list[Op] = []
 
@@ -61,7 +61,7 @@ class _Unroller:
             self.ops.append(op)
 
     def _is_stack(self, value: Value) -> bool:
-        """Whether its rows are at hand with no operation on the whole."""
+        """Whether `value` is a stack of layers whose rows can be had without computing it all."""
         if not 1 < (value.shape or (0,))[0] <= self._costs.most_unrolled or value.type.spec[0]:
             return False
         maker = self._producer.get(value)
@@ -77,7 +77,7 @@ class _Unroller:
         return sum(value.nbytes for value in stacks) > self._costs.large
 
     def _rows_taken(self, op: Op) -> list[Value] | None:
-        """For `stack[i]`, and for `for row in stack`."""
+        """The rows that `op` gives, if it is `stack[i]` or `for row in stack`; otherwise None."""
         if op.name == "unstack" and not op.params["axis"] and self._is_stack(op.inputs[0]):
             return [self._row(op.inputs[0], at, op) for at in range(len(op.outputs))]
         for found in matches(_ROW, op, self._producer):
@@ -101,7 +101,7 @@ class _Unroller:
             self._rows.update(zip(((v, at) for v in results), made[scan.carried :], strict=True))
         self.ops += map(identity, carry, finals)
         self._made.update(results)
-        for value in results:  # this is pruned if only another such loop reads it
+        for value in results:  # restacking is pruned if only another unrolled loop reads it
             rows = [self._rows[value, at] for at in range(scan.length)]
             self.ops += spliced(_stacked, rows, [value], op)
 

@@ -2,7 +2,7 @@
 
 As written, each needs a statistic of the whole axis before it can start its sum. The forms in
 `rules/splits/streaming.py` sum about a statistic of their own, and the small result is then
-moved to the one that the user chose.
+corrected to the statistic that the user's code subtracted.
 """
 
 import math
@@ -25,7 +25,7 @@ from accelbuf.planning.rules.splits import streaming
 from accelbuf.planning.rules.tilings import along, changed, run_alone
 from accelbuf.tensor_type import tensor_type
 
-_FARTHEST = 8  # operations between a statistic and its use
+_FARTHEST = 8  # most operations searched between a maximum or mean and its subtraction
 _FLOATS = np.float32, np.float64, np.float16, jnp.bfloat16
 
 streamed = Rewrites()
@@ -34,7 +34,10 @@ _CENTRED = made_by("sub", named("x"), named("centre"), label="centred")
 
 
 class _Weights(NamedTuple):
-    """`value` is `exp(x - levels[0])`, over the other levels. None of them varies along `axes`."""
+    """Softmax weights: `value` is `exp(x - levels[0])` divided by the other `levels`.
+
+    Each level is constant along `axes`.
+    """
 
     value: Value
     x: Value
@@ -44,7 +47,7 @@ class _Weights(NamedTuple):
 
 @streamed.of(made_by("exp", _CENTRED))
 def _exponentials(match: Match) -> Replacements | None:
-    """For `exp(x - max(x))`, if all that reads it can stream. Otherwise it is made anyway."""
+    """Rewrites the readers of `exp(x - max(x))` to one-pass forms, if all of them have one."""
     if (axes := _centred_along(match, "reduce_max")) is None:
         return None
     first = _Weights(match.op.outputs[0], match.values["x"], [match.values["centre"]], axes)
@@ -66,7 +69,7 @@ def _exponentials(match: Match) -> Replacements | None:
 
 
 def _followed(op: Op, weights: _Weights, producer: Producers, ops: list[Op]) -> _Weights | None:
-    """The same for the result of a division, a cast, a mask or a rearrangement. Extends `ops`."""
+    """Follows weights through a division, cast, mask or rearrangement, or None. Extends `ops`."""
     value, x, levels, axes = weights
     if op.name == "div" and op.inputs[0] is value and _is_level(op.inputs[1], x, axes):
         return weights._replace(levels=[*levels, op.inputs[1]])
@@ -115,14 +118,14 @@ def _is_square(op: Op) -> bool:
 @streamed.of(made_by("reduce_sum", made_by("mul", _CENTRED, named("centred"))))
 @streamed.of(made_by("reduce_sum", made_by("integer_pow", _CENTRED, where=_is_square)))
 def _squares(match: Match) -> list[Op] | None:
-    """For `sum((x - mean(x)) ** 2)`."""
+    """Rewrites `sum((x - mean(x)) ** 2)` to take one pass over `x`."""
     op, x, axes = match.op, match.values["x"], _centred_along(match, "reduce_sum")
     if axes is None or set(axes) != set(op.params["axes"]) or x.dtype.itemsize < 4:
         return None
     count = float(math.prod(x.shape[axis] for axis in axes))
 
     def finish(pivot: Any, rest: Any, total: Any, centre: Any) -> list[Any]:
-        # A centre within a rounding or two of the mean is the mean. Its error need not show.
+        # A centre within two roundings of the mean counts as the mean, so its error is dropped.
         gap = pivot - _squeezed(centre, axes) + rest
         is_mean = abs(gap) <= 2 * np.finfo(x.dtype).eps * abs(pivot)
         return [total + count * jnp.square(jnp.where(is_mean, 0, gap))]
@@ -132,7 +135,7 @@ def _squares(match: Match) -> list[Op] | None:
 
 
 def _centred_along(match: Match, statistic: str) -> tuple[int, ...] | None:
-    """For a large `x - c`, with `c` from that reduction of `x`: its axes."""
+    """For a large `x - centre`, the axes over which `statistic` reduced `x` to give `centre`."""
     x, centre, centred = (match.values[label] for label in ("x", "centre", "centred"))
     is_large = centred.nbytes > match.around.costs.dominant
     if not is_large or x.shape != centred.shape or x.dtype not in _FLOATS:
@@ -151,7 +154,7 @@ def _centred_along(match: Match, statistic: str) -> tuple[int, ...] | None:
 
 
 def _untransposed(value: Value, producer: Producers) -> tuple[Value, list[int]]:
-    """The array before any transposes, and its axis for each of the value's."""
+    """The array that `value` is a transpose of, and that array's axis for each of `value`'s."""
     order = list(range(len(value.shape)))
     while (op := producer.get(value)) and op.name == "transpose":
         value, order = op.inputs[0], [int(op.params["permutation"][axis]) for axis in order]
@@ -159,7 +162,7 @@ def _untransposed(value: Value, producer: Producers) -> tuple[Value, list[int]]:
 
 
 def _is_level(value: Value, x: Value, axes: Sequence[int]) -> bool:
-    """Whether it is the same all along `axes` of `x`."""
+    """Whether the shape of `value` makes it constant along `axes` when broadcast against `x`."""
     return not value.shape or (
         len(value.shape) == len(x.shape) and all(value.shape[a] == 1 for a in axes)
     )
@@ -170,7 +173,7 @@ def _squeezed(level: Any, axes: Sequence[int]) -> Any:
 
 
 def _weighted(op: Op, weights: _Weights) -> list[Op] | None:
-    """For a sum or a product over the weights' axes."""
+    """Rewrites a sum or a product over softmax weights' axes to take one pass; otherwise None."""
     value, x, levels, axes = weights
 
     def factor(peak: Any, *levels: Any) -> Any:
@@ -195,7 +198,7 @@ def _weighted(op: Op, weights: _Weights) -> list[Op] | None:
         or result.dtype not in _FLOATS
     ):
         return None
-    # With the weights on the left, their axes come before those of the values.
+    # The one-pass product puts the weights' axes before the values'; `moved` restores the order.
     batch, own = len(numbers[1][0]), len(x.shape) - len(axes)
     groups = [range(batch, own), range(own, len(result.shape))][::order]
     moved = [*range(batch), *groups[0], *groups[1]]
@@ -218,7 +221,7 @@ def _in_one_pass(
     levels: Sequence[Value],
     shape: tuple[int, ...] | None = None,
 ) -> list[Op]:
-    """`function` gives statistics and a total of `shape`. `finish` takes those and `levels`."""
+    """Replaces `op` with the one-pass `function`, and `finish` of its results and `levels`."""
     x, axes = inputs[0], params.get("axes") or params["dimension_numbers"][0][0]
     remaining = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     shapes = [remaining] * (1 if function is streaming.shifted_sum else 2) + [shape or remaining]

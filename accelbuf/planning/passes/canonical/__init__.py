@@ -1,4 +1,4 @@
-"""Brings the ways to spell one computation to the form that the later passes know."""
+"""Rewrites different spellings of one computation into the form that later passes recognise."""
 
 from typing import Any
 
@@ -17,12 +17,12 @@ from accelbuf.planning.passes.splicing import spliced
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.splits import tilings_of
 
-_MOST_ROUNDS = 16  # of one table; each takes apart one level of a nested spelling
+_MOST_ROUNDS = 16  # times that a rewrite table is applied; each undoes one level of nesting
 _BODIES = Rewrites()
 
 
 def canonical(graph: Graph, costs: Costs) -> Graph:
-    """For a graph whose calls are open. What is small stays as it was written."""
+    """Canonicalises a graph whose calls are inlined. Operations on small arrays are left alone."""
     tables = GUARDS, COUNTERS, _BODIES, RANGES, REARRANGEMENTS, MERGED_AXES, REARRANGEMENTS
     for rewrites in tables:
         for _ in range(_MOST_ROUNDS):
@@ -34,7 +34,7 @@ def canonical(graph: Graph, costs: Costs) -> Graph:
 
 @_BODIES.of(made_by("scan"))
 def _with_canonical_body(match: Match) -> list[Op] | None:
-    """Where that lets a large carry run in tiles along one more axis."""
+    """Canonicalises a `scan`'s body, if that lets a large carry be tiled along one more axis."""
     op, costs, scan = match.op, match.around.costs, Scan.of(match.op)
     is_large = any(value.nbytes > costs.dominant for value in op.outputs[: scan.carried])
     if not is_large or op.effectful or any(value.opaque for value in op.inputs + op.outputs):

@@ -1,4 +1,4 @@
-"""Dynamic slices and updates, gathers and scatters in one form: a window, and where it starts."""
+"""Describes dynamic slices, updates, gathers and scatters alike: by a window and its starts."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,12 +19,12 @@ WRITES = ("dynamic_update_slice", *SCATTERS)
 
 class Access(NamedTuple):
     op: Op
-    window: Shape  # a size for each axis of the table
-    indexed: Sequence[int]  # the axes that have a start, in the order of the indices
-    clamps: bool  # otherwise a window that reaches outside is filled in, or dropped
+    window: Shape  # the size of the slice along each axis of the indexed array
+    indexed: Sequence[int]  # the axes that the indices give a start for, in the indices' order
+    clamps: bool  # whether an out-of-bounds window is clamped, rather than filled in or dropped
 
     def starts(self, axis: int, constants: Constants) -> Array | None:
-        """By iteration, and by the axes of a gather's or a scatter's indices; if they are known."""
+        """The windows' starts along `axis`, by iteration and index. None if not constant."""
         at, op = self.indexed.index(axis), self.op
         if op.name.startswith("dynamic"):
             found = constants.of(op.inputs[at - len(self.indexed)])
@@ -40,7 +40,7 @@ class Access(NamedTuple):
         return clamped if self.clamps else np.where(clamped == found, found, OUTSIDE)
 
     def starting(self, operands: Sequence[Any], axis: int, start: int) -> list[Any]:
-        """The operands, with every window at `start` along that axis."""
+        """The operands, with the indices changed so that each window has `start` along `axis`."""
         changed, at = list(operands), self.indexed.index(axis)
         if self.op.name.startswith("dynamic"):
             at -= len(self.indexed)
@@ -52,7 +52,7 @@ class Access(NamedTuple):
 
 
 def access_of(op: Op) -> Access | None:
-    """None for any other operation, and for one that slices could not stand for."""
+    """Describes an indexed read or write. None for other operations, or unsupported forms."""
     if op.name not in READS + WRITES or not RULES[op.name].params.issuperset(op.params):
         return None
     if op.inputs[0].type.element.is_key:

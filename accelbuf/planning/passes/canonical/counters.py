@@ -1,4 +1,4 @@
-"""A loop that indexes a table by its counter is a `scan` over the table.
+"""Rewrites a loop that indexes a table (a large array) by its counter as a `scan` over the table.
 
 Each iteration touches only a window of a few rows, which slides along the table. The rows that
 enter it become a scanned operand, and those that leave it a stacked result. Where one window
@@ -27,15 +27,15 @@ from accelbuf.planning.rules.tilings import changed
 
 COUNTERS = Rewrites()
 
-_LEAST_WINDOWS = 4  # in a table
+_LEAST_WINDOWS = 4  # a table is scanned only if it is at least this many windows long
 
 
 class _Rows(NamedTuple):
-    """Some rows of a table for each iteration."""
+    """The `width` rows of a table that each iteration of a loop reads or writes."""
 
     runs: list[Run]
     width: int
-    descend: bool  # if so, the runs list the iterations last to first
+    descend: bool  # whether the rows descend, in which case `runs` lists the last iteration first
 
     @staticmethod
     def of(starts: Array, width: int) -> "_Rows | None":
@@ -59,9 +59,9 @@ class _Window(NamedTuple):
     size: int
     offsets: dict[Op, tuple[Access, int]]  # where in the window each access starts
     entering: _Rows
-    leaving: _Rows | None  # None if the table is only read
-    is_forward: bool  # whether it slides towards higher rows
-    ends: tuple[int, int]  # where the shared rows start, before the loop and after it
+    leaving: _Rows | None  # the rows that each iteration writes back; None for a read-only table
+    is_forward: bool  # whether the window slides towards higher rows
+    ends: tuple[int, int]  # the first of the carried rows, before the loop and after it
 
     @property
     def shared(self) -> int:
@@ -71,7 +71,7 @@ class _Window(NamedTuple):
         return lax.concatenate([shared, entering][:: 1 if self.is_forward else -1], self.axis)
 
     def parted(self, rows: Any) -> list[Any]:
-        """The rows that the next iteration shares, and those that leave."""
+        """Splits the window's rows into those carried to the next iteration, and the rest."""
         cut = self.entering.width if self.is_forward else self.shared
         ends = (0, cut), (cut, self.size)
         parts = [lax.slice_in_dim(rows, *pair, axis=self.axis) for pair in ends]
@@ -85,7 +85,7 @@ def _over_tables(match: Match) -> list[Op] | None:
 
 @COUNTERS.of(made_by("while", where=lambda op: (op.iterations or 0) > 1))
 def _counted(match: Match) -> list[Op] | None:
-    """A `while` that tests only its counter is a `scan` too."""
+    """Rewrites a `while` that tests only its counter as a `scan` over the tables it indexes."""
     op, loop, costs = match.op, While.of(match.op), match.around.costs
     if op.effectful or not is_only_counted(loop.test) or not _has_table(op, costs.large):
         return None
@@ -106,7 +106,10 @@ def _has_table(op: Op, large: int) -> bool:
 
 
 def _scanned(op: Op, outside: Constants, costs: Costs) -> list[Op] | None:
-    """Where parts move by themselves, a table that is carried stays so, and is updated in place."""
+    """Rewrites a `scan` to scan the tables that it indexes by its counter. None if it has none.
+
+    Under `costs.in_parts` a carried table stays a carry, because it is then updated in place.
+    """
     if op.params["length"] < 2 or not _has_table(op, costs.large):
         return None
     scan, (body, constants) = Scan.of(op), outside.inside(op)
@@ -127,9 +130,10 @@ def _is_zero(value: Value, body: Graph) -> bool:
 
 
 def _accesses(body: Graph, scan: Scan, at: int) -> Iterator[list[Access]]:
-    """Each read of a constant by itself; or all that is done to a carry, if that is only to rows.
+    """Groups the body's accesses to loop operand `at`. Each group must share a sliding window.
 
-    A gradient adds a row to its carry as an array of zeros that holds the row.
+    Each read of a constant is a group. All accesses to a carry are one group, if the body touches
+    only rows of it. That includes a gradient's adding of an array that is zero but for one row.
     """
     table, producer = body.inputs[at], body.producers()
     if at < scan.shared:
@@ -183,7 +187,7 @@ def _sliding(
     steps, is_written = np.diff(in_order), at >= scan.shared
     step = int(steps[0]) if not np.ptp(steps) and 0 < abs(steps[0]) < size else size
     if is_written and step == size and np.diff(np.sort(lowest)).min() < size:
-        return None  # a row would come back after it had left
+        return None  # a written row would re-enter the window, with its stale value
     width, is_forward = abs(step), step > 0
     back, front = (_Rows.of(lowest + offset, width) for offset in (size - width, 0))
     if back is None or front is None or any(not run.step for run in back.runs):
@@ -196,7 +200,7 @@ def _sliding(
 
 
 class _Sliding:
-    """The loop as a function of its operands. `zeros` are the updates of an array of zeros."""
+    """The rewritten `scan`, as a JAX function. `zeros` holds the updates of all-zero arrays."""
 
     def __init__(self, scan: Scan, windows: Sequence[_Window], zeros: dict[Op, _Window]) -> None:
         self._scan, self._windows, self._zeros = scan, windows, zeros

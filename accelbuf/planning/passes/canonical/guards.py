@@ -1,4 +1,4 @@
-"""A large update that is skipped unless its gradients are finite, as a `where` on each array.
+"""Rewrites a `cond` that skips a large update on non-finite gradients as a `where` per array.
 
 Loss scaling and `optax.apply_if_finite` write it as a `cond`. That branch is nearly always taken,
 and outside a `cond` each parameter's update can be planned by itself.
@@ -31,7 +31,7 @@ def _as_selects(match: Match) -> list[Op] | None:
 
 
 def _selected(op: Op, index: Any, *arrays: Any) -> list[Any]:
-    """Inner branches go the same way, and the same work in two of them is merged later."""
+    """Runs all branches, nested ones too, and selects by `index`. Repeated work merges later."""
 
     def run(graph: Graph) -> list[Any]:
         def opened(each: Op) -> list[Op] | None:
@@ -46,7 +46,7 @@ def _selected(op: Op, index: Any, *arrays: Any) -> list[Any]:
 
 
 def _is_harmless(op: Op) -> bool:
-    """Whether it can run when it is not wanted, at little cost."""
+    """Whether `op` is pure and cheap enough to run even when its branch is not taken."""
     if op.name != "cond":
         return is_repeatable(op) and op.name not in PRODUCTS
     is_plain = not any(v.opaque or v.type.element.is_key for v in op.inputs + op.outputs)

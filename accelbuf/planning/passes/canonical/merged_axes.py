@@ -1,4 +1,4 @@
-"""Gives back the two axes that a reshape has merged, where a later reshape parts them again.
+"""Restores two axes that one reshape merges and a later reshape separates again.
 
 A merged axis can be tiled only by its outer factor. `vmap` makes such axes by itself, as in the
 columns of a triangular solve. The operations between the two reshapes are followed through their
@@ -24,7 +24,8 @@ from accelbuf.planning.rules.tilings import Tile, Tiling
 
 MERGED_AXES = Rewrites()
 
-_MOST_OPERATIONS = 256  # between the reshapes; a whole model that is written flat stays so
+# Most operations between the two reshapes, so that a model written with flat axes is left alone.
+_MOST_OPERATIONS = 256
 _CONTRACTIONS = REDUCTIONS - {"argmax", "argmin"} | {"dot_general"}
 
 
@@ -41,7 +42,7 @@ def _between_reshapes(match: Match) -> Replacements | None:
 
 
 def _outer_factor(merged: Sequence[int], axis: int, parted: Sequence[int]) -> int | None:
-    """The first of the axes that a reshape makes of one, if it makes several."""
+    """The size of the outermost axis that a reshape splits `axis` into. None if it does not."""
     before, after = math.prod(merged[:axis]), math.prod(merged[: axis + 1])
     edges = sorted({math.prod(parted[:at]) for at in range(len(parted) + 1)})
     inside = [edge for edge in edges if before <= edge <= after]
@@ -50,16 +51,17 @@ def _outer_factor(merged: Sequence[int], axis: int, parted: Sequence[int]) -> in
 
 
 def _region(start: Value, axis: int, outer: int, around: Surroundings) -> dict[Op, Tiling] | None:
-    """The operations that the axis runs through, if reshapes to the same factors enclose them."""
+    """The operations on a merged axis, with tilings. None unless matching reshapes enclose them."""
     axes, stack, region = {start: axis}, [start], dict[Op, Tiling]()
     is_entered = False
     while stack:
         value = stack.pop()
         if (value, axes[value]) in around.notes or len(region) > _MOST_OPERATIONS:
             return None
-        around.notes[value, axes[value]] = None  # so that no other reshape searches it again
+        around.notes[value, axes[value]] = None  # so that no later match searches this axis again
         maker = around.producer.get(value)
-        makers = [maker] if maker and maker.name != "decode_blocks" else []  # blocks stay whole
+        # Decoding of a block-quantised array is left out, so that its blocks stay whole.
+        makers = [maker] if maker and maker.name != "decode_blocks" else []
         for op in (*makers, *around.readers[value]):
             if op.name == "reshape":
                 other = op.inputs[0] if op in makers else op.outputs[0]
@@ -86,13 +88,13 @@ def _split_values(op: Op, tiling: Tiling) -> Iterator[tuple[Value, int]]:
 
 
 def _divides(op: Op, tiling: Tiling, value: Value, axis: int) -> bool:
-    """Whether the value is split along that axis wherever the operation has it."""
+    """Whether `tiling` splits `value` along `axis` everywhere that `op` reads or makes it."""
     axes = (*(reach and reach.axis for reach in tiling.inputs), *tiling.outputs)
     return all(a == axis for v, a in zip(op.inputs + op.outputs, axes, strict=True) if v is value)
 
 
 def _tiling_along(op: Op, value: Value, axis: int) -> Tiling | None:
-    """One that treats every index alike, or that sums over them."""
+    """A tiling of `op` along `value`'s `axis` that is a plain map or a reduction, or None."""
     if not is_repeatable(op) or any(v.type.element.is_key for v in op.inputs + op.outputs):
         return None
     for tiling in tilings_of(op):
@@ -104,7 +106,7 @@ def _tiling_along(op: Op, value: Value, axis: int) -> Tiling | None:
 
 
 def _parted(op: Op, tiling: Tiling, outer: int, around: Surroundings) -> list[Op]:
-    """The operation on both axes, between reshapes that then cancel those of its neighbours."""
+    """Rewrites `op` for the two separate axes, between reshapes that cancel its neighbours'."""
     variables = [value for value in dict.fromkeys(op.inputs) if value.literal is None]
     forms = (
         literal_key(v) if v.literal is not None else (variables.index(v), v.type) for v in op.inputs
@@ -133,9 +135,9 @@ def _traced(op: Op, tiling: Tiling, outer: int) -> list[Op]:
 
     try:
         ops = spliced(both, op.inputs, op.outputs, op)
-    except NotImplementedError:  # it has no rule for `vmap`
+    except NotImplementedError:  # the primitive has no batching rule
         return _wrapped(op, tiling, outer)
-    # `vmap` may only have merged them again.
+    # The batching rule may itself have merged the two axes again, which would gain nothing.
     is_merged = any(
         each.name == op.name != "reshape" and tiling.length in each.outputs[0].shape
         for each in ops

@@ -1,4 +1,4 @@
-"""A gather by a range is a slice, and a scatter by one is an update.
+"""Rewrites a gather whose indices are a range as a slice, and such a scatter as a slice update.
 
 Indices that wrap round or reach outside make a few ranges. In `x[arange(n), labels]` only one
 index is a range, and its axis becomes a batch.
@@ -30,11 +30,11 @@ _COMBINE: dict[str, Any] = {
 
 
 class _Grid(NamedTuple):
-    """Indices that pick along each axis of a table by themselves, as `np.ix_` makes them."""
+    """Constant indices that select along each axis independently, as those of `np.ix_` do."""
 
     runs: dict[int, list[Run]]
-    repeats: dict[int, int]  # how often in a row each index stands, as in an image that is enlarged
-    axes: list[int]  # of the picked array that are longer than 1, in the order of the table's
+    repeats: dict[int, int]  # for each axis, how often each index repeats, as in upsampling
+    axes: list[int]  # the selection's axes that are longer than 1, in the indexed array's order
 
 
 @RANGES.of(made_by("gather"))
@@ -146,5 +146,5 @@ def _starts(access: Access, match: Match) -> dict[int, Array] | None:
 
 
 def _varying(starts: Array) -> list[int]:
-    """The axes of the indices along which they differ."""
+    """The axes of a gather's or scatter's indices along which the window's start varies."""
     return [axis for axis, size in enumerate(starts.shape[1:]) if size > 1]

@@ -1,4 +1,4 @@
-"""Two rearrangements in a row, as one or none."""
+"""Merges or cancels pairs of reshapes, pairs of transposes, and a slice of a concatenation."""
 
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ def _one_transpose(match: Match) -> list[Op] | None:
 
 @REARRANGEMENTS.of(made_by("slice", made_by("concatenate", label="joined")))
 def _slice_of_one_part(match: Match) -> list[Op] | None:
-    """The other parts may then never be made."""
+    """Slices the one concatenated operand that holds the slice, so the rest may be pruned."""
     joining, params = match.maker("joined"), dict(match.op.params)
     axis = joining.params["dimension"]
     edges = np.cumsum([0, *(part.shape[axis] for part in joining.inputs)]).tolist()

@@ -1,4 +1,4 @@
-"""Known indices as a few evenly spaced runs, each of which is a slice."""
+"""Expresses constant indices as a few evenly spaced runs, each of which is a strided slice."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +12,11 @@ from accelbuf.planning.ir.folding import Array
 from accelbuf.planning.rules.tilings import changed
 
 MOST_RUNS = 4
-OUTSIDE = -(2**40)  # in place of an index that is filled in, or dropped
+OUTSIDE = -(2**40)  # marks an out-of-bounds index, which a gather fills and a scatter drops
 
 
 class Run(NamedTuple):
-    at: int  # its position among the indices
+    at: int  # where the run begins in the list of indices
     start: int
     step: int
     length: int
@@ -31,7 +31,7 @@ class Run(NamedTuple):
 
 
 def runs_of(indices: Array) -> list[Run] | None:
-    """None if there are too many."""
+    """Divides the indices into evenly spaced runs. None if that takes more than `MOST_RUNS`."""
     steps = np.diff(indices := indices.reshape(-1).astype(np.int64, copy=False))
     turns = np.append(np.flatnonzero(steps[1:] != steps[:-1]) + 2, len(indices))
     runs, at = list[Run](), 0
@@ -60,7 +60,7 @@ def taken(x: Any, runs: Sequence[Run], axis: int, fill: Any = 0) -> Any:
 def updated(
     x: Any, runs: Mapping[int, Sequence[Run]], new: Any, combine: Callable[..., Any] | None = None
 ) -> Any:
-    """`x` with `new` at the runs of some axes, and all along the others. No run repeats a place."""
+    """Writes `new` into `x` at `runs`, and all along other axes. No run may repeat an index."""
     for chosen in itertools.product(*runs.values()):
         if any(run.start == OUTSIDE for run in chosen):
             continue

@@ -1,1 +1,1 @@
-"""Skips what a mask hides. `skipping.py` is the pass."""
+"""Skips the computation that a mask hides. The pass's entry point is in `skipping.py`."""

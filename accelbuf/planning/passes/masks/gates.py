@@ -1,4 +1,4 @@
-"""Finds where a mask is applied: a `where`, a very negative bias, or a factor of zero or one."""
+"""Finds *gates*, which apply a mask: a `where`, a very negative bias, or a factor of 0 or 1."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,10 +11,10 @@ from accelbuf.planning.ir.patterns import Producers, behind, number_in
 from accelbuf.planning.ir.primitives import HASHES, LIGHT, PRODUCTS, REARRANGEMENTS, REDUCTIONS
 from accelbuf.planning.rules.tilings import Tiling, along
 
-SHORTEST = 1024  # a shorter axis is not worth the branches
-_FAR = 1000  # a number so far from zero may be meant to hide. Whether it does is proved later.
-_SPARSE = 16  # times fewer elements than a mask has
-_NEAR = 8  # operations from a bias to its `exp`
+SHORTEST = 1024  # the shortest masked axis on which skipping repays the cost of branching
+_FAR = 1000  # a fill or bias of this magnitude may be a mask; `proofs.py` checks that it is
+_SPARSE = 16  # a mask's source is cheap to scan if this many times smaller than the masked array
+_NEAR = 8  # most operations searched between a bias and its `exp`, or back from a bias or scores
 _APPLY = "select_n", "mul"
 _EXPONENTIALS = "exp", "shifted_dot", "shifted_sum"
 _MIXING = PRODUCTS | REDUCTIONS
@@ -23,14 +23,14 @@ Part = tuple[Value, int]  # a value, and an axis of it
 
 
 class Test(NamedTuple):
-    """An array that hides a position of its axis, if it is `hiding` all across that position."""
+    """A mask array. It hides a position along `axis` if all its elements there are `hiding`."""
 
     value: Value
     axis: int
-    hiding: bool | float  # for a bias, its sign: that times the bias is far below zero
+    hiding: bool | float  # the flag that hides; for a bias, the sign that makes it very negative
 
     def level(self, mask: Any, axes: Any) -> Any:
-        """Whether any element is visible; or for a bias, the greatest."""
+        """Reduces over `axes`: to whether any element is visible, or to the greatest bias."""
         if isinstance(self.hiding, bool):
             return (mask != self.hiding).any(axes)
         return (self.hiding * mask).max(axes)
@@ -41,14 +41,14 @@ class Test(NamedTuple):
 
 class Gate(NamedTuple):
     op: Op
-    axis: int  # of its result
-    tests: list[Test]  # any one of them hides a position
-    fill: Any = None  # what a hidden element becomes; None under a bias
-    scores: int = 0  # the operand that a bias is added to
+    axis: int  # the masked axis of the operation's result
+    tests: list[Test]  # a position is hidden if any one of these masks hides it
+    fill: Any = None  # what a hidden element becomes; None if the mask is an additive bias
+    scores: int = 0  # the position of the operand that a bias is added to
 
 
 def gates_in(graph: Graph, producer: Producers) -> Iterator[Gate]:
-    """Each mask once for each long axis along which it varies, the longest first."""
+    """Finds each masking operation, once for each long axis its mask varies on, longest first."""
     biased = _before_exponentials(graph, producer)
     for op in graph.ops:
         if op.name not in _APPLY and op not in biased:
@@ -70,7 +70,7 @@ def parts_read(op: Op, tiling: Tiling) -> list[Part]:
 
 
 def _before_exponentials(graph: Graph, producer: Producers) -> set[Op]:
-    """The sums and differences that could apply a bias."""
+    """The additions and subtractions shortly before an `exp`, which could apply a mask's bias."""
     found, latest = set[Op](), {op for op in graph.ops if op.name in _EXPONENTIALS}
     for _ in range(_NEAR):
         sources = (v for op in latest for v in op.inputs if v.type.size >= op.outputs[0].type.size)
@@ -80,7 +80,7 @@ def _before_exponentials(graph: Graph, producer: Producers) -> set[Op]:
 
 
 def _masks(op: Op, producer: Producers) -> Iterator[tuple[int, bool | float, Any]]:
-    """Each operand that could be a mask, what in it hides, and what a hidden element becomes."""
+    """For each operand that could be a mask: its position, the value that hides, and the fill."""
     if op.name == "select_n" and op.inputs[0].dtype == bool:
         for case, value in enumerate(op.inputs[1:]):
             fill = number_in(value, producer)
@@ -95,7 +95,7 @@ def _masks(op: Op, producer: Producers) -> Iterator[tuple[int, bool | float, Any
 
 
 def _tests(test: Test, producer: Producers) -> list[Test]:
-    """The same as smaller arrays: before they were broadcast, and each side of an `and`."""
+    """Traces a mask back to smaller ones: through broadcasts, and to each side of an `and`."""
     op, is_flag = producer.get(test.value), isinstance(test.hiding, bool)
     if op is None or not op.inputs:
         return [test]
@@ -111,9 +111,9 @@ def _tests(test: Test, producer: Producers) -> list[Test]:
 
 
 def _is_mask(test: Test, gate: Op, fill: Any, producer: Producers) -> bool:
-    """Whether it could hide long stretches, and costs little to look at.
+    """Whether the array in `test` could hide long stretches, and is cheap to inspect.
 
-    The sign of an activation, dropout and a layer's own bias are applied in the same ways.
+    This rules out an activation's sign, dropout and a layer's own bias, which look like masks.
     """
     ops, leaves = _cone(test.value, test.axis, producer)
     if any(op.name in HASHES or op.name == "is_finite" for op in ops) or not leaves:
@@ -132,7 +132,7 @@ def _is_mask(test: Test, gate: Op, fill: Any, producer: Producers) -> bool:
 
 
 def is_bias(value: Value, producer: Producers) -> bool:
-    """Whether a very large number has just been put into it, by a `where` or a product."""
+    """Whether `value` looks like a mask's bias: a recent `where` or `mul` has a huge constant."""
     ops = list(_just_before(value, producer))
     numbers = (number_in(v, producer) for op in ops if op.name in _APPLY for v in op.inputs)
     has_number = any(x is not None and is_float(x.dtype) and abs(x) >= _FAR for x in numbers)
@@ -144,7 +144,7 @@ def _is_scored(value: Value, producer: Producers) -> bool:
 
 
 def _just_before(value: Value, producer: Producers) -> Iterator[Op]:
-    """The last few operations behind a value, back to the first that is not light."""
+    """The last few operations that lead to `value`, stopping at any that is not in `LIGHT`."""
     latest = {value}
     for _ in range(_NEAR):
         ops = [producer[v] for v in latest if v in producer]
@@ -154,7 +154,7 @@ def _just_before(value: Value, producer: Producers) -> Iterator[Op]:
 
 
 def _cone(value: Value, axis: int, producer: Producers) -> tuple[list[Op], list[Value]]:
-    """The light operations behind a value, and the arrays that make it vary along the axis."""
+    """The cheap operations that lead to `value`, and the arrays that make it vary along `axis`."""
     ops, leaves, stack = dict[Op, None](), list[Value](), [(value, axis)]
     while stack:
         value, axis = stack.pop()

@@ -22,12 +22,14 @@ from accelbuf.planning.rules.tilings import changed, run_alone
 
 _MOVES = COPIES | {"broadcast_in_dim", "reshape", "sharding_constraint", "squeeze", "transpose"}
 _MOVES |= {"convert_element_type", "reduce_precision"}
-_RISING = _MOVES | {"add", "add_any", "logistic", "max", "min", "tanh"}  # with each operand
-# Zero if any operand is, if the first is, and if all are. A NaN that this hides is not kept.
+# Operations whose result never falls when an operand rises.
+_RISING = _MOVES | {"add", "add_any", "logistic", "max", "min", "tanh"}
+# Operations that give zero if any operand is zero (`_ANY`), if the first is (`_FIRST`), or if all
+# are (`_ALL`). A NaN that they would have made at a hidden position is lost.
 _ANY = frozenset({"dot_general", "mul"})
 _FIRST = _MOVES | {"abs", "div", "neg", "reduce_sum", "square", "tanh"}
 _ALL = frozenset({"add", "add_any", "max", "min", "select_n", "sub"})
-_ROUNDING = 1.05  # a product may be off by less than this, even in bfloat16
+_ROUNDING = 1.05  # widens a matrix product's bound to cover rounding, even in bfloat16
 
 
 class _Range(NamedTuple):
@@ -36,7 +38,7 @@ class _Range(NamedTuple):
 
 
 def conditions(gate: Gate, top: Any, window: Window, producer: Producers) -> list[Any]:
-    """For the positions that the gate hides. There a bias is at most `top`."""
+    """Run-time predicates that hidden positions change nothing. `top` bounds the bias there."""
     return _Proof(gate, top, window, producer).conditions()
 
 
@@ -94,7 +96,7 @@ class _Proof:
         return [self._range(value, reach and reach.axis) for value, reach in reaches]
 
     def _bounded(self, value: Value, axis: int | None) -> _Range:
-        """Arrays like the value, with one position along the axis."""
+        """Lower and upper bounds on `value` at the hidden positions, with size 1 along `axis`."""
         window = self._window
         if axis is None:
             return _Range(window.get(value), window.get(value))

@@ -1,4 +1,4 @@
-"""The operations around a mask that can run on a window of its axis."""
+"""Finds a mask's *region*: the operations around it that can run on a window of the masked axis."""
 
 import heapq
 from collections.abc import Mapping
@@ -17,10 +17,10 @@ _ENDS = frozenset({"dot_general", "reduce_max", "reduce_min", "reduce_sum"})
 
 
 class Region(NamedTuple):
-    masked: dict[Op, Tiling]  # the gate, and what follows it up to the reductions over the axis
-    sources: dict[Op, Tiling]  # what makes their other operands; it is copied, and not moved
-    between: list[Op]  # what leads from one of those reductions to a later masked operation
-    sums: dict[Value, Value]  # each result that only adds to a running total, with that total
+    masked: dict[Op, Tiling]  # the masking operation and its readers, up to the reductions
+    sources: dict[Op, Tiling]  # producers of `masked`'s operands; copied into the region, not moved
+    between: list[Op]  # operations from a reduction over the masked axis to a later masked one
+    sums: dict[Value, Value]  # from each result that adds to an accumulator, to that accumulator
     outputs: list[Value]
 
     @property
@@ -37,7 +37,7 @@ class Region(NamedTuple):
 def region_of(
     gate: Gate, around: Surroundings, positions: Mapping[Op, int], *, with_products: bool
 ) -> Region | None:
-    """Only `with_products` does it take in the product that makes what is masked."""
+    """The region around a gate, or None. `with_products` includes the product that is masked."""
     masked, sums = _after(gate, around)
     if not masked or len(masked) > _MOST_OPERATIONS:
         return None
@@ -62,7 +62,8 @@ def _after(gate: Gate, around: Surroundings) -> tuple[dict[Op, Tiling], dict[Val
         op = stack.pop()
         (value,), (axis,) = op.outputs, masked[op].outputs
         readers = around.readers[value] if axis is not None else []
-        if op.name == "dot_general":  # it is a gradient, which ends the region unless it is summed
+        # A product that keeps the masked axis is a gradient. It ends the region unless summed.
+        if op.name == "dot_general":
             is_summed = len(readers) == 1 and readers[0].name in ("add", "add_any")
             readers = readers if is_summed and value not in around.outputs else []
         for reader in (x for x in readers if x not in masked and is_repeatable(x)):
@@ -80,7 +81,10 @@ def _after(gate: Gate, around: Surroundings) -> tuple[dict[Op, Tiling], dict[Val
 def _between(
     masked: Mapping[Op, Tiling], around: Surroundings, positions: Mapping[Op, int]
 ) -> list[Op] | None:
-    """None if that is much, as when the rest of a model lies between a layer and its gradient."""
+    """The unmasked operations on paths between masked ones. None if any is impure, or too many.
+
+    There are too many when, say, the rest of a model lies between a layer and its gradient.
+    """
     first, last = (f(map(positions.__getitem__, masked)) for f in (min, max))
     reached, later = set[Value](), list[Op]()
     for op in around.graph.ops[first : last + 1]:
@@ -104,7 +108,10 @@ def _before(
     positions: Mapping[Op, int],
     with_products: bool,
 ) -> dict[Op, Tiling]:
-    """Last first, so that it is known by then whether anything else reads a result."""
+    """The producers of the masked operations' operands that can run on the window too.
+
+    They are visited last to first, so it is known by then whether anything else reads a result.
+    """
     sources, queue = dict[Op, Tiling](), list[tuple[int, int, bool]]()
 
     def offer(op: Op, tiling: Tiling, may_multiply: bool) -> None:

@@ -1,4 +1,4 @@
-"""Skips what a mask hides.
+"""The pass that skips the computation that a mask hides, as in causal or windowed attention.
 
 A tile's rows see only a stretch of the masked axis. The operations around the mask are compiled for
 a few widths, and run on the narrowest window that holds that stretch. A check then shows that the
@@ -30,17 +30,17 @@ from accelbuf.planning.passes.splicing import spliced
 from accelbuf.planning.rules.costs import Costs, OnDevice
 from accelbuf.planning.rules.estimate import peak
 
-_CALLS = 8  # what is skipped must take as long as so many calls
+_CALLS = 8  # a region is narrowed only if it takes at least as long as this many dispatches
 
 
 def with_masks_skipped(graph: Graph, costs: Costs, *, in_tile: bool) -> Graph:
-    """For a simplified graph. The very same one, if there is nothing to skip."""
+    """Narrows a simplified graph's masked regions. Gives the same object if there are none."""
     around = Surroundings(graph, costs)
     gates = list(gates_in(graph, around.producer))
     positions = {op: at for at, op in enumerate(graph.ops)} if gates else {}
     found, end, samples = dict[Op, list[Op]](), -1, Samples(around.producer)
     for gate in gates:
-        # Regions that do not interleave cannot each need the other's results.
+        # Skip a gate inside the previous region: interleaved regions could depend on each other.
         if (
             positions[gate.op] <= end
             or (chosen := _region(gate, around, positions, in_tile)) is None
@@ -61,9 +61,10 @@ def with_masks_skipped(graph: Graph, costs: Costs, *, in_tile: bool) -> Graph:
 def _region(
     gate: Gate, around: Surroundings, positions: dict[Op, int], in_tile: bool
 ) -> tuple[Region, bool] | None:
-    """One whose rows will not be divided any further, and whether XLA is to choose the window.
+    """The region to narrow around a gate, if any, and whether XLA picks the window, not Python.
 
-    If Python does, only the window moves. That pays where a few rows read long arrays.
+    Its rows must need no more tiling. If Python picks, only the window is uploaded, which pays
+    where a few rows read long arrays.
     """
     region, costs = region_of(gate, around, positions, with_products=True), around.costs
     if region is None or any(v.type.shards(v.type.spec[a]) > 1 for v, a in _split(region)):
@@ -81,7 +82,7 @@ def _region(
     is_long = costs.moving(long) >= least and (is_few or long > costs.budget)
     if isinstance(costs, OnDevice) or rows > costs.dominant or not is_long:
         return None
-    if gate.fill is None and long > scores.nbytes:  # to bound the scores would read the keys twice
+    if gate.fill is None and long > scores.nbytes:  # bounding scores would read the keys twice
         region = region_of(gate, around, positions, with_products=False)
     return region and (region, False)
 
@@ -92,7 +93,7 @@ def _split(region: Region) -> list[tuple[Value, int]]:
 
 
 class _Skipping:
-    """What runs in place of a region."""
+    """Builds the branches that run a masked region on the narrowest window that is enough."""
 
     def __init__(
         self,
@@ -110,14 +111,14 @@ class _Skipping:
         masks = (test.value for gate in self._gates for test in gate.tests)
         self._inputs = list(dict.fromkeys([*read, *masks]))
         self._axes = {v: axis for v, axis in _split(region) if self._producer[v] in region.masked}
-        # XLA adds to a total in place only in a `cond` whose first branch does nothing.
+        # XLA updates an accumulator in place only in a `cond` whose first branch does nothing.
         self._is_chained = bool(region.sums) and is_one_step
         self._is_one_step = is_one_step
         self._like = next(iter(region.masked))
         self._length = region.masked[self._like].length
 
     def ops(self, samples: Samples) -> list[Op] | None:
-        """Equal layers are traced once."""
+        """The region's replacement, or None if nothing can be skipped. Equal layers trace once."""
         tests = [test for gate in self._gates for test in gate.tests]
         if not tests or not (widths := widths_for(tests, samples)).sizes:
             return None
@@ -200,7 +201,7 @@ class _Skipping:
     def _narrowed(
         self, given: dict[Value, Any], tops: Any, gates: Sequence[Gate], start: Any, size: int
     ) -> list[Any]:
-        """Whether the results are right, and those. If they are not, totals are as they were."""
+        """Runs on one window. Gives a validity flag and the results; if invalid, the old totals."""
         window, producer = Window(self._region, given, start, size), self._producer
         checks = (x for g in gates for x in conditions(g, tops.get(g.op), window, producer))
         is_right, results = functools.reduce(jnp.logical_and, checks, jnp.ones((), bool)), []

@@ -1,4 +1,4 @@
-"""Chooses the widths of window that get compiled, and says how often each will be taken."""
+"""Chooses the window widths to compile for a mask, and estimates how often each is used."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,15 +9,16 @@ from accelbuf.planning.ir.sampling import SAMPLES, Samples
 from accelbuf.planning.passes.masks.gates import Test
 
 _MOST_WIDTHS = 7
-_LEAST_GAIN = 0.02  # of the work that is left, for one more width to compile
+_LEAST_GAIN = 0.02  # one more width is compiled only if it saves this share of the remaining work
 _SHARES = np.array([1 / 64, 1 / 32, 3 / 64, 3 / 32, *(np.arange(1, 16) / 16)])
-_BY_DATA = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4])  # what data may leave visible
+# The shares of the axis that a data-dependent mask is assumed to leave visible.
+_BY_DATA = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4])
 _MULTIPLE = 16
 
 
 class Widths(NamedTuple):
     sizes: tuple[int, ...]
-    odds: tuple[float, ...]  # of each, and last of the whole axis; as if data hid nothing
+    odds: tuple[float, ...]  # the chance of each size, then the whole axis, if data hides nothing
 
 
 def widths_for(tests: Sequence[Test], samples: Samples) -> Widths:
@@ -46,7 +47,7 @@ def widths_for(tests: Sequence[Test], samples: Samples) -> Widths:
 
 
 def _visible(test: Test, samples: Samples) -> np.ndarray | None:
-    """For each sample, whether evenly spaced positions are. None if that depends on data."""
+    """For each sampled tile, which evenly spaced positions are visible. None if data decides."""
     if (mask := samples.of(test.value)) is None:
         return None
     others = tuple(axis for axis in range(1, mask.ndim) if axis != test.axis + 1)
@@ -54,9 +55,10 @@ def _visible(test: Test, samples: Samples) -> np.ndarray | None:
 
 
 def _needs(visible: Sequence[np.ndarray]) -> np.ndarray:
-    """For each sample, the share of the axis from the first visible position to the last."""
+    """For each sampled tile, the share of the axis from its first visible position to its last."""
     seen = np.logical_and.reduce(np.broadcast_arrays(np.ones((SAMPLES, 1), bool), *visible))
     count = seen.shape[1]
     spanned = (count - seen[:, ::-1].argmax(1) - seen.argmax(1)) * seen.any(1)
-    shares: np.ndarray = np.minimum((spanned + 1) / max(count - 1, 1), 1)  # between samples too
+    # The extra 1 allows for visible positions that lie between the sampled ones.
+    shares: np.ndarray = np.minimum((spanned + 1) / max(count - 1, 1), 1)
     return shares

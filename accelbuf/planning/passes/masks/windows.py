@@ -1,4 +1,4 @@
-"""Runs a region on a window of its axis, under a trace."""
+"""Traces a mask's region on one window of the masked axis."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from accelbuf.planning.rules.tilings import run_alone
 
 
 class Window:
-    """Each value is computed when it is first asked for."""
+    """Evaluates a region on `size` positions from `start`, computing each value on demand."""
 
     def __init__(self, region: Region, given: Mapping[Value, Any], start: Any, size: int) -> None:
         self.region, self.tilings, self.start, self.size = region, region.tilings, start, size
@@ -19,12 +19,12 @@ class Window:
         self.producer = {v: op for op in (*self.tilings, *region.between) for v in op.outputs}
 
     def maker(self, value: Value, axis: int | None) -> Op | None:
-        """The operation that makes the value from windows, with that axis or with none."""
+        """The operation whose tiling gives `value` split along `axis` (None: reduced), if any."""
         op = self.producer.get(value)
         return op if op in self.tilings and self.tilings[op].outputs == (axis,) else None
 
     def get(self, value: Value, axis: int | None = None) -> Any:
-        """Its window along that axis, or the whole of it."""
+        """The window of `value` along `axis`, or all of `value` if `axis` is None."""
         if value.literal is not None and axis is None:
             return value.literal
         if (value, axis) not in self._known:
@@ -41,7 +41,7 @@ class Window:
         elif value in self._given:
             found = self._given[value]
         elif (op := self.producer[value]) in self.region.masked:
-            raise Unproven  # something between reads a masked array whole
+            raise Unproven  # an operation in `region.between` needs all of a masked array
         else:
             results = op.apply([self.get(each) for each in op.inputs])
             self._known.update(((v, None), x) for v, x in zip(op.outputs, results, strict=True))

@@ -1,1 +1,1 @@
-"""Runs in tiles what does not fit whole."""
+"""The splitting pass, which runs operations that exceed the budget in loops over tiles."""

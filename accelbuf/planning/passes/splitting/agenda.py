@@ -13,23 +13,24 @@ from accelbuf.planning.rules.tilings import Tiling
 
 
 class Agenda:
-    """A *deferred* operation is rematerialised by each loop that reads its result.
+    """The operations that the splitter has yet to emit, with their producers and readers.
 
-    If something turns out to need that result stored, the operation is *forced* back.
+    A *deferred* operation is rematerialised by each loop that reads its result. If something turns
+    out to need that result stored, the operation is *forced*: it is emitted after all.
     """
 
     def __init__(self, graph: Graph, crowded: set[Value], *, skips: bool = False) -> None:
-        """The `crowded` values wait while more is alive than fits."""
+        """`crowded` holds the values that are live while the live bytes exceed their room."""
         self.keep, self.crowded = set(graph.outputs), crowded
         self.producer: dict[Value, Op] = {}
-        self.pending: dict[Op, tuple[int, int]] = {}  # each one's place in the order
+        self.pending: dict[Op, tuple[int, int]] = {}  # each operation's sort key in program order
         self.deferred: set[Op] = set()
         self.forced: set[Op] = set()
         self.users: defaultdict[Value, dict[Op, None]] = defaultdict(dict)
-        # What a tiling adds to a fusion group, at each scale.
+        # Caches the `Totals` that a tiling adds to a fusion group, at each scale.
         self.totals: dict[tuple[Tiling, Any], Any] = {}
-        self.work: dict[Op, float] = {}  # see `work_of`
-        self.attempts = 0  # to add an operation to a fusion group
+        self.work: dict[Op, float] = {}  # caches `choices.work_of`
+        self.attempts = 0  # how often adding an operation to a fusion group has been tried
         self._tilings: dict[Op, list[Tiling]] = {}
         self._count = itertools.count()
         for position, op in enumerate(graph.ops):
@@ -57,7 +58,7 @@ class Agenda:
         self.forced.add(op)
 
     def has_scores(self, op: Op, costs: Costs) -> bool:
-        """Whether it reads or makes an array that cannot fit, and is masked along two axes."""
+        """Whether `op` reads or makes attention scores: over budget, and masked on two axes."""
         values = op.inputs + op.outputs if self._sizes else ()
         return any(v.type.size in self._sizes and v.nbytes > costs.budget for v in values)
 
@@ -67,19 +68,19 @@ class Agenda:
         return self._tilings[op]
 
     def maker(self, value: Value) -> Op | None:
-        """What makes the value, unless that has been placed."""
+        """The operation that produces `value`, or None if there is none still to emit."""
         op = self.producer.get(value)
         return op if op in self.pending else None
 
     def makers(self, op: Op) -> list[Op]:
-        """What has to be placed before `op`."""
+        """The producers that still have to be emitted before `op`."""
         return list(dict.fromkeys(filter(None, map(self.maker, sources(op, self.producer)))))
 
     def is_remade(self, op: Op | None) -> bool:
         return op is not None and (op.remat or op in self.deferred)
 
     def readers(self, value: Value) -> Iterator[Op]:
-        """What still needs the value, itself or through operations that are made anew."""
+        """The pending operations that read `value`, directly or through rematerialised ones."""
         stack, seen = [value], set()
         while stack:
             for op in self.users[stack.pop()]:

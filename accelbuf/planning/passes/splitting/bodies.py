@@ -17,21 +17,21 @@ from accelbuf.planning.rules.tilings import Tile, Tiling, changed
 
 
 def inside(stretch: Stretch, length: int) -> Stretch:
-    """What is read for a stretch that may reach outside an array: as much, but within it."""
+    """Shifts and clips a stretch that may be out of bounds into an axis of that `length`."""
     size = min(stretch.size, length)
     return Stretch(min(max(stretch.start, 0), length - size), size)
 
 
 class Iteration:
-    """`index` numbers the tile, unless it is the odd last one, whose place is known."""
+    """Traces a fusion group on tile `index`, or on the odd last tile, whose start is static."""
 
     def __init__(self, grid: Grid, index: Any, *, is_last: bool, first: Any) -> None:
         self._grid, self._index, self._is_last, self._first = grid, index, is_last, first
         self._known: defaultdict[Part, list[tuple[Span | None, Any]]] = defaultdict(list)
-        self._starts: dict[tuple[int, int], Any] = {}  # tracing a sum for each member is slow
+        self._starts: dict[tuple[int, int], Any] = {}  # cached, as tracing each start is slow
 
     def run(self, arrays: Sequence[Any], states: dict[Op, list[Any]]) -> None:
-        """Takes an array for each of the grid's reads, and brings the states up to date."""
+        """Runs the members on `arrays`, one for each of `grid.reads`. Updates folds' `states`."""
         for ((value, axis), span), array in zip(self._grid.reads, arrays, strict=True):
             aligned = (
                 array if span is None or axis is None else self._aligned(array, value, axis, span)
@@ -91,7 +91,7 @@ class Iteration:
         return self._starts[key]
 
     def _aligned(self, array: Any, value: Value, axis: int, span: Span) -> Any:
-        """Moves what was read by `inside` to its place in the span, among arbitrary values."""
+        """Undoes the shift that `inside` gave a read. Out-of-bounds elements are arbitrary."""
         length, size, read = value.shape[axis], self._stretch(span).size, array.shape[axis]
         ends = [0] if self._is_last else [0, (self._grid.count - 1) * span.step]
         starts = [self._stretch(span).start + end for end in ends]
@@ -113,7 +113,7 @@ def _forms(arrays: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 
 def _check(op: Op, arrays: Sequence[Any], forms: Sequence[tuple[Any, Any]]) -> None:
-    """A rule that is wrong about a shape is wrong about the values too."""
+    """Raises `Unfit` if a tile has the wrong shape or dtype: its values would be wrong too."""
     if _forms(arrays) != list(forms):
         need = sum(value.nbytes for value in op.inputs + op.outputs)
         raise Unfit(op, need, "its tiles do not have the shapes that they should")

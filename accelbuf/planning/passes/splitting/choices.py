@@ -15,9 +15,9 @@ from accelbuf.planning.rules.estimate import held_inside, peak
 from accelbuf.planning.rules.splits import is_repeatable
 from accelbuf.planning.rules.tilings import Reach
 
-_MOST_DEFERRED = 64  # operations behind one value
-_MOST_REREADS = 3  # later readers are likely to share a loop, so no more than these are counted
-_ALIKE = 8  # times its keys, that attention holds whole with the values and their gradients
+_MOST_DEFERRED = 64  # most operations that later loops may rerun to remake one value
+_MOST_REREADS = 3  # most readers charged for remaking a value; more are likely to share a loop
+_ALIKE = 8  # attention's keys, values and their gradients take this many times the keys' bytes
 _HIDDEN = 0.4  # the share of the work that a mask is taken to save, as a causal one does
 _SOFTMAX = "reduce_max", "shifted_dot", "shifted_sum"
 
@@ -25,16 +25,16 @@ _SOFTMAX = "reduce_max", "shifted_dot", "shifted_sum"
 @dataclass(frozen=True)
 class Choice:
     group: FusionGroup
-    stored: list[tuple[Value, int]]  # written tile by tile
-    assembled: frozenset[Value]  # those of them that are put together on the device
-    folded: list[Op]  # whose folds are needed
-    deferred: list[Op]  # cheaper to compute again, where they are read, than to store
-    recomputes: tuple[Recomputed, ...]  # what it makes that an earlier loop deferred
+    stored: list[tuple[Value, int]]  # the results that are written tile by tile, with their axes
+    assembled: frozenset[Value]  # the stored results that are put together on the device
+    folded: list[Op]  # the members whose accumulated results, or effects, are needed
+    deferred: list[Op]  # members that are cheaper to recompute in later loops than to store
+    recomputes: tuple[Recomputed, ...]  # the work that this loop repeats, for the printed plan
     fixed: int
     tiles: float
-    seconds: float  # beyond the arithmetic itself
-    work: float  # the seconds that its operations would take to move if each ran by itself
-    is_futile: bool  # the loop would not help: what is too large is an operand that is not split
+    seconds: float  # the loop's overhead: its time beyond the arithmetic itself
+    work: float  # seconds of transfers that the members would take if each ran by itself
+    is_futile: bool  # whether the loop cannot help, because the oversized operand is not split
 
     @property
     def rate(self) -> float:
@@ -42,10 +42,10 @@ class Choice:
 
 
 def choices(seed: Op, agenda: Agenda, costs: Costs, measured: int = 0) -> list[Choice]:
-    """`measured` is the compiler's figure for the seed, if the estimate proved low."""
+    """Prices each fusion group around `seed`. `measured` is its bytes by the compiler, if known."""
     found = []
     for tiling in agenda.tilings(seed):
-        # Either what is held whole stays resident, or it is uploaded again for every tile.
+        # The unsplit operands either stay resident, or are uploaded again for every tile.
         whole = sum(v.nbytes for v, r in zip(seed.inputs, tiling.inputs, strict=True) if not r)
         more = [_ALIKE * whole] * (whole > costs.dominant and seed.name in PRODUCTS)
         for most_fixed in (costs.roomy, 2 * costs.budget, *more):
@@ -74,7 +74,7 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
         op.name == "scan" and tiling.run is None for op, tiling in group.owned.items()
     )
     room = costs.assembly(fixed)
-    if by_iterations:  # one iteration must still fit, or its body would be cut around them
+    if by_iterations:  # one iteration must still fit beside the assembled results, or it is cut
         room = min(room, costs.usable - fixed - 3 * working // group.extent) * costs.assembles
     assembled = _assembled([value for value, _ in stored], room)
     held = sum(value.nbytes for value in assembled)
@@ -83,7 +83,7 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
     nbytes = sum(swept[value] for value, _ in moved)
     is_dominant = any(v.nbytes > costs.dominant for v, axis in group.taken if axis is None)
     if is_dominant and not any(op.name == "gather" for op in group.owned):
-        working = min(working, 4 * nbytes)  # that operand is split inside each tile
+        working = min(working, 4 * nbytes)  # the huge unsplit operand is tiled by an inner loop
     tiles = costs.tiles(fixed, working, nbytes, held)
     whole = [value for value, axis in group.taken if axis is None]
     exchanging = costs.exchanging([*whole, *(v for _, v, axis in results if axis is None)])
@@ -91,9 +91,9 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
         running, largest = sum(map(costs.running, group.owned)), max(swept.values(), default=0)
         tiles = min(tiles, costs.most_exchanges(running, exchanging, largest))
     if by_iterations and (costs.is_tight(fixed) or not moved):
-        tiles = group.extent  # only with one iteration to a tile can the body be cut
+        tiles = group.extent  # the scan's body can be cut only if a tile is one iteration
     is_coarse = tiles * group.totals.smallest > 3 * group.extent
-    # A tile that is split again is itself read by each of its parts, as far as it can stay.
+    # When a tile is split again, each inner tile rereads as much of it as stays resident.
     nested = min(nbytes * group.totals.smallest // group.extent, costs.large) if is_coarse else 0
     outside = [(v, axis) for v, axis in (*group.taken, *stored) if v.outside]
     reread = sum(value.type.device_bytes for value, axis in outside if axis is None)
@@ -102,9 +102,9 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
     seconds += costs.looping(tiles - own, 0, nested + reread)
     sliced = sum(value.type.device_bytes for value, axis in outside if axis is not None)
     if sliced * group.totals.smallest > costs.segment * group.extent:
-        seconds += costs.moving(sliced)  # even its smallest tile is a large temporary
+        seconds += costs.moving(sliced)  # even the smallest slice of these is a large temporary
     if is_coarse and any(op.name == "while" for op in group.owned):
-        # A tile of one runs an iteration at a time, if it is split.
+        # If the smallest tile is still too large, its `while` spills on every iteration.
         seconds += 2 * costs.spilling(nbytes)
     seconds += sum(
         costs.moving_tiles(v, axis, tiles) * swept[v] / max(v.nbytes, 1) for v, axis in moved
@@ -113,7 +113,7 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
         is_by_rows = is_coarse or all(_is_row(x.outputs[0], agenda.masked[op]) for op, x in gates)
         totals = sum(value.nbytes for _, value, axis in results if axis is None)
         seconds += _attending(group, costs, own * totals, is_by_rows)
-        # The gradients that it has no room to sum will each take a pass of their own.
+        # Attention gradients that the group has no room to accumulate each take another pass.
         seconds += 2 * later * group.leaves_scores
     read = {value for op in group.owned for value in sources(op, agenda.producer)}
     again = (op for op, _ in group.members if op in agenda.deferred)
@@ -133,12 +133,12 @@ def weighed(group: FusionGroup, agenda: Agenda, costs: Costs, measured: int = 0)
 
 
 def _is_row(axis: int | None, masked: set[int]) -> bool:
-    """Whether tiles along it leave a masked axis whole, and narrow the mask if any can."""
+    """Whether tiling `axis` leaves a masked axis whole, and splits another if there is one."""
     return (axis in masked) == (len(masked) > 1)
 
 
 def _attending(group: FusionGroup, costs: Costs, added: float, is_by_rows: bool) -> float:
-    """What else a loop through a mask costs: the bytes `added` to totals, and what is not skipped.
+    """Extra seconds for a masked loop: accumulating `added` bytes, and work it cannot skip.
 
     A mask saves work only in tiles of its rows, or in those that are split into rows in turn.
     """
@@ -149,7 +149,7 @@ def _attending(group: FusionGroup, costs: Costs, added: float, is_by_rows: bool)
 
 
 def _assembled(results: list[Value], room: int) -> frozenset[Value]:
-    """The smallest results, as many as have room."""
+    """The results to put together on the device: the smallest unsharded ones that fit `room`."""
     plain = sorted((v for v in results if not v.type.is_sharded), key=attrgetter("nbytes"))
     totals = itertools.accumulate(value.nbytes for value in plain)
     return frozenset(v for v, total in zip(plain, totals, strict=True) if 0 < total <= room)
@@ -183,7 +183,7 @@ def _work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
 
 
 def _swept(group: FusionGroup) -> Counter[Value]:
-    """The bytes of each split value that the tiles cover: under a slice, not all of it."""
+    """The bytes of each tiled value that the loop covers, which under a slice is not all of it."""
     swept: Counter[Value] = Counter()
     for (op, tiling), scale in group.members.items():
         if tiling is not None:
@@ -203,11 +203,11 @@ def _swept(group: FusionGroup) -> Counter[Value]:
 def _needs(
     group: FusionGroup, needed: set[Value], swept: Counter[Value], measured: int
 ) -> tuple[int, int]:
-    """The bytes that do not shrink with the tile; and those that do, at their full size."""
+    """The loop's bytes that do not shrink with the tile, and those that do, before tiling."""
     ops = list({op: None for op, _ in group.members})
     fixed, working = group.totals.fixed, peak(ops, needed, swept.__getitem__)
     working += max((held_inside(op) for op, tiling in group.owned.items() if tiling.run), default=0)
-    # A cast or a decoding that feeds a product is built, although it is never stored.
+    # XLA materialises a cast or a decoding that feeds a product, even though it is never stored.
     cast = (op for op in ops if op.remat and op.name in ("convert_element_type", "decode_blocks"))
     working += max((swept[op.outputs[0]] for op in cast), default=0)
     if group.seed.name == "scan" and group.owned[group.seed].run is None:
@@ -244,8 +244,8 @@ def _deferred(
 
 
 def _can_remake(reader: Op, agenda: Agenda) -> bool:
-    """Whether a reader is likely to make its operands in a loop of its own."""
-    # A long sort starts with runs.
+    """Whether `reader` is likely to run in a loop of its own, which could recompute operands."""
+    # A long sort counts as splittable, because it starts by sorting a tile at a time.
     can_split = reader.name == "sort" or bool(agenda.tilings(reader))
     return is_repeatable(reader) and reader.name != "gather" and can_split
 
@@ -253,7 +253,7 @@ def _can_remake(reader: Op, agenda: Agenda) -> bool:
 def _remaking(
     op: Op, group: FusionGroup, needed: set[Value], stored: set[Op], agenda: Agenda, costs: Costs
 ) -> tuple[dict[Op, None], set[Value]] | None:
-    """The operations that it takes to make the results of `op` again, and what those read."""
+    """The operations that recompute `op`'s results, and what they read. None if unsuitable."""
     cone, loaded, stack = {op: None}, set(), [op]
     while stack:
         top = stack.pop()

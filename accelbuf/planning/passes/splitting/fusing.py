@@ -1,4 +1,4 @@
-"""Grows the run of operations around one that can share its tiles."""
+"""Grows a fusion group from one operation, the *seed*, by neighbours that can share its tiles."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from accelbuf.planning.rules.estimate import held_inside
 from accelbuf.planning.rules.tilings import Ratio, Reach, Tiling, ratio
 
 _MOST_MEMBERS = 8192
-_MOST_USERS = 64  # of one value, that are tried as members
+_MOST_USERS = 64  # most readers of one value that are tried as members of a fusion group
 _DEEPEST = 128
 _MOST_SPREAD = 2
 
@@ -27,21 +27,21 @@ Part = tuple[Value, int | None]  # a value's tiles along an axis, or the whole o
 class Made(NamedTuple):
     """What is known of a value whose tiles the fusion group makes."""
 
-    rigid: bool = False  # whether it comes from an exact tiling, so cannot be made at a shift
-    spread: float = 0  # the extra tiles of its operands that shifts make one tile read
+    rigid: bool = False  # whether an `exact` tiling made it, so its tiles cannot be read shifted
+    spread: float = 0  # how many extra operand tiles one tile needs, because of shifted reads
 
 
 class Totals(NamedTuple):
-    whole: int = 0  # bytes that every tile reads or carries
+    whole: int = 0  # bytes of unsplit operands, accumulators and halos, which every tile needs
     largest_state: int = 0
-    widest: float = 0  # the most bytes that one value has for each index of the seed
+    widest: float = 0  # the most bytes that any one value takes per index of the seed's tiled axis
     grain: int = 1
     least: int = 1
     order: int = 0
 
     @property
     def fixed(self) -> int:
-        """What a tile needs whatever its size. One state at a time exists twice."""
+        """The bytes needed at any tile size. One accumulator at a time has two copies."""
         return self.whole + self.largest_state
 
     @property
@@ -53,27 +53,29 @@ class Totals(NamedTuple):
 class FusionGroup:
     """Operations that run together on one tile after another.
 
-    Sizes count the seed's indices. A member's *scale* is how many of its own go to one of those.
+    Sizes count indices along the tiled axis of the *seed*, the operation that the group grew from.
+    A member's *scale* is how many of its own indices correspond to one of the seed's.
     """
 
     seed: Op
     extent: int
-    members: dict[tuple[Op, Tiling | None], Ratio] = field(default_factory=dict)  # in running order
-    owned: dict[Op, Tiling] = field(default_factory=dict)  # the members that run nowhere else
+    # Each member's scale, in running order.
+    members: dict[tuple[Op, Tiling | None], Ratio] = field(default_factory=dict)
+    owned: dict[Op, Tiling] = field(default_factory=dict)  # members that run only in this loop
     made: dict[Part, Made] = field(default_factory=dict)
     taken: dict[Part, None] = field(default_factory=dict)
-    hoisted: dict[Op, None] = field(default_factory=dict)  # what must run before the loop
+    hoisted: dict[Op, None] = field(default_factory=dict)  # operations that must precede the loop
     totals: Totals = field(default_factory=Totals)
     seed_fixed: int = 0
     is_cut_short: bool = False  # an operation was left out because its unsplit operands are large
-    leaves_scores: bool = False  # and it reads the scores of long attention; see `Agenda`
+    leaves_scores: bool = False  # whether such a left-out operation touches attention scores
     is_narrowed: bool = False  # an operation was left out because its smallest tile is too large
 
 
 def fusion_groups(
     seed: Op, tiling: Tiling, agenda: Agenda, costs: Costs, most_fixed: float
 ) -> Iterator[FusionGroup]:
-    """The largest group whose tiles fit; then a larger one, whose tiles must be split again."""
+    """Yields the largest group whose tiles fit, then any larger one whose tiles need splitting."""
     group = _Grower(agenda, costs, most_fixed).grow(seed, tiling, costs.large)
     if group is not None and group.leaves_scores and not agenda.has_scores(seed, costs):
         grower = _Grower(agenda, costs, most_fixed, takes_scores=False)
@@ -85,20 +87,20 @@ def fusion_groups(
 
 
 class _Grower:
-    """Grows one group. With `most_fixed`, operations join only while so much is held whole."""
+    """Grows one fusion group. Operations join while its untiled bytes stay within `most_fixed`."""
 
     def __init__(
         self, agenda: Agenda, costs: Costs, most_fixed: float, *, takes_scores: bool = True
     ) -> None:
         self._agenda, self._costs, self._most_fixed = agenda, costs, most_fixed
         self._takes_scores = takes_scores
-        # Each reader in a backward pass would otherwise search the whole network again.
-        self._blocked: set[Op] = set()  # known to need the loop's results
-        self._refused: set[tuple[Op, int | None, bool]] = set()  # producers that could not join
-        self._pulled: list[tuple[Op, int | None, bool]] = []  # for the reader that is being tried
+        # Failures are cached, or each reader in a backward pass would search the network again.
+        self._blocked: set[Op] = set()  # cannot be hoisted, as they need the loop's results
+        self._refused: set[tuple[Op, int | None, bool]] = set()  # producers that failed to join
+        self._pulled: list[tuple[Op, int | None, bool]] = []  # producers added for this reader
         self._queue: list[tuple[tuple[int, int], int, Op, Tiling, Ratio]] = []
         self._offered: set[tuple[Op, Tiling]] = set()
-        self._fresh: list[tuple[Value, int, Ratio]] = []  # tiles that have just come to hand
+        self._fresh: list[tuple[Value, int, Ratio]] = []  # new tiles whose readers are not queued
 
     def grow(self, seed: Op, tiling: Tiling, widest: float = math.inf) -> FusionGroup | None:
         self._group = group = FusionGroup(seed, tiling.length)
@@ -127,19 +129,19 @@ class _Grower:
                 group.is_cut_short |= is_crowded
                 group.is_narrowed |= not is_crowded
                 self._undo(mark)
-            # The next reader would pull the same long history in, and fail in the same way.
+            # Refuse a long chain of producers: the next reader would add it too, and also fail.
             self._refused.update(self._pulled if len(self._pulled) > _MOST_USERS // 4 else ())
         return group
 
     def _is_burdened(self, before: Totals) -> bool:
-        """Whether a loop through long attention has just taken on a large array to hold whole."""
+        """Whether the last member added a large untiled array to a loop over attention scores."""
         group, costs = self._group, self._costs
         is_more = group.totals.whole - before.whole > costs.large
-        is_more &= group.seed_fixed <= costs.dominant  # or its tiles are split again anyway
+        is_more &= group.seed_fixed <= costs.dominant  # otherwise tiles are split again anyway
         return is_more and any(self._agenda.has_scores(op, costs) for op in group.owned)
 
     def _offer_readers(self, value: Value, axis: int, scale: Ratio) -> None:
-        """Queues the operations that could read a tile which the fusion group has in hand."""
+        """Queues, as candidate members, the readers of a tile that the group makes or reads."""
         agenda = self._agenda
         for op in itertools.islice(agenda.users[value], _MOST_USERS):
             for tiling in agenda.tilings(op):
@@ -160,7 +162,7 @@ class _Grower:
     def _try(
         self, op: Op, tiling: Tiling | None, scale: Ratio, *, shifted: bool, depth: int
     ) -> bool:
-        """Adds `op`, and whichever of its producers can come too; or changes nothing."""
+        """Adds `op` and any producers that can join too. On failure, undoes it and gives False."""
         self._agenda.attempts += 1
         mark = self._mark()
         if self._may_join(op, tiling, scale, shifted) and self._join(
@@ -182,8 +184,8 @@ class _Grower:
             return tiling is None or tiling.fold is None
         if tiling is None or op in group.hoisted or op in group.owned:
             return False
-        # Its results are stored, so it must be about as long as the seed. The last tile takes up
-        # the difference.
+        # The results of `op` are stored, so its axis must be about as long as the seed's. The last
+        # tile takes up the difference.
         excess = abs(float(ratio(tiling.length, scale) - group.extent))
         is_near = excess * group.totals.widest <= self._costs.negligible
         return is_near and excess <= group.extent // 4 and (op is group.seed or not op.effectful)
@@ -221,7 +223,7 @@ class _Grower:
         return self._count(op, tiling, scale)
 
     def _spread(self, value: Value, reach: Reach) -> float:
-        """A shift by a few elements widens the tile. One by many needs a second tile."""
+        """The extra tiles, from 0 to 1, that a shifted read of `value` makes its producer run."""
         maker = self._agenda.maker(value)
         if maker is None:
             return 0
@@ -229,7 +231,7 @@ class _Grower:
         return min(halo / max(self._costs.large, 1), 1)
 
     def _count(self, op: Op, tiling: Tiling, scale: Ratio) -> bool:
-        """Brings the totals up to date. Returns whether there can still be two tiles."""
+        """Adds a new member to the group's totals. Gives whether two tiles are still possible."""
         group, totals, known = self._group, self._group.totals, self._agenda.totals
         if (own := known.get((tiling, scale))) is None:
             own = known[tiling, scale] = self._totals_of(op, tiling, scale)
@@ -254,10 +256,10 @@ class _Grower:
             grain = math.lcm(grain, ratio(each, shards).denominator)
             if not self._is_unstored(value):
                 widest = max(widest, value.nbytes / value.shape[axis] * float(each))
-        is_summed = op.name in PRODUCTS and op.outputs[0].dtype.itemsize == 2  # as float32
+        is_summed = op.name in PRODUCTS and op.outputs[0].dtype.itemsize == 2  # summed as float32
         states = [value.nbytes * (1 + is_summed) for value, axis in outputs if axis is None]
         halos = sum(v.nbytes * max(int(r.window - r.pace), 0) // v.shape[r.axis] for v, r in inputs)
-        # An iteration's own needs, if split by iterations.
+        # A loop that is tiled by its iterations also needs one iteration's temporaries.
         inside = held_inside(op) if tiling.run is None else 0
         largest, least = max(states, default=0) + inside, math.ceil(ratio(tiling.least, scale))
         return Totals(sum(states) + int(halos), largest, widest, grain, least, tiling.order)
@@ -304,14 +306,14 @@ class _Grower:
         ):
             self._pulled += [] if self._agenda.is_remade(op) else [(op, axis, shifted)]
             return True
-        if not self._agenda.is_remade(op):  # it may still join as the reader of a tile
+        if not self._agenda.is_remade(op):  # `op` may still join later, as a tile's reader
             self._refused.add((op, axis, shifted))
         return False
 
     def _hoist(self, value: Value, largest: float = math.inf) -> bool:
-        """Moves what makes `value` ahead of the loop, unless any of that needs the loop.
+        """Moves the producers of `value` ahead of the loop. False if any of them needs the loop.
 
-        Nor does it move what makes a value larger than `largest`, which is better made in tiles.
+        Also false if any makes a value of over `largest` bytes, which is better made in tiles.
         """
         group, agenda = self._group, self._agenda
         first = agenda.maker(value)

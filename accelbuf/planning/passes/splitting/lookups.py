@@ -24,7 +24,7 @@ def can_look_up(op: Op) -> bool:
 
 
 def view(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
-    """The operation as a view, if it is one."""
+    """Replaces a slice, reshape or reversal with a node that copies nothing. None otherwise."""
     if op.name not in VIEWS or not can_look_up(op):
         return None
     ops: list[Op] = []
@@ -41,7 +41,7 @@ def view(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
 
 
 def join(op: Op, producer: Mapping[Value, Op]) -> list[Op] | None:
-    """A concatenation as copies into place, which need no room on the device."""
+    """Replaces a concatenation with a node that copies into place, using no device memory."""
     if any(value.type.is_sharded for value in op.outputs) or not can_look_up(op):
         return None
     ops: list[Op] = []
@@ -63,9 +63,9 @@ def takes_rows(op: Op) -> bool:
 
 
 def row_lookup(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
-    """For a gather that `takes_rows`."""
+    """Replaces a gather of whole rows (see `takes_rows`) with a node that moves only those."""
     (table, indices), (output,) = op.inputs, op.outputs
-    # A cast or a decoding of the table is done to the rows instead.
+    # A cast or a decoding of the whole table is applied to the gathered rows instead.
     maker = producer.get(table)
     is_cast = maker and maker.remat and maker.name in ("decode_blocks", "convert_element_type")
     cast = maker if is_cast and table.shape[1:] else None
@@ -90,7 +90,7 @@ def row_lookup(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
 
 
 def put(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
-    """For an operation that has an `update_of`."""
+    """Replaces an update that `update_of` describes with a node that writes only its windows."""
     update, ops = update_of(op), list[Op]()
     assert update is not None
     table = stored(op.inputs[0], producer, ops)

@@ -25,7 +25,7 @@ from accelbuf.tensor_type import TensorType, tensor_type
 
 
 def loop_of(choice: Choice, producer: Mapping[Value, Op]) -> list[Op]:
-    """What runs in place of the fusion group. Empty if everything that it makes is deferred."""
+    """The loop for a fusion group, with its setup and finish. Empty if all results are deferred."""
     if not (choice.stored or choice.folded):
         return []
     builder = _Builder(choice, producer)
@@ -34,7 +34,7 @@ def loop_of(choice: Choice, producer: Mapping[Value, Op]) -> list[Op]:
 
 
 def _tile_size(choice: Choice, most: float) -> int:
-    """One that divides the extent if that is near, as the body then compiles only once."""
+    """A tile size near `most`. A divisor of the extent is preferred, as only one body compiles."""
     extent, totals = choice.group.extent, choice.group.totals
     grains = max(int(min(most, -(-extent // 2))), totals.smallest) // totals.grain
     near = range(grains, max(grains * 2 // 3, totals.smallest // totals.grain - 1), -1)
@@ -46,7 +46,7 @@ def _tile_size(choice: Choice, most: float) -> int:
 
 
 class _Builder:
-    """The loop carries the tile's number if that is needed, folds' states, and small results."""
+    """Builds a loop node. It carries a tile counter if needed, accumulators and small results."""
 
     def __init__(self, choice: Choice, producer: Mapping[Value, Op]) -> None:
         self._choice, self._producer, self._seed = choice, producer, choice.group.seed
@@ -87,7 +87,7 @@ class _Builder:
             types = [value.type for value in whole]
         else:
             zeros = trace(tiling.fold.start, [], op).outputs
-            like = [*whole, *whole[-1:] * len(zeros)] or zeros  # a state is placed like a result
+            like = [*whole, *whole[-1:] * len(zeros)] or zeros  # states are sharded like results
             types = [
                 tensor_type(z.shape, Element(z.dtype), each.type.sharding)
                 for z, each in zip(zeros, like, strict=False)
@@ -96,7 +96,7 @@ class _Builder:
             self.before += spliced(tiling.fold.start, [], state, op)
         results, finish = list(map(Value, types)), tiling.fold.finish
         ops = spliced(lambda *state: finish(list(state)), results, whole, op)
-        if all(each.name == IDENTITY for each in ops):  # the loop can give those results itself
+        if all(each.name == IDENTITY for each in ops):  # the final carries are already the results
             names = {each.inputs[0]: each.outputs[0] for each in ops}
             results, ops = [names.get(value, value) for value in results], []
         self._states[op] = slice(len(self._carries), len(self._carries) + len(state))
@@ -178,7 +178,7 @@ class _Builder:
             graph = trace(run, inputs, self._seed)
         except Unfit:
             raise
-        except Exception as error:  # an operation may check more than its rule knows
+        except Exception as error:  # JAX may check more than the splitting rule knows
             need = sum(value.nbytes for value in self._seed.inputs + self._seed.outputs)
             reason = f"JAX refuses its tiles ({str(error).splitlines()[0]})"
             raise Unfit(self._seed, need, reason) from error
@@ -186,7 +186,7 @@ class _Builder:
         return self._annotated(graph, grid, is_last)
 
     def _annotated(self, body: Graph, grid: Grid, is_last: bool) -> Graph:
-        """Tells the body's passes what is known here of its counter, its indices and its masks."""
+        """Marks the body's inputs with sampled counters and indices, and as masks' biases."""
         numbers = np.full(SAMPLES, grid.count) if is_last else sampled_iterations(grid.count)
         counts = grid.count - 1 - numbers if self._reverse else numbers
         names = {own: replace(own, samples=counts.copy) for own in body.inputs[: self._counts]}

@@ -31,7 +31,7 @@ class Stretch(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Tile `i` covers `usual`, moved on by `i * step`. An odd last tile covers `last`."""
+    """The indices of each tile: `usual` shifted by `i * step` for tile `i`, or an odd `last`."""
 
     step: int
     usual: Stretch
@@ -52,7 +52,7 @@ class Span(NamedTuple):
 
 
 def hull(spans: Iterable[Span]) -> list[Span]:
-    """Spans that overlap become one, so that a stencil reads its neighbours once."""
+    """Merges spans that overlap, so that a stencil reads its neighbours once."""
     merged: list[Span] = []
     for span in sorted(set(spans)):
         if merged and merged[-1].step == span.step and span.usual.start < merged[-1].usual.end:
@@ -64,12 +64,12 @@ def hull(spans: Iterable[Span]) -> list[Span]:
 
 @dataclass(frozen=True)
 class Grid:
-    """A fusion group at one size of tile. A span of None is the whole."""
+    """What a fusion group runs and reads at one tile size. A span of None is the whole array."""
 
-    count: int  # tiles of the usual size
+    count: int  # the number of tiles, not counting an odd last one
     has_last: bool
-    roots: dict[Op, Span]  # of the members whose results leave the loop
-    runs: list[tuple[Op, Tiling | None, Span | None]]  # in running order
+    roots: dict[Op, Span]  # the span of each member whose results leave the loop
+    runs: list[tuple[Op, Tiling | None, Span | None]]  # the members, in running order
     reads: list[tuple[Part, Span | None]]
 
 

@@ -22,9 +22,9 @@ from accelbuf.planning.rules.decompositions.random import DRAWS
 from accelbuf.planning.rules.estimate import Lifetimes, footprint
 from accelbuf.planning.rules.splits.batches import is_default_key
 
-_MOST_PARTS = 16  # of a concatenation in a loop, where each tile looks at them all
-_ATTEMPTS = 4  # to add to a fusion group that is optional, for each operation so far
-_NEAR = 16  # operations
+_MOST_PARTS = 16  # most operands of a concatenation that is tiled, since every tile reads them all
+_ATTEMPTS = 4  # failed attempts to grow an optional fusion group that each operation allows
+_NEAR = 16  # most operations searched downstream of a large result for one that does not fit
 
 
 def split(
@@ -35,10 +35,10 @@ def split(
     measured: Mapping[Op, int] | None = None,
     eager: bool = False,
 ) -> Graph:
-    """An equal graph whose operations each fit, by the estimate or by the `measured` figure.
+    """Splits the graph until each operation fits, by its estimate or its `measured` bytes.
 
-    Where values pile up it makes a loop, if what every tile reads can stay resident. An `eager`
-    split also makes one that spares most of the pile, whatever that costs.
+    Where live values pile up it also makes a loop, if what every tile reads can stay resident. An
+    `eager` split makes any loop that avoids most of the excess, whatever that costs.
     """
     return _Splitter(graph, costs, in_tile, measured or {}, eager).run()
 
@@ -50,7 +50,7 @@ class _Splitter:
         self._graph, self._costs, self._in_tile, self._measured = graph, costs, in_tile, measured
         self._excess, crowded = crowding(graph, costs)
         self._agenda, self._eager = Agenda(graph, crowded, skips=costs.skips), eager
-        self._tried: set[Op] = set()  # for a loop that only relieves crowding
+        self._tried: set[Op] = set()  # operations that `_for_crowding` has already tried in a group
         self._allowance = _ATTEMPTS * len(graph.ops)
 
     def run(self) -> Graph:
@@ -97,7 +97,7 @@ class _Splitter:
         has_table = lookups.takes_rows(op) and op.inputs[0].nbytes > costs.large
         if has_table and (best is None or self._lookup_rate(op) < best.rate):
             return lookups.row_lookup(op, agenda.producer)
-        held = math.inf if best is None else best.group.seed_fixed  # by every tile
+        held = math.inf if best is None else best.group.seed_fixed  # bytes that every tile needs
         is_heavy = costs.is_tight(held) if op.name in primitives.CONTROL else held > costs.segment
         if is_heavy and (smaller := decomposed(op, costs)) is not None:
             return smaller
@@ -140,13 +140,13 @@ class _Splitter:
         if sum(value.nbytes for value in held) <= costs.segment:
             return None
         if op.name == "slice" and not is_at_hand and (loop := self._by_choice(op)) is not None:
-            return loop  # which makes only that part of the table
+            return loop  # the loop computes only the sliced part of the operand
         if lookups.takes_rows(op):
             return lookups.row_lookup(op, agenda.producer)
         return lookups.view(op, agenda.producer)
 
     def _is_at_hand(self, value: Value) -> bool:
-        """Whether it is stored, or is a view of what is."""
+        """Whether `value` is already stored, or is a view of a stored array."""
         maker = self._agenda.maker(value)
         return not maker or (
             maker.remat and maker.name in lookups.VIEWS and self._is_at_hand(maker.inputs[0])
@@ -159,7 +159,7 @@ class _Splitter:
         )
 
     def _without_remat(self, op: Op, need: int) -> list[Op]:
-        """Stores the rematerialised operands, in case only their sources are too large."""
+        """A last resort: stores `op`'s rematerialised operands, whose sources may be the excess."""
         ops: list[Op] = []
         producer = self._agenda.producer
         names = {v: stored(v, producer, ops) for v in op.inputs if v in producer}
@@ -168,12 +168,12 @@ class _Splitter:
         raise Unfit(op, need, *_limit(op))
 
     def _by_choice(self, op: Op) -> list[Op] | None:
-        """For an operation that fits, but reads what was deferred."""
+        """The cheapest loop around an operation that fits, as when it reads a deferred value."""
         best = min(choices(op, self._agenda, self._costs), key=_rate, default=None)
         return None if best is None else self._loop(best)
 
     def _optional_loop(self, op: Op) -> list[Op] | None:
-        """A loop around an operation that fits, if one pays.
+        """A loop around an operation that fits the budget, if a loop is quicker all the same.
 
         A search that fails would fail again in every layer, so failures use up an allowance.
         """
@@ -187,7 +187,7 @@ class _Splitter:
         return found
 
     def _for_readers(self, op: Op) -> list[Op] | None:
-        """A loop that starts at an operation that fits, since one that does not reads its result.
+        """A loop from `op`, which fits, if an operation that does not fit reads its result.
 
         Made whole, a large result would have to leave the device to make room for those tiles.
         """
@@ -204,10 +204,10 @@ class _Splitter:
         return None if best is None else self._loop(best)
 
     def _leads_to_tiles(self, op: Op) -> bool:
-        """Whether large values lead from it, in a few steps, to an operation that does not fit."""
+        """Whether a short chain of large values leads from `op` to an operation over budget."""
         agenda, costs = self._agenda, self._costs
         near = [op]
-        for each in itertools.islice(near, _NEAR):  # which grows meanwhile
+        for each in itertools.islice(near, _NEAR):  # `near` grows during the loop
             large = (value for value in each.outputs if value.nbytes > costs.segment)
             for reader in (r for value in large for r in agenda.readers(value) if r not in near):
                 if footprint(reader, agenda.producer) > costs.budget:
@@ -250,7 +250,7 @@ class _Splitter:
         ]
 
     def _overrules(self, choice: Choice) -> bool:
-        """Whether a slow loop would take in attention, which can choose a better one itself."""
+        """Whether a slow loop would absorb attention, which would pick a better tiling alone."""
         owned, costs = choice.group.owned, self._costs
         is_large = any(self._agenda.has_scores(op, costs) for op in owned)
         return is_large and 4 * choice.seconds > sum(map(costs.running, owned))
@@ -269,7 +269,7 @@ _rate = attrgetter("rate")
 
 
 def _limit(op: Op) -> tuple[str, str]:
-    """Why it cannot be split, and what the user can do."""
+    """Why `op` cannot be split, and what the user can do about that, for the error message."""
     is_draw = op.name in DRAWS and is_default_key(op.inputs[0].dtype)
     if is_draw and not jaxprs.is_partitionable(op.context):
         return primitives.NOT_PARTITIONABLE
@@ -277,7 +277,7 @@ def _limit(op: Op) -> tuple[str, str]:
 
 
 def crowding(graph: Graph, costs: Costs) -> tuple[int, set[Value]]:
-    """The most by which live intermediates exceed their room, and those alive at such times."""
+    """The peak excess of live intermediates over their room, and the values live in any excess."""
     lifetimes, outputs = Lifetimes(graph.ops, graph.outputs), set(graph.outputs)
     alive = lifetimes.alive(lambda value: value not in outputs)
     room = costs.roomy
