@@ -41,7 +41,7 @@ def main(arguments=None):
     parser.add_argument("--by-layer", action="store_true", help="make one call for each layer")
     parser.add_argument("--q8", action="store_true", help="quantise the matrices to Q8_0 first")
     parser.add_argument("--small", action="store_true", help="use a tiny seeded model")
-    parser.add_argument("--hardware", help="rehearse for an accelerator, such as T4")
+    parser.add_argument("--hardware", help="emulate an accelerator, such as T4")
     options = parser.parse_args(arguments)
 
     model = checkpoint.fetch(options.small)
@@ -64,7 +64,7 @@ def main(arguments=None):
         size, budget = sum(w.size_bytes for w in weights.values()) / MiB, pool.budget / MiB
         print(f"{size:.0f} MiB of weights in a pool of {budget:.0f} MiB on {jax.devices()[0]}")
         if pool.hardware.accelerator and jax.default_backend() == "cpu":
-            print(f"This rehearses the cuts and transfers for {pool.hardware.name}, not its speed.")
+            print(f"This emulates the plan and transfers of {pool.hardware.name}, not its speed.")
 
         decode = by_layer if options.by_layer else ab.inplace(gpt2.decode)
         tokens, times = [], []

@@ -100,7 +100,7 @@ def parse(arguments):
     add("--batch", type=int, default=1)
     add("--tokens", type=int, default=1024, help="in each row of a batch")
     add("--rate", type=float, help="the default is 1e-3 for LoRA and 5e-5 in full")
-    add("--hardware", help="rehearse for an accelerator, such as colab")
+    add("--hardware", help="emulate a machine, such as colab")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, the quickest")
     add("--state", type=Path, help="saved to, and resumed from; the default is in build/")
     add("--save-every", type=int, default=50, metavar="STEPS")

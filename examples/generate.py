@@ -37,7 +37,7 @@ def main(arguments=None):
     parser.add_argument("--tokens", type=int, default=12)
     parser.add_argument("--context", type=int, default=2048, help="the length of the cache")
     parser.add_argument("--budget", default="64MiB")
-    parser.add_argument("--hardware", help="rehearse for this accelerator, such as T4")
+    parser.add_argument("--hardware", help="emulate an accelerator, such as T4")
     options = parser.parse_args(arguments)
     path = llama_files.locate(options.model)
     with ab.MemoryPool(options.budget, hardware=options.hardware) as pool:

@@ -22,6 +22,11 @@ NOTEBOOK_MARKS = {"out_of_memory": pytest.mark.every_jax, "your_model": pytest.m
 FRAMEWORKS = ["flax.nnx", "orbax.checkpoint", "diffrax", "lineax", "numpyro", "keras"]
 
 
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
 def run_page(page):
     """Runs its Python blocks in order, and returns the names that they define.
 
@@ -47,8 +52,9 @@ def run_page(page):
 def test_each_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
     if page != MODELS:
         run_page(page).clear()
 
