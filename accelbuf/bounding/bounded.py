@@ -1,4 +1,4 @@
-"""The function that users call."""
+"""`ab.bounded`: wraps a function, traces it, and binds the primitive that is planned later."""
 
 import functools
 import types
@@ -34,7 +34,7 @@ from accelbuf.trees import dotted
 
 @jax.tree_util.register_pytree_node_class
 class _Mixed:
-    """A tree as `jax.jit` can take it. Leaves that are not arrays become part of the structure."""
+    """Wraps a pytree for `jax.jit`, making the leaves that are not arrays part of the structure."""
 
     def __init__(self, arrays: Any, rest: Any) -> None:
         self.arrays, self._rest = list(arrays), rest
@@ -107,7 +107,8 @@ def _traced(function: Callable[..., Any], bound: Bound, given: _Mixed) -> _Mixed
         shapes.append(structure)
         return list(results)
 
-    # Otherwise the gradient of a replicated argument would be summed over devices inside.
+    # Under `shard_map`, mark all arguments as equally varying. Otherwise the gradient of a
+    # replicated argument would be summed over devices inside the bounded function.
     own = jaxprs.equally_varying(given.arrays)
     jaxpr, constants = jaxprs.with_constants_first(flat, own)
     arrays = [*constants, *own]
@@ -120,7 +121,7 @@ def _traced(function: Callable[..., Any], bound: Bound, given: _Mixed) -> _Mixed
 
 
 def _planned_at_once(jaxpr: Any, arrays: list[Any], bound: Bound) -> Sequence[Any]:
-    """JAX lets only its own primitives take a reference, so planning cannot wait for lowering."""
+    """Plans at trace time, not at lowering: only JAX's own primitives may take a mutable `Ref`."""
 
     def refuse(*_: Any) -> Any:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Finds a plan that XLA confirms to keep the budget, or else a budget that has one."""
+"""Finds a plan that XLA confirms is within the budget, or else names a budget that would work."""
 
 import contextlib
 import functools
@@ -25,8 +25,8 @@ from accelbuf.render.progress import waiting
 from accelbuf.run import collector
 from accelbuf.sizes import format_size, suggest_size
 
-_SURELY = 16  # what needs so many times less than the budget, with its arguments, is not compiled
-_MARGINS = 3, 2  # where there is no compiler to ask: the usual one, and the least
+_SURELY = 16  # a function estimated at under 1/16 of the budget runs as it is, with no check
+_MARGINS = 3, 2  # safety factors on estimates if no compiler can check them: usual, then least
 
 
 def typed(function: Function, graph: Graph) -> Function:
@@ -40,7 +40,7 @@ class Finder:
         self._checked = functools.cache(lambda graph: self._temporaries(self._function(graph)))
 
     def run(self, plain: Function) -> Function | None:
-        """None for the plain function."""
+        """Returns the function rewritten to fit the budget, or None if `plain` already fits."""
         try:
             with collector.paused(), waiting(f"Planning {self._name}"):
                 return self._found(plain)
@@ -61,7 +61,11 @@ class Finder:
         return self._function(found.graph)
 
     def _function(self, graph: Graph) -> Function:
-        """Two calls that XLA interleaves need two budgets. But it may copy a branch's results."""
+        """Emits the graph as a function, inside an always-taken branch if its results are small.
+
+        The branch stops XLA interleaving two calls, which would need two budgets. But XLA may copy
+        a branch's results.
+        """
         is_small = sum(value.type.nbytes for value in graph.outputs) <= self._costs.large
         return typed((apart if is_small else emitted)(graph, self._costs.shards), graph)
 
@@ -75,7 +79,7 @@ class Finder:
         return found and found[1], judge
 
     def _temporaries(self, function: Function) -> int:
-        """The compiler's figure, at least 1. It is 0 if there is no compiler."""
+        """Compiles `function` for its bytes of temporaries, at least 1. With no compiler, 0."""
         if (device := self._target.device) is None:
             return 0
         single: Sharding = backend.single_device(device)
@@ -88,7 +92,7 @@ class Finder:
             with contextlib.nullcontext() if is_sharded else backend.no_ambient_mesh(single):
                 lowered = jax.jit(function).lower(*structs)
             return max(interruptible(lambda: caching.temporaries(lowered)), 1)
-        except Exception as error:  # a GPU's compiler may find no memory to try kernels in
+        except Exception as error:  # a GPU's autotuner may run out of memory
             raise _NoCompiler from error
 
     def _refusal(self, graph: Graph, judge: ByDeviceTime) -> str:
@@ -107,7 +111,7 @@ class Finder:
         )
 
     def _least(self, graph: Graph, judge: ByDeviceTime) -> tuple[int, Fitted]:
-        """The first round budget in which the search succeeds. Estimates say which to skip."""
+        """The smallest round budget that has a plan, and that plan. Estimates rule some out."""
         budget, found = self._costs.budget, None
         while found is None:
             needs = (plan.need for plan in judge.tried.values())
@@ -117,10 +121,10 @@ class Finder:
 
 
 class _NoCompiler(Exception):  # noqa: N818 (never seen by users)
-    """The compile that only checks a plan has failed, so the estimates have to do."""
+    """Compiling a plan to check its memory failed, so the search must rely on estimates."""
 
 
 def _round_above(nbytes: int) -> int:
-    """The next of 2, 3, 4, 6, 8, 12 and so on."""
+    """The smallest number above `nbytes` in the series 2, 3, 4, 6, 8, 12 and so on."""
     step = 1 << max(nbytes.bit_length() - 2, 0)
     return (nbytes // step + 1) * step

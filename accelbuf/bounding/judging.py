@@ -1,4 +1,4 @@
-"""How `ab.bounded` judges a candidate: by its time on the device, which nothing may leave."""
+"""Prices a candidate plan for `ab.bounded` by its device time. No value may leave the device."""
 
 import functools
 import math
@@ -13,8 +13,8 @@ from accelbuf.planning.passes.driver import Passes
 from accelbuf.planning.rules.costs import Costs, Microbatches, compute_seconds
 from accelbuf.planning.search import Trial
 
-_DOUBT = 1.5  # times the budget; the compiler is not asked about a plan whose estimate is higher
-_OVERRUN = 100  # times slower, for the price of a plan that is likely to be over the budget
+_DOUBT = 1.5  # a plan estimated at more than this many budgets is rejected without compiling
+_OVERRUN = 100  # penalty factor in the price of a plan that is likely to exceed the budget
 
 Plans = dict[Candidate, Fitted | Unfit]
 
@@ -27,17 +27,17 @@ class ByDeviceTime:
         temporaries: Callable[[Graph], int] | None,
         plans: Plans,
     ) -> None:
-        """`temporaries` asks the compiler, if there is one. Judges of one graph share `plans`."""
+        """`temporaries` gives a graph's compiled bytes. `plans` is a cache that judges share."""
         self.candidates = Candidates(graph, costs)
         self.least = compute_seconds(graph, costs.hardware) + costs.hardware.call_seconds
         self.tried: Plans = {}
         self._costs, self._temporaries, self._plans = costs, temporaries, plans
         self._seconds = functools.cache(functools.partial(device_seconds, costs=costs))
         self._has_batch_axis = functools.cache(has_batch_axis)
-        self._refuted: set[int] = set()  # the estimates that the compiler has found too low
-        # How far the compiler's last figure was above the estimate, with skipping and without.
+        self._refuted: set[int] = set()  # estimates of plans that compiled to over the budget
+        # Bytes by which the last compiled plan exceeded its estimate, keyed by `Candidate.skips`.
         self._excess = {True: 0, False: 0}
-        self._failures = 0  # of plans that skip
+        self._failures = 0  # plans that skip masked work and compiled to over the budget
 
     def first(self) -> list[Candidate]:
         return [self.candidates.plain]
@@ -92,7 +92,7 @@ class ByDeviceTime:
         return [*just_less, candidate._replace(wary=True), *near]
 
     def _may_gain_by_less(self, candidate: Candidate, found: Fitted) -> bool:
-        """Planning for a smaller budget, or warily, is never quicker. It can only help to fit."""
+        """Whether to try a smaller budget or a `wary` plan. They only help to fit, never speed."""
         budget = self._costs.budget
         if (found.blocks or candidate.budget < budget) and found.need > budget * _DOUBT:
             return False

@@ -36,12 +36,12 @@ class Bound:
 
 
 def lowered(jaxpr: Any, bound: Bound, target: Target) -> Function:
-    """The jaxpr's own function, if that fits."""
+    """The function to lower in place of the jaxpr: a rewritten one, or its own if that fits."""
     return rewritten(jaxpr, bound, target) or core.jaxpr_as_fun(jaxpr)
 
 
 def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
-    """None if the jaxpr can run as it is."""
+    """Rewrites the jaxpr into a function that fits the budget. None if it can run as it is."""
     graph = graph_of(jaxpr, base := target.base(jaxpr))
     own: Graph | None = None
     if jaxprs.is_manual(jaxpr):  # under `shard_map`, where it is a function of one device
@@ -52,7 +52,7 @@ def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
         if len(base.device_set) > 1:
             own = placed(own, *([value.type for value in x] for x in (own.inputs, own.outputs)))
     elif effects.outward(jaxpr) != jaxpr.effects and not effects.takes_references(jaxpr):
-        own = without_calls(graph)  # JAX does not take references out of a lowering rule
+        own = without_calls(graph)  # JAX does not discharge `Ref`s inside a lowering rule
     graph, plain = (own, typed(own.evaluate, own)) if own else (graph, core.jaxpr_as_fun(jaxpr))
     device = target.device
     hardware = bound.hardware or (
@@ -65,9 +65,12 @@ def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
 
 
 def _spare(graph: Graph, given: Hardware | None, hardware: Hardware, device: Any) -> int:
-    """Half of what the arguments and results leave. The caller's own temporaries need the rest."""
+    """The default budget: half of the memory that arguments and results leave free.
+
+    The caller's own temporaries need the other half.
+    """
     is_real = given is None and device is not None and backend.can_run(device)
     total = limits.default_budget(device, 0) if is_real else limits.default_budget_on(hardware)
     held = sum(value.nbytes for value in (*graph.inputs, *graph.outputs))
     spare = max(total - held, total // 4) // 2
-    return 1 << max(spare.bit_length() - 1, 0)  # rounded, since the free memory varies
+    return 1 << max(spare.bit_length() - 1, 0)  # a power of two, since free memory varies

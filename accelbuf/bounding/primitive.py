@@ -1,6 +1,6 @@
-"""A primitive that holds a function until it is lowered, so that what runs is what gets planned.
+"""The primitive behind `ab.bounded`. It holds a jaxpr, which is planned only when it is lowered.
 
-Each transformation of it is the same primitive around the transformed function.
+Its JVP, transpose and batching rules bind the same primitive around the transformed function.
 """
 
 import functools
@@ -25,7 +25,7 @@ _bounded.multiple_results = True
 
 
 def call(function: Callable[..., Sequence[Any]], arrays: Sequence[Any], bound: Bound) -> list[Any]:
-    """The function may close over arrays, and over another transformation's tracers."""
+    """Traces `function` and binds the primitive. Closed-over arrays and tracers become operands."""
     jaxpr, constants = jaxprs.with_constants_first(function, arrays)
     return bind(jaxpr, [*constants, *arrays], bound)
 
@@ -46,14 +46,14 @@ def _filled(given: Sequence[Any], positions: Sequence[int], items: Sequence[Any]
 
 
 def _jvp(primals: Any, tangents: Any, *, jaxpr: Any, bound: Bound) -> tuple[Any, Any]:
-    """As a rule the tangents have a call of their own, which runs the function again.
+    """The JVP rule. Usually the tangents get a bounded call of their own, which reruns the primal.
 
-    Both calls come from one linearisation. As in JAX, a custom rule then gives the results too, and
-    each effect belongs to just one of them.
+    Both calls come from one linearisation. So, as in JAX, a custom rule also gives the primal
+    results, and each effect belongs to just one of the calls.
     """
     moving = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     directions, run = [tangents[at] for at in moving], core.jaxpr_as_fun(jaxpr)
-    varying: list[int] = []  # the results that depend on what moves
+    varying: list[int] = []  # indices of the results that have a non-zero tangent
 
     def along(point: Sequence[Any], *own: Any) -> list[Any]:
         results = run(*_filled(point, moving, own))
@@ -65,7 +65,7 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Any, bound: Bound) -> tuple[Any,
 
     def derivative(*arrays: Any) -> list[Any]:
         point, own = arrays[: len(primals)], arrays[len(primals) :]
-        if first.effects:  # they have happened already
+        if first.effects:  # the primal call has run the effects, so suppress them here
             linear = effects.quietly(lambda *point: linearised(*point)[1], point)
             found = linear(*own)
         else:
@@ -84,7 +84,7 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Any, bound: Bound) -> tuple[Any,
         alone = replace(bound, name=f"{bound.name} (whose derivative needs more)")
         outputs = bind(jaxprs.pruned(first)[0], [*constants, *primals], alone)
         found = call(derivative, [*primals, *directions], bound) if varying else []
-    else:  # it cannot run twice, so JAX differentiates it as it is written
+    else:  # its effects must not run twice, so JAX differentiates it as written, with no bound
         starts = [primals[at] for at in moving]
         outputs, every = jax.jvp(functools.partial(along, primals), starts, directions)
         found = [every[at] for at in varying]
@@ -92,10 +92,10 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Any, bound: Bound) -> tuple[Any,
 
 
 def _can_scale_later(jaxpr: Any, directions: Any, bound: Bound) -> bool:
-    """Whether the gradient may be made with the value, and multiplied by its cotangent afterwards.
+    """Whether the gradient may be computed with the value, and scaled by its cotangent afterwards.
 
     That is wrong for a custom rule that is not linear, and in float16, where a loss is scaled so
-    that its gradient does not underflow. The gradient waits meanwhile, so it must fit the budget.
+    that its gradient does not underflow. The gradient is live until then, so must fit the budget.
     """
     losses = [aval for aval in jaxpr.out_avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
     if len(losses) != 1 or losses[0].shape or jaxpr.effects:
@@ -118,7 +118,7 @@ def _with_gradient(
     directions: Any,
     bound: Bound,
 ) -> tuple[list[Any], list[Any]]:
-    """The results, and the tangent of the one that is a float, from a single call."""
+    """Computes the results, and the tangent of the one float result, in a single bounded call."""
 
     def both(*point: Any) -> list[Any]:
         def scalar(own: Any) -> tuple[Any, list[Any]]:
@@ -136,7 +136,7 @@ def _with_gradient(
 
 
 def _perturbed(arrays: Sequence[Any]) -> list[int]:
-    """Which have a tangent, under the innermost derivative.
+    """The indices of the arrays that have a non-zero tangent under the innermost derivative.
 
     The others must stay symbolic zeros: a real zero times an infinite slope is NaN.
     """
@@ -156,7 +156,7 @@ def _perturbed(arrays: Sequence[Any]) -> list[int]:
 def _transpose(cotangents: Any, *arrays: Any, jaxpr: Any, bound: Bound) -> list[Any]:
     given = [at for at, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
     known = [at for at, array in enumerate(arrays) if not ad.is_undefined_primal(array)]
-    # An argument that those results do not depend on keeps a symbolic zero.
+    # An argument that no result with a cotangent depends on keeps a symbolic zero.
     linear = [at for at in jaxprs.pruned(jaxpr, given)[1] if at not in known]
 
     def transposed(*own: Any) -> list[Any]:
@@ -197,7 +197,7 @@ def _batch(axis: Any, arrays: Any, axes: Any, *, jaxpr: Any, bound: Bound) -> tu
 
 
 def _to_lojax(*arrays: Any, jaxpr: Any, bound: Bound) -> list[Any]:
-    """Newer JAX asks for this if the function holds high-level primitives, as `interp` does."""
+    """Expands high-level primitives in the jaxpr, such as `interp`'s, when newer JAX asks."""
     return call(
         core.jaxpr_as_fun(jaxprs.low_level(core.jaxpr_as_fun(jaxpr), arrays)), arrays, bound
     )

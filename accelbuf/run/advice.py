@@ -1,4 +1,4 @@
-"""Tells a loop that spends most of its time on transfers what budget would end them."""
+"""Warns when a user's loop spends most of its time on transfers, and names a budget that fits."""
 
 import warnings
 import weakref
@@ -9,7 +9,7 @@ from accelbuf.places import stack_level
 from accelbuf.run.programs import Programs
 from accelbuf.sizes import format_size
 
-_LAPS = 3  # the data must have moved this many times over, or it is a load and not a loop
+_LAPS = 3  # times that the pool's data must have moved to count as a loop, and not as loading
 
 _last_cut: weakref.WeakKeyDictionary[Memory, Programs] = weakref.WeakKeyDictionary()
 
@@ -19,16 +19,17 @@ def note_cut_call(memory: Memory, programs: Programs) -> None:
 
 
 def advise(memory: Memory, hardware: Hardware, growth: int) -> None:
-    """Warns once for a pool. It is called before a call, where raising would harm nothing.
+    """Warns, once per pool, if transfers take most of the time and a larger budget would end them.
 
-    `growth` is what that call takes beside its arguments.
+    It runs before a call, so a warning that is raised as an error harms nothing. `growth` is the
+    bytes that the call needs beside its arguments.
     """
     with memory:
         period, cut = memory.history.traffic.take(), _last_cut.pop(memory, None)
         data = sum(storage.type.device_bytes for storage in memory.live)
     if period is None or data > period.nbytes // _LAPS:
         return
-    # An accelerator's transfers are only queued by the host, so their time comes from its record.
+    # The host only queues an accelerator's transfers, so estimate their time from the link's rate.
     on_link = period.nbytes / hardware.link_bandwidth if hardware.accelerator else 0
     share = min(max(period.busy, on_link) / period.seconds, 1)
     enough = data + growth if cut is None else cut.estimated_whole

@@ -116,7 +116,7 @@ def is_plain_array(leaf: Any) -> bool:
 
 
 def signature(leaf: Any, structure: Any, position: int) -> Hashable:
-    """All about a leaf that its function's program depends on."""
+    """A leaf's part of the cache key: everything about it that the compiled program depends on."""
     if isinstance(leaf, TPUTensorBuffer):
         layout = leaf._layout
         return leaf._storage.type if layout is None else (leaf._type, absorbable(layout))
@@ -135,7 +135,7 @@ def signature(leaf: Any, structure: Any, position: int) -> Hashable:
 
 class Role(enum.Enum):
     STATIC = enum.auto()
-    PLAIN = enum.auto()  # an array or number of the caller's
+    PLAIN = enum.auto()  # an array or number that is not in a pool
     BUFFER = enum.auto()
     VIEW = enum.auto()
 
@@ -204,7 +204,7 @@ def describe(
 
 
 def plain_argument(leaf: Any) -> Any:
-    """A plain leaf as compiled code takes it. That reads it later, so NumPy data is copied now."""
+    """Converts a non-buffer argument for dispatch. NumPy data is copied, as XLA reads it later."""
     if isinstance(leaf, np.ndarray | np.generic):
         raw = intake.raw_array(leaf, "An argument")[0]
         return np.array(raw) if np.may_share_memory(raw, leaf) else raw

@@ -26,7 +26,7 @@ Tree = tuple[Any, Any]  # positional and keyword arguments
 
 @dataclass(frozen=True)
 class Binding:
-    """A function, and how it takes its arguments."""
+    """A function and its options: which arguments are static, donated or updated in place."""
 
     function: Callable[..., Any]
     name: str
@@ -55,7 +55,7 @@ class Binding:
     ) -> Programs:
         """Traces the function for the devices of `base`, wherever its arguments are now.
 
-        With no `spill_dir` it is only for a plan, so no data is touched.
+        `spill_dir` is None under `ab.plan`, and then no data is read or copied.
         """
         if self.inplace and not tree[0]:
             raise UsageError(
@@ -91,7 +91,7 @@ class Binding:
         return Programs(trace, donated, compiler, budgets, atomic=self.atomic, has_out=self.has_out)
 
     def _as_called(self, tree: Tree, leaves: list[Leaf]) -> list[Leaf]:
-        """Beside real buffers an array is planned as the call takes it, unless it is state."""
+        """For a plan with real buffers: treats arrays as plain arguments, unless they are state."""
         values, variables = jax.tree.leaves(tree), variables_in(tree)
         if not any(isinstance(value, TPUTensorBuffer) for value in values):
             return leaves

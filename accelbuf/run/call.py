@@ -1,4 +1,4 @@
-"""A function at one signature: takes a call's leaves, and gives its result."""
+"""Runs a function that was traced for one signature, as a whole call or as a cut call."""
 
 import contextlib
 import functools
@@ -63,7 +63,7 @@ class Specialised:
         out: Any = None,
         finish: Callable[[Any], Any] = lambda result: result,
     ) -> Any:
-        """`finish` is given the result before any Ctrl-C that came during the call is raised."""
+        """Runs the call. `finish` is applied to the result before a deferred Ctrl-C is raised."""
         trace, executable, memory = self._trace, self._whole, pool._memory
         if memory.history.traffic.period:
             advise(memory, pool.hardware, executable.growth if executable else 0)
@@ -145,10 +145,10 @@ class Specialised:
         return plain
 
     def _buffers(self, pool: MemoryPool, outputs: list[Any]) -> list[Any]:
-        """An output that went straight to its place in `out` is None, and stays so."""
+        """Wraps output storages as buffers. An output already written to `out` stays None."""
         trace = self._trace
         if len(outputs) > len(trace.positions):
-            placing.release(outputs.pop())  # it only marked the end of the call
+            placing.release(outputs.pop())  # a dummy output that only signals completion
         for name, storage in zip(trace.names, outputs):  # noqa: B905
             if storage is not None:
                 storage.name = name

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Both make many objects and few cycles, and scanning them took a quarter of their time."""
+    """Tracing and planning make few cycles, yet would spend a quarter of their time collecting."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

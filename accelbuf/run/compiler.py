@@ -1,4 +1,4 @@
-"""Compiles functions for one kind of machine, and remembers them by what they compute."""
+"""Compiles functions for one kind of machine, and caches them by what they compute."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from accelbuf.planning.rules.estimate import footprint, half_products, whole_pea
 from accelbuf.tensor_type import TensorType, local_devices, spread, tensor_type
 
 _KEPT = 256
-_MOST_AT_ONCE = 4  # a GPU's compiler takes device memory for each
+_MOST_AT_ONCE = 4  # concurrent compilations; on a GPU each of them takes device memory
 _UNSUPPORTED = NotImplementedError, ValueError, jax.errors.JaxRuntimeError
 
 # Keyed by what a graph computes, not by where it came from: equal steps, and equal functions
@@ -37,7 +37,7 @@ _compiled: Cache[Hashable, Executable | None] = Cache(_KEPT)
 
 
 class Request(NamedTuple):
-    """A function to compile. `key` is equal for those that compute the same from the same types."""
+    """A function to compile. Requests that compute the same from the same types share a `key`."""
 
     key: Hashable
     name: str
@@ -47,8 +47,8 @@ class Request(NamedTuple):
     base: Sharding
     plain: Sequence[TensorType] = ()
     donatable: tuple[int, ...] = ()
-    is_step: bool = False  # of a cut call
-    estimate: Callable[[], int] = int  # of its peak, for a compiler that cannot say
+    is_step: bool = False  # whether it is a step of a cut call, and not a whole call
+    estimate: Callable[[], int] = int  # peak bytes, used if the compiler cannot give them
     half_products: Callable[[], Sequence[Op]] = list
 
 
@@ -59,7 +59,7 @@ class Compiler:
     def __init__(
         self, hardware: Hardware, *, is_for_plan: bool = False, is_rehearsed: bool = False
     ) -> None:
-        """A plan `is_rehearsed` if its call may really run here, on a CPU, for that hardware."""
+        """`is_rehearsed` means that the planned call may really run on this CPU, as a rehearsal."""
         self.hardware, self._is_for_plan, self._is_rehearsed = hardware, is_for_plan, is_rehearsed
 
     @property
@@ -68,7 +68,7 @@ class Compiler:
         return self._is_for_plan and not self._is_rehearsed and self.hardware.accelerator
 
     def compile(self, request: Request) -> Executable | None:
-        """None if the compiler itself finds the program too large for the device."""
+        """Compiles through the cache. Returns None if XLA finds it too large for the device."""
         needs = Needs(f"compiling {request.name}", local_devices(request.base))
         nbytes = sum(t.device_bytes for t in (*request.inputs, *request.plain, *request.outputs))
 
@@ -83,11 +83,11 @@ class Compiler:
         return Executable(None, needs, tuple(request.outputs), growth, peak)
 
     def _standing_in(self, request: Request) -> contextlib.suppress:
-        """A CPU that only plans for an accelerator need not have all of its operations."""
+        """Ignores unsupported-operation errors when a CPU compiles an accelerator's plan."""
         return contextlib.suppress(*_UNSUPPORTED * self._is_stand_in(request))
 
     def _would_mislead(self, request: Request) -> bool:
-        """A CPU makes float32 copies of 16-bit matrices, which an accelerator does not."""
+        """Whether a CPU would overstate an accelerator's memory, by widening 16-bit matrices."""
         is_guessed = self._is_stand_in(request) and not self._is_rehearsed
         return is_guessed and bool(request.half_products())
 
@@ -97,7 +97,7 @@ class Compiler:
 
     @contextlib.contextmanager
     def side_by_side(self) -> Iterator[tuple[Callable[[Request], None], Compile]]:
-        """Gives a function that starts compiling on a thread, and a `compile` that awaits it."""
+        """Yields two functions: one starts compiling on a thread, the other awaits the result."""
         started: dict[Hashable, Future[Executable]] = {}
         workers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE), "accelbuf-compile")
 
@@ -115,7 +115,7 @@ class Compiler:
             future = started.get(key := self._key(request))
             if future is not None and future.exception() is None:
                 return _compiled.get(key, future.result)
-            return self.compile(request)  # which makes room, or reports the failure
+            return self.compile(request)  # retry here, to make room or report the failure
 
         try:
             yield start, finish
@@ -172,7 +172,7 @@ def cost_of(executable: Executable | None) -> Cost:
 
 
 def _with_room(build: Callable[[], Executable], needs: Needs, nbytes: int) -> Executable | None:
-    """A GPU's compiler tries kernels on full-size operands, in memory that pools may be holding."""
+    """Compiles, evicting buffers if a GPU's autotuner runs out of memory. None if too large."""
     relief = Relief(None, needs, nbytes)
     while True:
         try:

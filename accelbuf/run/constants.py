@@ -16,11 +16,11 @@ from accelbuf.planning.ir.graph import IDENTITY, Graph, Value
 from accelbuf.planning.ir.sampling import is_index
 from accelbuf.tensor_type import TensorType
 
-_LARGEST_EMBEDDED = 4096  # bytes; a larger closed-over array is an argument, and is counted
+_LARGEST_EMBEDDED = 4096  # bytes; a larger closed-over array becomes an input, within the budget
 
 
 def lifted(graph: Graph) -> tuple[Graph, list[Any]]:
-    """Large closed-over arrays become the last inputs. Small ones are copied into the program."""
+    """Turns large closed-over arrays into trailing inputs, and embeds copies of small ones."""
     inputs: dict[int, Value] = {}
     arrays, ops = [], []
     renamed: dict[Value, Value] = {}
@@ -44,7 +44,7 @@ def lifted(graph: Graph) -> tuple[Graph, list[Any]]:
                     and not type.is_sharded
                     and type.is_complete
                 )
-                samples = np.array(data)[None].copy if is_plain else None  # a mask may use it
+                samples = np.array(data)[None].copy if is_plain else None  # for analysing masks
                 inputs[id(data)] = Value(type, samples=samples)
                 arrays.append(data)
             renamed[op.outputs[0]] = inputs[id(data)]
@@ -53,7 +53,7 @@ def lifted(graph: Graph) -> tuple[Graph, list[Any]]:
 
 
 def snapshot(data: Any, type: TensorType, budget: int, folder: Path) -> Any:
-    """Raw values that no later change can reach. A mapped file that cannot fit stays out of RAM."""
+    """Freezes a closed-over array's values. A mapped file over the budget is copied to disk."""
     if isinstance(data, jax.Array):
         return type.element.encode(data)
     values = np.asarray(data)

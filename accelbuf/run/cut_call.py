@@ -38,11 +38,11 @@ _LOST = "{} ran under atomic=False, so its state is lost. Restore it from a chec
 
 
 class _Arguments(NamedTuple):
-    storages: list[Storage]  # distinct; they take the first registers, and `lent` the next
+    storages: list[Storage]  # distinct; these take the first registers, and `lent` the next
     lent: list[Medium]
-    arrays: tuple[int, ...]  # as in `Start`
+    arrays: tuple[int, ...]  # each input's array number, as in `Start.arrays`
     layouts: tuple[Layout | None, ...]
-    shifts: list[int]  # of the views
+    shifts: list[int]  # each view's offset in its storage, in elements
     targets: dict[int, Medium]
 
 
@@ -62,10 +62,10 @@ class CutCall:
     def run(
         self, memory: Memory, leaves: list[Any], targets: Mapping[int, Medium]
     ) -> list[Storage | None]:
-        """The results, but for the new state. They are finished when it returns.
+        """Runs the call to completion, and returns its results other than the new state.
 
-        One that it can write to its place in `targets` in parts is None.
-        While the arguments are intact, a run in which the device ran out is repeated.
+        A result that was written straight to its entry in `targets` is None. If the device runs out
+        of memory while the arguments are intact, the run is repeated.
         """
         trace, arguments, relief = self._trace, self._arguments(memory, leaves, targets), None
         with contextlib.ExitStack() as cleanup:
@@ -94,7 +94,7 @@ class CutCall:
         return made
 
     def _progress(self, cleanup: contextlib.ExitStack) -> Callable[[int], object]:
-        """A first run is the one that reads the checkpoint."""
+        """Opens a progress bar for the first run, which is slow since it reads the weights."""
         self._has_run, steps = True, len(self._scheduler.program.work)
         name = f"Loading and running {self._trace.name}"
         bar = cleanup.enter_context(progress(name, steps, unit=" steps"))
@@ -124,7 +124,7 @@ class CutCall:
     def _in_turn(
         self, memory: Memory, arguments: _Arguments, on_step: Callable[[int], object] | None
     ) -> list[Storage]:
-        """Waits for the room that it needs. Meanwhile it holds nothing that others might want."""
+        """Runs one cut call per pool at a time. It releases its lease while it waits for room."""
         while not memory.program_lock.acquire(timeout=0.05):
             deferred.check()
         try:
@@ -144,7 +144,7 @@ class CutCall:
             memory.program_lock.release()
 
     def _rows(self, lease: Lease, arguments: _Arguments) -> dict[Row, Storage]:
-        """The layers and bands of buffers that may be resident by themselves."""
+        """Holds the storages of those layers and bands that may be resident on their own."""
         (storages, media, arrays, layouts, *_), scheduler = arguments, self._scheduler
         standings = [*map(standing, storages), *[_LENT] * len(media)]
         rows = scheduler.kept_rows(arrays, layouts, standings)
@@ -157,7 +157,7 @@ class CutCall:
         storages, media, arrays, layouts, shifts, targets = arguments
         for position in self._scheduler.given:
             if (storage := storages[arrays[position]]).mapped and not storage.pins:
-                moves.evict(storage)  # a mapped block cannot be donated
+                moves.evict(storage)  # XLA cannot take memory that it does not own as a donation
         viewed = {n for n, layout in zip(arrays, layouts, strict=True) if layout} if shifts else ()
         given = {arrays[at] for at in self._scheduler.given}
         is_atomic = self._programs.atomic or backend.checks_values()
@@ -184,7 +184,7 @@ class CutCall:
     def _check_pins(
         self, memory: Memory, schedule: Schedule, storages: list[Storage], deadline: float
     ) -> None:
-        """Refuses, before anything runs, unless another thread may yet unpin what is in the way."""
+        """Raises if pinned buffers leave too little room, unless another thread may unpin them."""
         with memory:
             if time.monotonic() > deadline or not memory.others_pin():
                 account = memory.ledger.accounts_of(self._needs.devices)[0]
@@ -204,7 +204,7 @@ class CutCall:
         name, hardware = self._trace.name, self._scheduler.hardware
         if schedule.disk_growth:
             memory.spill.check_room(schedule.disk_growth, name, hardware.disk_bytes)
-        # Hot rows are kept only after a call has succeeded: one call would gain nothing from them.
+        # A table's hot rows are cached only from the second call on: a single call gains nothing.
         slabs = lease.hold_slabs(schedule) if schedule.lookups and self._has_succeeded else {}
         beside = sum(slab.type.device_bytes + scratch for _, slab, scratch in slabs.values())
         self._has_succeeded, types = False, self._programs.outputs

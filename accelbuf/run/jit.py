@@ -29,7 +29,7 @@ Names = str | Iterable[str] | None
 _MOST_SIGNATURES = 64
 _flatten = jax.tree_util.default_registry.flatten
 
-# As in `jax.jit`, wrapping the same function again finds what was traced before.
+# As in `jax.jit`, wrapping the same function again reuses its earlier traces.
 _caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Cache[Hashable, Specialised | Unpooled]]]
 _caches = weakref.WeakKeyDictionary()
 
@@ -57,7 +57,7 @@ class Jitted:
         self._pool, self.out = pool, out
         self._has_statics = bool(static)
         self._cache: Cache[Hashable, Specialised | Unpooled] = Cache(_MOST_SIGNATURES)
-        with contextlib.suppress(TypeError):  # it is not hashable, or takes no weak reference
+        with contextlib.suppress(TypeError):  # `function` is unhashable, or has no weak references
             shared = _caches.setdefault(function, {})
             self._cache = shared.setdefault((donate, *settings), self._cache)
 
@@ -72,7 +72,7 @@ class Jitted:
             return self._call(tree, objects.split(tree, tag), tag)
 
     def _call(self, given: Tree, tree: Tree, tag: Hashable) -> Any:
-        """`tree` is the arguments that were `given`, with any NNX objects split under `tag`."""
+        """Finds or traces the call, and runs it. `tree` is `given` with NNX objects split."""
         leaves, structure = _flatten(tree)
         pool: Any = self._pool
         signatures: list[Hashable] = []
@@ -92,7 +92,7 @@ class Jitted:
         try:
             specialised = self._cache.peek(key)
         except TypeError:
-            specialised = None  # `describe` names the leaf that cannot be hashed
+            specialised = None  # a leaf is unhashable; `describe` will raise and name it
         if specialised is None:
             if jax.core.Tracer in signatures:
                 return self._inline(given, leaves)
@@ -119,7 +119,7 @@ class Jitted:
         return Specialised(programs)
 
     def _inline(self, tree: Tree, leaves: list[Any]) -> Any:
-        """Inside another trace, the function is just a function."""
+        """Calls the plain function when JAX is already tracing. Raises if that is not possible."""
         name = self.binding.name
         buffers = [leaf for leaf in leaves if isinstance(leaf, TPUTensorBuffer)]
         if not intake.tracing.get() and not any(isinstance(x, jax.core.Tracer) for x in leaves):

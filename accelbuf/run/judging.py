@@ -1,4 +1,4 @@
-"""How `ab.jit` judges a candidate: by scheduling its program, and adding up a repeated call."""
+"""Prices a candidate plan for `ab.jit`: schedules its program, and times a repeated call."""
 
 import contextlib
 import functools
@@ -18,9 +18,9 @@ from accelbuf.planning.search import Trial
 from accelbuf.run.compiler import Compiler, cost_of, step_request
 from accelbuf.scheduling.clock import Clock
 
-# Real links and disks are slower than modelled ones. So half the traffic is worth 3% of the time.
+# Real links and disks are slower than modelled, so doubling the traffic adds 3% to a price.
 _TRAFFIC_POWER = 0.04
-_FAR_LESS = 1.5  # times fewer bytes
+_FAR_LESS = 1.5  # moving only parts of arrays is chosen outright if it cuts traffic by this factor
 
 
 class ByScheduling:
@@ -36,7 +36,7 @@ class ByScheduling:
         refusal: Callable[[Unfit], str] | None = None,
         try_whole: bool = False,
     ) -> None:
-        """The inputs at `given` may be written over. With no `compiler`, it goes by estimates."""
+        """Inputs at `given` may be overwritten. With no `compiler`, step sizes are estimated."""
         self.candidates = Candidates(graph, costs)
         self._graph, self._given, self._costs, self._host_room = graph, given, costs, host_room
         self._clock, self._compiler = functools.cache(clock), compiler
@@ -48,7 +48,7 @@ class ByScheduling:
 
     @functools.cached_property
     def least(self) -> float:
-        """No plan beats its arithmetic, nor moving what the device or the host cannot keep."""
+        """A lower bound on the price, from the arithmetic and the unavoidable link and disk use."""
         costs, hardware = self._costs, self._costs.hardware
         outputs = sum(value.nbytes for value in self._graph.outputs)
         up, down = (max(nbytes - costs.budget, 0) for nbytes in (self._inputs, outputs))
@@ -61,10 +61,11 @@ class ByScheduling:
         return self._price(seconds, up + down)
 
     def first(self) -> list[Candidate]:
-        """Moving only parts can beat the lower bound, so it is tried wherever it is possible.
+        """The candidates to start from: the plain one, one that moves only parts, or both.
 
-        If it moves far less, it is taken. The clock knows no indices, nor how long every loop runs,
-        so it cannot compare the two by time.
+        Moving parts can beat the lower bound, so it is always tried. If it moves far fewer bytes it
+        wins outright: the clock knows neither indices nor every trip count, so cannot compare
+        times.
         """
         plain = self.candidates.plain
         if not self.candidates.has_parts:
@@ -91,7 +92,7 @@ class ByScheduling:
         return self._clock(program).streams.seconds
 
     def program(self, candidate: Candidate) -> Program:
-        """Plans twice: by estimates, which starts every step compiling; then by real sizes."""
+        """Plans with estimated sizes, which starts every step compiling, then with real sizes."""
         if self._compiler is None:
             return self._planned(candidate, estimated_cost)
         request = functools.cache(step_request)
@@ -121,7 +122,7 @@ class ByScheduling:
         try:
             price = self.price(program := self._planned(candidate, estimated_cost))
             self._traffic[candidate] = self._moved(program)
-            scheduled = 2 * self._clock(program).schedule.registers  # once for each of two calls
+            scheduled = 2 * self._clock(program).schedule.registers  # effort, for two calls
         except Unfit:
             price, scheduled = math.inf, 0
 
@@ -137,7 +138,7 @@ class ByScheduling:
         return Trial(price, len(graph.ops) // 2 + passes.effort + scheduled, alternatives)
 
     def _planner(self, candidate: Candidate) -> Planner:
-        """A rare branch that does not fit is tolerated only at the user's own budget."""
+        """Gives a cached planner. Only at the user's own budget may a rare branch fail to fit."""
         if candidate not in self._planners:
             costs, budget = self.candidates.costs(candidate), self._costs.budget
             refusal = self._refusal if candidate.budget == budget else None
@@ -145,7 +146,7 @@ class ByScheduling:
         return self._planners[candidate]
 
     def _planned(self, candidate: Candidate, measure: Measure) -> Program:
-        """To plan a candidate again by another `measure` costs little."""
+        """Lowers a candidate, sizing steps by `measure`. The passes' results are reused."""
         graph, rows = self.candidates.form(candidate)
         planner = replace(self._planner(candidate), measure=measure)
         consumed = [graph.inputs[at] for at in self._given]

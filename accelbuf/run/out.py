@@ -30,14 +30,14 @@ from accelbuf.tensor_type import TensorType
 
 
 def check_out(out: Any) -> None:
-    """What can be said before the results are known."""
+    """Checks that each path in `out` names a `.npy` file. Other checks need the results' types."""
     for leaf in jax.tree.leaves(out):
         if (path := _path(leaf)) and (path.suffix.lower() != ".npy" or path.is_dir()):
             raise UsageError(f"out={str(path)!r} is not the name of a .npy file.")
 
 
 def wanted(out: Any, trace: Trace) -> dict[int, Any]:
-    """Each leaf of `out`, by the position of its result among the outputs."""
+    """Maps the position of each output that has a destination in `out` to that destination."""
     if not jax.tree.leaves(out):
         return {}
     numbers = trace.structure.unflatten(range(len(trace.template)))
@@ -61,16 +61,16 @@ def wanted(out: Any, trace: Trace) -> dict[int, Any]:
 
 
 class Delivery(contextlib.ExitStack):
-    """Opens every target before the call. Files take their names only if it ends without error."""
+    """Writes a call's results to `out`. Files get their final names only if the call succeeds."""
 
     def __init__(self, out: Any, trace: Trace, types: Sequence[TensorType]) -> None:
         super().__init__()
         self._trace, self._types, self._wanted = trace, types, wanted(out, trace)
         self._media: dict[int, Any] = {}
-        self._late: set[int] = set()  # targets that the call may also be reading
+        self._late: set[int] = set()  # targets written after the call, which may be using them
 
     def open(self, arguments: Sequence[Any], donated: Sequence[int]) -> dict[int, Medium]:
-        """The targets that tiles may be written to while the arguments are still being read."""
+        """Opens every target, and returns those that tiles may be written to during the call."""
         trace, targets = self._trace, self._wanted
         places = {at: _identities(leaf) for at, leaf in targets.items()}
         for first, second in itertools.combinations(targets, 2):
@@ -89,7 +89,7 @@ class Delivery(contextlib.ExitStack):
         for at in arrays:
             placing.leave_files(places[at])
             is_read = any(_may_overlap(places[at], each) for each in read)
-            # A write to a buffer would wait for the very call that makes it.
+            # Writing to a buffer during the call would wait for that same call, and deadlock.
             if (
                 is_read
                 or isinstance(targets[at], TPUTensorBuffer)
@@ -125,7 +125,7 @@ class Delivery(contextlib.ExitStack):
         """Writes those results that are still in the pool, and gives what the call returns."""
         waiting = {at: results[at] for at in self._media if results[at] is not None}
         sources = {at: array_likes.Decoded(x._use(), x._view) for at, x in waiting.items()}
-        for at in self._late:  # a refusal part of the way would leave an argument half overwritten
+        for at in self._late:  # check first, or a failure could leave an argument half overwritten
             self._media[at].check_fits(sources[at].__getitem__)
         for at, buffer in waiting.items():
             if isinstance(medium := self._media[at], FileTarget):
@@ -154,7 +154,7 @@ def _identities(target: Any) -> list[Identity] | None:
         return [Identity(target._storage)]
     if (path := _path(target)) is None:
         return identities_of(target)
-    # A link at the path is replaced and not followed, but the links that lead to its folder are.
+    # A symlink at the path itself is replaced, so only the links in its folder's path are resolved.
     name = Path(os.path.realpath(path.parent), path.name)
     is_sole = name.is_file() and not name.is_symlink() and name.stat().st_nlink == 1
     return [Identity(file_identity(name) if is_sole else name)]
@@ -174,5 +174,5 @@ def _are_one(first: Any, second: Any, *places: list[Identity] | None) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         is_mapped_twice = not np.may_share_memory(first, second)
         return is_mapped_twice or np.shares_memory(first, second)
-    # TensorStore's arrays may be views of different parts of one.
+    # Two TensorStore arrays may view different parts of the same store.
     return bool(getattr(first, "domain", None) == getattr(second, "domain", None))

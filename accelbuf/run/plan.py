@@ -82,7 +82,7 @@ def plan(
 
 
 def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
-    """`moved` says that it is for other devices than the buffers are on."""
+    """Builds the `Plan`. `moved` means that it is for other devices than the buffers are on."""
     programs, given = job.programs(), jax.tree.leaves(job.tree)
     budget, _, hardware = job.budgets
     trace = programs.trace
@@ -160,7 +160,7 @@ def _plan(job: remedies.Job, *, out: Any, moved: bool) -> Plan:
 
 
 def _check_algorithms(trace: Trace, hardware: Hardware) -> None:
-    """A product that asks for bfloat16 by name is not widened. XLA refuses to compile it."""
+    """Raises if a matmul names a bfloat16 algorithm, which XLA refuses on hardware without it."""
     for op in half_products(trace.graph):
         if getattr(op.params.get("precision"), "name", "").startswith("BF16"):
             raise DTypeError(
@@ -170,7 +170,7 @@ def _check_algorithms(trace: Trace, hardware: Hardware) -> None:
 
 
 def _start(programs: Programs, buffers: dict[int, TPUTensorBuffer]) -> Start:
-    """Any other array stands for a buffer. Numbers and constants are the caller's."""
+    """The scheduler's initial state. Arrays stand in for buffers; numbers and constants do not."""
     device, host, _ = programs.budgets
     trace, imagined = programs.trace, programs.imagined(host)
     viewed = {buffer._storage for buffer in buffers.values() if buffer._layout}
@@ -212,7 +212,7 @@ def _with_rows(scheduler: Scheduler, start: Start, buffers: dict[int, TPUTensorB
 
 
 def _estimate(scheduler: Scheduler, first: Clock) -> Estimate:
-    """By the third call, what stays in each tier has settled."""
+    """Estimates a repeated call from the third one, by when each tier's contents have settled."""
     clocks = first, (second := repeated(scheduler, first, 1)), repeated(scheduler, second, 1)
     last = clocks[-1]
     streams, busy = last.streams, last.streams.busy
@@ -232,7 +232,7 @@ def _estimate(scheduler: Scheduler, first: Clock) -> Estimate:
 
 
 def _then_saved(estimate: Estimate, nbytes: int, hardware: Hardware) -> Estimate:
-    """With results that go to their files only after the call."""
+    """Adds the cost of writing `nbytes` of results to their files after the call has ended."""
     seconds = nbytes / (hardware.disk_bandwidth or hardware.copy_bandwidth)
     return estimate._replace(
         total=estimate.total + seconds,

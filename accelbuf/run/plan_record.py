@@ -26,7 +26,7 @@ _MOST_NAMED = 3
 
 
 class Figures(NamedTuple):
-    """The bytes of one step."""
+    """One step's peak device memory and its transfers, in bytes."""
 
     peak: int
     to_device: int
@@ -34,18 +34,18 @@ class Figures(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """A repeated call: its modelled seconds, those for which each part is busy, and its bytes."""
+    """A repeated call's modelled seconds, in total and per resource, and its traffic in bytes."""
 
     total: float
     compute: float
     link: float
-    host: float = 0  # its busiest thread
+    host: float = 0  # seconds for which the host's busiest thread works
     disk: float = 0
     to_device: int = 0
     from_device: int = 0
     from_disk: int = 0
     to_disk: int = 0
-    peak_host: int = 0  # these two hold for the first calls as well
+    peak_host: int = 0  # this and `peak_disk` cover the first calls too
     peak_disk: int = 0
 
     @property
@@ -91,12 +91,12 @@ class Plan(Tabular):
 
     @property
     def seconds(self) -> float:
-        """The modelled time of a call that finds on the device what the last one left there."""
+        """The modelled time of a repeated call, which reuses what the last one left resident."""
         return self._estimate().total
 
     @property
     def bytes_from_disk(self) -> int:
-        """In a repeated call, from the user's files and the spill file."""
+        """The bytes that a repeated call reads from the user's files and the spill file."""
         return self._estimate().from_disk
 
     @property
@@ -105,7 +105,7 @@ class Plan(Tabular):
 
     @property
     def peak_host_bytes(self) -> int:
-        """All that the call needs on the host, its arguments included."""
+        """The most host memory that the call needs, its arguments included."""
         return self._estimate().peak_host
 
     @property
@@ -114,7 +114,7 @@ class Plan(Tabular):
 
     @functools.cached_property
     def min_budget(self) -> int:
-        """The smallest budget that works. Finding it compiles the function cut that finely."""
+        """The smallest budget that works. Finding it compiles the function for that budget."""
         return self._find_min_budget()
 
     def _verdict(self) -> list[str]:
@@ -187,7 +187,7 @@ class Plan(Tabular):
 
 
 def repeated_call(plan: Plan) -> Estimate:
-    """All of a plan's estimates, of which only some are public."""
+    """The plan's full `Estimate`, of which `Plan` exposes only some fields."""
     return plan._estimate()  # noqa: SLF001
 
 
@@ -202,7 +202,7 @@ def _traffic(work: Sequence[tuple[Step, Figures]]) -> list[str]:
 
 
 def _lines(step: Step) -> Counter[str]:
-    """The lines that a step's traffic is put down to, by the bytes that they read and give."""
+    """Weights for sharing a step's traffic among source lines: the bytes each reads and writes."""
     weights = Counter({step.line or step.label: 1})
     if isinstance(step, Compute):
         graph, producer = step.graph, step.graph.producers()

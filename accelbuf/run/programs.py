@@ -49,18 +49,18 @@ from accelbuf.scheduling.scheduler import Scheduler, Start
 from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import TensorType, local_devices, tensor_type
 
-_SLACK = 1.05  # for what the estimate cannot see
+_SLACK = 1.05  # factor on an estimated peak, for memory that the estimate misses
 
 
 class Form(NamedTuple):
-    """How a buffer reaches a compiled call: an array, and the view that is taken of it there."""
+    """How a buffer is passed to a whole call: the array's type, and any view taken inside it."""
 
     type: TensorType
     view: Lowering | None = None
 
 
 class Programs:
-    """The ways to run one trace."""
+    """Builds the programs that can run one trace: a whole call, or a cut call."""
 
     def __init__(
         self,
@@ -73,10 +73,10 @@ class Programs:
         has_out: bool,
     ) -> None:
         self.budgets, self.atomic = budgets, atomic
-        self.chosen: Candidate | None = None  # by the last call of `cut`
+        self.chosen: Candidate | None = None  # the candidate that `cut` last chose
         self.trace, self.donated, self._compiler = trace, donated, compiler
         leaves = trace.leaves
-        # Writing to `out` may be refused, so then donated arguments are only freed afterwards.
+        # Writing to `out` may fail, so with `out` donated arguments are freed only after the call.
         reused = [] if has_out else [at for at in donated if leaves[at].role is Role.BUFFER]
         given = [*trace.updated, *reused]
         order = {at: position for position, at in enumerate(trace.stored)}
@@ -98,7 +98,7 @@ class Programs:
         return [tensor_type(type.shape, type.element, sharding) for type, sharding in pairs]
 
     def least_whole(self, forms: Sequence[Form]) -> int:
-        """What the function needs as one call, before any temporaries."""
+        """The device bytes of a whole call's inputs and outputs, without any temporaries."""
         inputs = [form.type for form in forms] + self.inputs[len(forms) :]
         given = sum(inputs[position].device_bytes for position in self.given)
         made = sum(type.device_bytes for type in self.outputs)
@@ -106,7 +106,7 @@ class Programs:
 
     @property
     def estimated_whole(self) -> int:
-        """A budget in which nothing has to leave the device, with no compiler asked."""
+        """Estimates, without compiling, the budget in which nothing has to leave the device."""
         return int(whole_peak(self._opened) * _SLACK)
 
     @property
@@ -114,19 +114,19 @@ class Programs:
         return self.seconds_on(self.budgets.hardware)
 
     def seconds_on(self, hardware: Hardware) -> float:
-        """If everything fitted. Only the opened graph says how each value is sharded."""
+        """The call's time if everything fitted. Only the opened graph has each value's sharding."""
         is_sharded = len(self.trace.base.device_set) > 1
         graph = self._opened if is_sharded else self.trace.graph
         return hardware.call_seconds + compute_seconds(graph, hardware)
 
     def filling_lines(self) -> list[str]:
-        """Where a gradient that is nearly all zero is made to change every row."""
+        """The source lines at which a sparse gradient becomes an update of every row."""
         costs = Costs(self.budgets.hardware, self.budgets.device)
         shapes, found = {x.shape for x in self.outputs}, filling(simplified(self._opened), costs)
         return list(dict.fromkeys(op.place for op in found if op.outputs[0].shape in shapes))
 
     def whole(self, forms: tuple[Form, ...]) -> Executable | None:
-        """The function as one call, if it fits. Its last arguments are the views' positions."""
+        """Compiles a whole call, or None if over budget. Views' offsets are its last arguments."""
         return self._whole(forms, self.budgets.device)
 
     def _whole(self, forms: tuple[Form, ...], budget: int) -> Executable | None:
@@ -173,7 +173,7 @@ class Programs:
 
     @collector.paused()
     def cut(self) -> Program:
-        """Raises, before anything runs, if the function cannot fit."""
+        """Plans and compiles a cut call. Raises before anything runs if it cannot fit."""
         trace, compiler, budget = self.trace, self._compiler, self.budgets.device
         refusal = functools.partial(self._refusal, budget=budget, is_branch=True)
         state = len(trace.stored), self.given, tuple(trace.updated), self.atomic
@@ -192,9 +192,9 @@ class Programs:
 
     @collector.paused()
     def rough_seconds(self, like: Candidate | None) -> float:
-        """The modelled time of a repeated call, with no compiler asked and no search.
+        """The modelled time of a repeated call, without compiling or searching.
 
-        It is the better of the plain candidate, and one that was chosen for a `like` function.
+        It tries the plain candidate and `like`, which was chosen for a similar call.
         """
         if self.estimated_whole <= self.budgets.device:
             return self.resident_seconds
@@ -206,9 +206,9 @@ class Programs:
         return found
 
     def imagined(self, host_room: int) -> list[Standing]:
-        """Where the inputs would lie before a first call, if nothing else is known of them.
+        """Assumes a tier for each input before a first call, when its real tier is unknown.
 
-        If the host cannot hold them all, then state has spilled, and the rest is in files.
+        If the host cannot hold them all, state is taken to have spilled, and the rest to be files.
         """
         stored, hardware = len(self.trace.stored), self.budgets.hardware
         state = self.given[: len(self.trace.updated)]
@@ -226,7 +226,7 @@ class Programs:
 
     @property
     def _host_room(self) -> int:
-        """Only a known disk makes the host's budget a reason to plan differently."""
+        """The host budget to plan for. It is unlimited unless the disk's bandwidth is known."""
         return self.budgets.host if self.budgets.hardware.disk_bandwidth else ENDLESS
 
     def _judge(
@@ -241,7 +241,7 @@ class Programs:
         return ByScheduling(*arguments, refusal=refusal, try_whole=self.has_views)
 
     def _clock(self, budget: int, program: Program) -> Clock:
-        """Of a repeated call."""
+        """Schedules the program in `budget`, and returns the clock of its second call."""
         # Judging must not compile, so it assumes that slicing on the device needs no temporaries.
         scheduler = self.scheduler(program, lambda whole, part: part.type.device_bytes)
         standings, count = tuple(self.imagined(self._host_room)), len(self.inputs)
@@ -263,7 +263,7 @@ class Programs:
         return Scheduler(program, state, self.given, hardware, transport, slice_growth, bands)
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
-        """Raises the budget to what each refusal says was needed, until none comes."""
+        """Finds the smallest budget, by retrying with what each failed plan says that it needed."""
         with waiting(f"Finding the least budget for {self.trace.name}"):
             budget = self._climb(1)
             while (whole := self._whole(forms, budget)) is None:
@@ -288,7 +288,7 @@ class Programs:
         return cost_of(self._compiler.compile(step_request(graph, donatable)))
 
     def _climb(self, budget: int) -> int:
-        """The first budget from this one on in which everything fits by the estimates."""
+        """Raises `budget` until the plain candidate fits, going by estimates alone."""
         while True:
             try:
                 self._plan_plainly(budget, None)
@@ -298,7 +298,7 @@ class Programs:
                 return budget
 
     def _refusal(self, unfit: Unfit, budget: int, *, is_branch: bool = False) -> str:
-        """The error's text. To name a budget that works, it compiles only what cannot be split."""
+        """The `OutOfBudgetError` text, with a budget that works. Compiles only unsplittable ops."""
         need = alone(unfit.op, self._measure) if unfit.remedy else 0
         need = max(need if need < ENDLESS else 0, _after(unfit, budget))
         with waiting(f"Finding a budget for {self.trace.name}"):
@@ -306,9 +306,8 @@ class Programs:
             if not is_branch:
                 enough = self._climb(enough_for(self._opened, need, self._measure))
         if any(value.opaque for value in unfit.op.inputs + unfit.op.outputs) and not is_branch:
-            whole = self._whole(
-                self.plain_forms, ENDLESS
-            )  # only the compiler knows what that takes
+            # Only the compiler can say how much memory an opaque value takes.
+            whole = self._whole(self.plain_forms, ENDLESS)
             enough = need = whole.peak_bytes if whole else enough
         remedy = (
             f"To run it in this budget, {unfit.remedy}. Otherwise use" if unfit.remedy else "Use"
@@ -326,7 +325,7 @@ class Programs:
 
 
 def _after(unfit: Unfit, budget: int) -> int:
-    """The next budget that is worth trying. Every search for one ends here at the latest."""
+    """The next budget to try after `unfit`. Raises at `ENDLESS`, so every search terminates."""
     if budget >= ENDLESS:
         raise OutOfBudgetError(f"{unfit.op} cannot run in any budget: {unfit.reason}.")
     return unfit.need if budget < unfit.need < ENDLESS else budget * 2

@@ -1,4 +1,4 @@
-"""Finds the one change that would speed a call up most, by planning the likely ones."""
+"""Suggests the one change that would speed a call up most, by planning each likely change."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -21,14 +21,14 @@ from accelbuf.run.programs import Programs
 from accelbuf.run.tracing import Trace
 from accelbuf.sizes import suggest_size
 
-_WORTH_SAYING = 0.9  # of the time
-_MOST_OF_CARD = 0.95  # that JAX can be told to take
-_FEWEST_WEIGHTS = 3  # fewer large arrays are more likely data, which nobody wants rounded
+_WORTH_SAYING = 0.9  # a change is suggested only if it cuts the time to this fraction or less
+_MOST_OF_CARD = 0.95  # the largest fraction of a device's memory that JAX can be told to take
+_FEWEST_WEIGHTS = 3  # matrices needed to suggest quantising; fewer are more likely data
 
 
 @dataclass(frozen=True)
 class Job:
-    """All that a plan is made from."""
+    """Everything that `ab.plan` needs to make a plan: function, arguments, devices and budgets."""
 
     binding: Binding
     tree: Tree
@@ -47,12 +47,12 @@ class Job:
 class _Change(NamedTuple):
     words: str
     job: Job
-    least: float  # the seconds that it cannot beat
-    calls: int = 1  # how many of the present calls one then stands for
+    least: float  # a lower bound on the call's seconds after the change
+    calls: int = 1  # how many of the current calls one changed call replaces
 
 
 def best(job: Job, programs: Programs, now: Estimate, planned: Callable[[Job], Estimate]) -> str:
-    """Ranks the changes by rough plans. A full search could only find each of them quicker.
+    """Describes the best change, if any. Times are rough; a full search could only beat them.
 
     A change is skipped if it raises, as the user's function may when given other shapes or types.
     """
@@ -77,7 +77,7 @@ def best(job: Job, programs: Programs, now: Estimate, planned: Callable[[Job], E
 
 
 def _changes(job: Job, programs: Programs, now: Estimate) -> Iterator[_Change]:
-    """The easiest to make come first, and a later one has to be clearly better."""
+    """Yields the changes to try, easiest first. A later one must be clearly faster to win."""
     hardware, least = job.budgets.hardware, programs.resident_seconds
     if programs.trace.updated and job.binding.atomic and now.to_disk:
         binding = replace(job.binding, atomic=False)
@@ -112,7 +112,7 @@ def _larger_budgets(job: Job, enough: int, least: float) -> Iterator[_Change]:
 
 
 def _larger_batch(job: Job, programs: Programs, least: float) -> Iterator[_Change]:
-    """The batch is taken to be the last positional argument, if that is small beside the others."""
+    """Proposes doubling the batch, taken to be the last positional argument if that is small."""
     trace, last = programs.trace, len(job.tree[0]) - 1
     batch = {at: x.type for at, x in enumerate(trace.leaves) if x.argument == last and x.type}
     sizes = {type.shape[:1] for type in batch.values()}
@@ -126,7 +126,7 @@ def _larger_batch(job: Job, programs: Programs, least: float) -> Iterator[_Chang
 
 
 def _four_bits(job: Job, programs: Programs, least: float) -> Iterator[_Change]:
-    """Weights are taken to be the matrices of the largest argument that the call only reads."""
+    """Proposes quantising the weights, taken to be the matrices of the largest read-only input."""
     trace, block = programs.trace, FORMATS["Q4_0"].size
     groups: dict[int | str, dict[int, Any]] = {}
     for position, at in enumerate(trace.stored):
@@ -145,7 +145,7 @@ def _four_bits(job: Job, programs: Programs, least: float) -> Iterator[_Change]:
 
 
 def of_shapes(job: Job, trace: Trace) -> Job:
-    """The job without its data, which a plan must not keep alive."""
+    """Replaces the job's arrays with their shapes, so that a plan does not keep data alive."""
     values = jax.tree.leaves(job.tree)
     shapes = {
         at: PackedShape(type.shape, type.element.format) if type.element.format else type.struct()

@@ -40,7 +40,7 @@ class _Node:
     name: str
     function: Callable[..., list[Any]]
     inputs: list[int]
-    versions: dict[int, int]  # of the inputs' buffers, when it ran
+    versions: dict[int, int]  # each input buffer's version when the function ran
     outputs: list[int]
     spent: bool = False  # whether a backward pass has been through it
 
@@ -125,7 +125,7 @@ class Tape:
         self._restore([at for node in path for at in saved[node]])
         for node in path:
             self._check_unchanged(node, saved[node])
-        # A value is last used by the earliest function that saved it, or else needed by none.
+        # The backward pass last uses a value at the earliest function that saved it, if any did.
         last = {at: node for node in path for at in saved[node]}
         dying: dict[_Node | None, list[int]] = {}
         elsewhere = {at for n in self._nodes() if n not in saved and not n.spent for at in n.inputs}
@@ -223,7 +223,7 @@ class Tape:
         return path
 
     def _derivative(self, node: _Node) -> tuple[list[int], list[int], Callable[..., list[Any]]]:
-        """The tensors that get a gradient, those that give one, and the function between them."""
+        """Returns a node's differentiable inputs, its differentiable outputs, and its VJP."""
         sources = [at for at in dict.fromkeys(node.inputs) if self._tensors[at].tracked]
         results = [at for at in node.outputs if self._tensors[at].tracked]
         types = {at: self._tensors[at].type for at in node.inputs + results}
@@ -247,7 +247,7 @@ class Tape:
         return sources, results, derivative
 
     def _saved(self, node: _Node) -> list[int]:
-        """The inputs whose values the derivative reads. That of a sum, say, reads none."""
+        """The inputs whose values the node's derivative reads. For a sum, say, there are none."""
         sources, results, derivative = self._derivative(node)
         if not sources or not results:
             return []
@@ -291,7 +291,7 @@ class Tape:
                 )
 
     def _restore(self, wanted: list[int]) -> None:
-        """Computes again the values that an earlier pass freed."""
+        """Recomputes the `wanted` values that an earlier backward pass freed."""
         missing = {at for at in wanted if self._tensors[at].buffer is None}
         replay = []
         for node in reversed(self._nodes()):

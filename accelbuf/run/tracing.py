@@ -32,10 +32,10 @@ from accelbuf.trees import dotted
 
 @dataclass
 class Trace:
-    """The graph's inputs are the leaves at `stored`, then those at `plain`, then `constants`.
+    """A traced function. Graph inputs are the leaves at `stored`, at `plain`, then `constants`.
 
-    Its outputs are the new values of the leaves at `updated`, then the result's arrays. The result
-    is a `variables.Outcome` if the function changes or returns NNX objects.
+    Graph outputs are the new values of the leaves at `updated`, then the result's arrays. The
+    result is a `variables.Outcome` if the function changes or returns NNX objects.
     """
 
     name: str
@@ -45,15 +45,15 @@ class Trace:
     plain: list[int]
     constants: list[Any]
     updated: list[int]
-    absorbed: dict[int, Absorbable]  # views in whose place the graph takes their sources
+    absorbed: dict[int, Absorbable]  # views for which the graph takes the source array instead
     base: Sharding
     structure: Any
     template: list[Any]  # the result's leaves, with a gap at each of `positions`
     positions: list[int]
     names: list[str]
-    kept: set[int]  # leaves of NNX objects that go on holding them, so are never donated
-    changed: list[int]  # the other leaves of those objects
-    is_explicit: bool  # whether its types name the axes of a mesh
+    kept: set[int]  # leaves that NNX objects still hold after the call, so are never donated
+    changed: list[int]  # leaves of NNX objects that the call replaces
+    is_explicit: bool  # whether its types carry explicit sharding over mesh axes
 
 
 @dataclass
@@ -64,11 +64,11 @@ class _Observed:
     template: list[Any] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
-    state: list[int] = field(default_factory=list)  # leaves of the state that it may have changed
+    state: list[int] = field(default_factory=list)  # state leaves that the function may change
     kept: set[int] = field(default_factory=set)
     changed: list[int] = field(default_factory=list)
-    origins: list[int | None] = field(default_factory=list)  # see `Inside`
-    mutated: list[tuple[str, int | None]] = field(default_factory=list)  # path, and its old leaf
+    origins: list[int | None] = field(default_factory=list)  # see `variables.Inside.origins`
+    mutated: list[tuple[str, int | None]] = field(default_factory=list)  # (path, old leaf's index)
 
 
 def trace_call(
@@ -120,7 +120,7 @@ def trace_call(
 
     graph = graph_of(jaxpr, base, types)
     has_buffers = any(leaf.role in (Role.BUFFER, Role.VIEW) for leaf in leaves)
-    if not has_buffers and (mesh := _mesh_in(graph)):  # such as an initialiser that shards
+    if not has_buffers and (mesh := _mesh_in(graph)):  # say, a sharded initialiser
         base = NamedSharding(mesh, PartitionSpec())
         types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
         graph = graph_of(jaxpr, base, types)
@@ -162,7 +162,7 @@ def trace_call(
 
 
 def _without_kept(results: list[Value], inputs: dict[int, Value], seen: _Observed) -> list[Value]:
-    """An NNX variable that gets its own old value back keeps its buffer."""
+    """Drops results that are an NNX variable's old value, so the variable keeps its buffer."""
     left = []
     for position, name, value in zip(seen.positions, seen.names, results, strict=True):
         at = seen.origins[position] if position < len(seen.origins) else None
@@ -208,7 +208,7 @@ class _State:
         self._old, self._structure = jax.tree.flatten_with_path(pure)
 
     def split(self, result: Any) -> tuple[dict[int, Any], Any]:
-        """The new values, by the position of their leaves; and the rest of the result."""
+        """Parses `(new_state, aux)` into the changed state leaves, by position, and `aux`."""
         name, leaves = self._name, self._leaves
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(
@@ -237,13 +237,13 @@ class _State:
 
 
 def _outline(tree: Any) -> Any:
-    """Its structure down to its NNX objects, and which objects those are."""
+    """A tree's structure with NNX objects as leaves, and the identities of those objects."""
     leaves, structure = jax.tree.flatten(tree, objects.is_object)
     return structure, [objects.is_object(leaf) and id(leaf) for leaf in leaves]
 
 
 def _check_update(name: str, leaf: Leaf, new: TensorType) -> bool:
-    """Whether there is anything to store."""
+    """Raises unless `leaf` can be updated in place with `new`. Returns False if it is empty."""
     old = leaf.type
     if leaf.role is Role.PLAIN or old is None:
         raise _not_a_buffer(name, leaf)

@@ -1,7 +1,7 @@
-"""Takes what a function does to Flax NNX objects back to the caller's, as `nnx.jit` does.
+"""Propagates a function's changes to Flax NNX objects back to the caller, as `nnx.jit` does.
 
 The caller splits its arguments. The traced function merges them, runs, and splits them again beside
-its result. The caller's merge of that then updates its own objects.
+its result. The caller then merges that output, which updates its own objects.
 """
 
 import contextlib
@@ -20,21 +20,21 @@ from accelbuf.run.arguments import is_plain_array
 
 
 class Outcome(NamedTuple):
-    """A result that has to be merged. Both parts are split."""
+    """A traced function's output when NNX objects are involved. Both fields are in split form."""
 
-    arguments: list[Any]  # the objects among them, as the function left them
+    arguments: list[Any]  # the NNX objects among the arguments, as the function left them
     result: Any
 
 
 @dataclass(frozen=True)
 class Kept:
-    """Stands for a leaf of the arguments that stays where it is, so the call need not copy it."""
+    """Placeholder in an `Outcome` for an argument leaf that is reused, so need not be copied."""
 
     position: int
 
 
 class Inside:
-    """The split arguments of a function that is being traced, and the objects that it is given."""
+    """Merges split NNX arguments for a function under trace, and tracks what it changes in them."""
 
     def __init__(self, pure: Any, tag: Hashable) -> None:
         self._tag, self._leaves = tag, jax.tree.leaves(pure)
@@ -49,16 +49,15 @@ class Inside:
         self._structure: Any
         paths, self._structure = jax.tree.flatten_with_path(parts)
         self._positions = {path: at for (path, _), at in zip(paths, positions, strict=True)}
-        self.kept: set[int] = set()  # the objects' leaves that are to stay as they are
-        self.changed: list[int] = []  # and the others
-        self.origins: list[
-            int | None
-        ] = []  # the leaf that each of an outcome's first ones replaces
+        self.kept: set[int] = set()  # positions of the NNX leaves that keep their buffers
+        self.changed: list[int] = []  # positions of the NNX leaves that are replaced
+        # For each leaf of `Outcome.arguments`, the position of the leaf that it replaces.
+        self.origins: list[int | None] = []
 
     def strays(self) -> Iterator[tuple[Any, Any, int | None]]:
-        """Arrays that the function has put in its arguments' plain containers, such as dicts.
+        """Yields arrays that the function stored in its arguments' plain containers, like dicts.
 
-        Nothing takes those back to the caller. Each comes with its path, and the position of the
+        The caller never sees such writes. Each array comes with its path, and the position of the
         leaf that it replaced, if any.
         """
         for path, leaf in jax.tree.flatten_with_path(self.arguments, objects.is_object)[0]:
@@ -68,7 +67,7 @@ class Inside:
                 yield path, leaf, at
 
     def outcome(self, result: Any, state: Sequence[int] = ()) -> Any:
-        """What the traced function is to return. The leaves at `state` are updated in place."""
+        """Wraps `result` in an `Outcome` if NNX needs one. Leaves at `state` update in place."""
 
         def mark(path: Any, leaf: Any) -> Any:
             at = self._positions.get(path)
@@ -96,7 +95,7 @@ def inside(pure: Any) -> Iterator[Inside]:
 
 
 def settled(returned: Any, leaves: Sequence[Any], tag: Hashable) -> Any:
-    """The function's result. Updates the objects that were split into `leaves` under `tag`."""
+    """Applies an `Outcome` to the caller's NNX objects, and returns the function's own result."""
     if type(returned) is not Outcome:
         return returned
     after = jax.tree.map(lambda x: leaves[x.position] if type(x) is Kept else x, returned.arguments)
@@ -112,15 +111,15 @@ def _with_positions(tree: Any, is_leaf: Any) -> Iterator[tuple[int, Any]]:
 
 
 def variables_in(pure: Any) -> dict[int, Any]:
-    """The caller's variables that hold one leaf each, by that leaf's position."""
+    """The caller's NNX variables that hold exactly one leaf, keyed by that leaf's position."""
     found = _with_positions(pure, objects.is_object)
     return {at: x for at, x in found if objects.is_object(x) and len(jax.tree.leaves(x)) == 1}
 
 
 class Unpooled(NamedTuple):
-    """Variables that the function changes hold plain arrays, and afterwards would hold buffers.
+    """Marks NNX variables that hold plain arrays, which the call would replace with buffers.
 
-    Putting them in the pool first spares a second plan for the second call.
+    Putting them in the pool first gives the second call the same signature, so it is planned once.
     """
 
     positions: Sequence[int]

@@ -1,4 +1,4 @@
-"""Decides how each view reaches a compiled call: with its whole storage, or as an excerpt."""
+"""Decides whether a compiled call gets a view's whole storage, or only the elements it needs."""
 
 from typing import NamedTuple
 
@@ -24,9 +24,9 @@ def _raw_layout(buffer: TPUTensorBuffer, how: Absorbable | None) -> Layout:
 
 
 def from_zero(buffer: TPUTensorBuffer, how: Absorbable | None) -> tuple[Layout | None, int]:
-    """What a cut call takes of the storage, moved to its start, and by how much it was moved.
+    """A view's raw layout rebased to offset 0, and that offset, for a cut call.
 
-    The layout is None if that is the whole storage, as it lies.
+    The layout is None if the call takes the whole storage unchanged.
     """
     if buffer._layout is None:
         return None, 0
@@ -38,7 +38,7 @@ def from_zero(buffer: TPUTensorBuffer, how: Absorbable | None) -> tuple[Layout |
 
 
 def route(buffer: TPUTensorBuffer, dense: TensorType, how: Absorbable | None, budget: int) -> Route:
-    """`dense` is the type that the function takes."""
+    """Decides how to pass a buffer to a whole call. `dense` is the type that the function sees."""
     storage, layout = buffer._storage, _raw_layout(buffer, how)
     whole = storage.type
     if buffer._layout is None:

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 from accelbuf.planning.ir.program import Branch, Loop, Program, Row, TensorId, While
 
-_SHARES = 16  # bands in the room on the device
+_SHARES = 16  # a band takes about 1/16 of the device's budget
 
 
 def bands_of(program: Program, position: int, room: int) -> list[Row]:
-    """Each tile lies within one of them, so they overlap where the loops' tiles differ."""
+    """Divides an input into bands that each hold whole tiles. Bands overlap if tilings differ."""
     type = program.types[program.inputs[position].index]
     if type.is_sharded or not type.shape or type.nbytes * _SHARES <= 2 * room:
         return []
@@ -27,7 +27,7 @@ def bands_of(program: Program, position: int, room: int) -> list[Row]:
 
 
 def _tiles(program: Program, id: TensorId) -> Iterator[tuple[int, int]]:
-    """The first and the last row of each tile of a value, in loops at any depth."""
+    """Yields the half-open row range of each tile of a value, in loops at any depth."""
     for step in program.work:
         for at in (at for at, each in enumerate(step.inputs) if each == id):
             if isinstance(step, Loop) and at >= step.carried:

@@ -13,7 +13,7 @@ from accelbuf.tensor_type import TensorType
 STAYS = 2**60
 """The priority of a cell that is evicted only as a last resort."""
 
-_TINY_SHARE = 1024  # below this share of the room, evicting saves less than the upload costs
+_TINY_SHARE = 1024  # a cell under 1/1024 of the budget costs more to upload than evicting it saves
 
 
 class Standing(NamedTuple):
@@ -23,8 +23,8 @@ class Standing(NamedTuple):
     tier: Tier | None = Tier.HOST  # None if the device has the only copy
     pinned: bool = False
     wanted_whole: bool = False  # see `Storage.has_earned_upload`
-    spilled: bool = False  # its `FILE` is a part of the pool's own
-    forfeited: bool = False  # it is state that the call may give up as it goes
+    spilled: bool = False  # its `Tier.FILE` copy is in the pool's spill file, not a user's
+    forfeited: bool = False  # state under `atomic=False`, which the call may overwrite
     file_ratio: float = 1.0  # see `Medium.file_ratio`
 
 
@@ -36,39 +36,39 @@ class Cell:
     type: TensorType
     base: Cell | None = None
     layout: Layout | None = None
-    moves: bool = False  # a view whose offset is in its register, and not only in its layout
+    moves: bool = False  # whether this view's offset is set at run time, in its register
     owned: bool = True  # False for the caller's arrays, whose values must survive
-    is_state: bool = False  # it is an argument whose values the call replaces
+    is_state: bool = False  # whether this is an argument that the call updates in place
     pinned: bool = False
-    read_only: bool = False  # it is an argument from a file, which no step will overwrite
-    may_cache: bool = False  # the host is to keep what is read of its file
+    read_only: bool = False  # whether this is an argument from a file that no step overwrites
+    may_cache: bool = False  # whether data read from its file should stay cached on the host
     is_new_state: bool = False
     references: int = 1
 
-    resident: bool = False  # whether room on the device is reserved for it
-    certain: bool = False  # whether it is on the device on every path through earlier branches
-    tier: Tier | None = None  # where it is certain to have a lower copy
-    reading: bool = False  # whether it has been read ahead, and not yet uploaded
-    has_forked: bool = False  # it came through a branch or a loop, so may have unknown copies
-    needs_lower: bool = False  # something relies on its lower copy, even while it is resident
-    is_shared: bool = False  # another cell has been given its lower copy, so that must not change
+    resident: bool = False  # whether device memory is reserved for the value
+    certain: bool = False  # whether the value is on the device whichever branches were taken
+    tier: Tier | None = None  # the tier in which a lower copy is certain to exist
+    reading: bool = False  # whether the value has been prefetched, but not yet uploaded
+    has_forked: bool = False  # after a `cond` or `while_loop`, it may have untracked copies
+    needs_lower: bool = False  # whether the lower copy must be kept even while it is resident
+    is_shared: bool = False  # whether another cell shares the lower copy, which must not change
 
-    rank: tuple[int, int] = (0, 0)  # when it is next needed; the highest is evicted first
-    priority: int = 0  # when the call is done with it, the highest stay resident for the next
-    untouched: bool = False  # it is an argument that no step has used yet
-    copied_before_write: bool = False  # a step overwrites a copy of it, so it needs no download
-    brings_base: bool = False  # a view for which the whole base is uploaded, and may then stay
-    bands: tuple[tuple[int, Cell], ...] = ()  # with their first rows; loops read these instead
-    made_at: int | None = None  # the position of the outermost step that made it
+    rank: tuple[int, int] = (0, 0)  # (-depth, step) of the next use; the highest is evicted first
+    priority: int = 0  # cells with the highest priority stay resident for the next call
+    untouched: bool = False  # whether this is an argument that no step has used yet
+    copied_before_write: bool = False  # steps overwrite a device copy, to spare a download
+    brings_base: bool = False  # whether to upload this view's whole base, which may then stay
+    bands: tuple[tuple[int, Cell], ...] = ()  # (first row, band); loops read bands, not the array
+    made_at: int | None = None  # the position of the outermost step that produced the value
 
     @property
     def array(self) -> Cell:
-        """The cell that has its lower copy."""
+        """The cell that holds the data: a view's base, or else this cell."""
         return self.base or self
 
     @property
     def part(self) -> Part:
-        """Where its values lie in `array`."""
+        """The region of `array` that holds this cell's values."""
         if self.base is None or self.layout is None:
             return self.whole
         shift = self.register if self.moves else NOTHING
@@ -76,12 +76,12 @@ class Cell:
 
     @property
     def whole(self) -> Part:
-        """All that its own register holds."""
+        """A `Part` that covers the whole value in this cell's own register."""
         return Part(self.register, self.type.raw_layout, self.type)
 
     @property
     def missing_bytes(self) -> int:
-        """What making it resident would add."""
+        """The device bytes that making this cell resident would add."""
         return 0 if self.resident else self.type.device_bytes
 
     def next_needed(self, rank: tuple[int, int]) -> None:
@@ -97,14 +97,14 @@ _FIELDS = [field.name for field in fields(Cell)]
 
 
 class Cells:
-    """The cells that are alive, and the bytes of each device's `room` that they use."""
+    """The live cells, and how many of each device's `room` bytes the resident ones use."""
 
     def __init__(self, room: int) -> None:
         self.room = room
         self.registers = NOTHING + 1
         self.live: dict[Cell, None] = {}
         self.resident: dict[Cell, None] = {}
-        self.large: dict[Cell, None] = {}  # the resident ones that are worth evicting
+        self.large: dict[Cell, None] = {}  # resident cells large enough to be worth evicting
         self.used = 0
 
     def register(self) -> Register:
@@ -117,7 +117,7 @@ class Cells:
         return cell
 
     def view(self, source: Cell, layout: Layout, type: TensorType) -> Cell:
-        """`layout` is over `source.array`. If `source` moves, the caller sets the view's offset."""
+        """Makes a view of `source.array`. If `source.moves`, the caller must set its offset."""
         cell = self.new(type)
         cell.base, cell.layout, cell.moves = source.array, layout, source.moves
         cell.base.references += 1

@@ -1,4 +1,4 @@
-"""Adds a schedule up: its bytes, and its seconds under a model. It follows what a replay does."""
+"""Simulates the replay of a schedule, to count the bytes it moves and model the time it takes."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from accelbuf.scheduling.streams import Stream, Streams
 from accelbuf.tensor_type import TensorType
 
 _ON_DISK = Tier.DISK, Tier.FILE, Tier.TARGET
-_SAMPLED = 2  # iterations of a loop that are followed; the last of them stands for the rest
+_SAMPLED = 2  # iterations of a loop that are simulated; the rest are extrapolated from the last
 
 
 @dataclass(eq=False, slots=True)
 class _Dispatch:
-    """A running step. If all its outputs were donated, waiting for it means waiting for `heir`."""
+    """A running step. If all its outputs were donated, a wait is for `heir`, which took them."""
 
     end: float
     outputs: int
@@ -35,7 +35,7 @@ class _Dispatch:
 class _Slot:
     resident: bool = False
     tier: Tier | None = None
-    held: int = 0  # the bytes that it takes of the host, or else of the pool's own file
+    held: int = 0  # bytes taken on the host, or in the spill file if the tier is `DISK`
     file_ratio: float = 1.0
     ready_at: float = 0.0
     written_at: float = 0.0
@@ -45,20 +45,20 @@ class _Slot:
 
 
 class Clock:
-    """Takes the longest branch of a `cond`, and a `while_loop` up to its bound or else once."""
+    """Simulates a schedule: a `cond`'s usual or longest branch, a `while_loop`'s bound or once."""
 
     def __init__(self, scheduler: Scheduler, schedule: Schedule) -> None:
         self._scheduler, self.schedule = scheduler, schedule
         self._has_link = scheduler.transport.has_link
         self.streams = Streams(scheduler.hardware, has_link=self._has_link)
-        self.to_device: Counter[int] = Counter()  # by the position of the outermost step
+        self.to_device: Counter[int] = Counter()  # bytes, by the position of the outermost step
         self.from_device: Counter[int] = Counter()
         self.disk: Counter[str] = Counter()  # bytes "read" and "written"
         self._on_host = self._on_disk = self.peak_host = self.peak_disk = self.peak_spilled = 0
         self._in_files = 0  # the part of `_on_disk` that is in users' files
         self._slots: defaultdict[Register, _Slot] = defaultdict(_Slot)
         self._running: deque[_Dispatch] = deque()
-        self._fetched: dict[Register, int] = {}  # bytes
+        self._fetched: dict[Register, int] = {}  # bytes that each `Fetch` brought to the host
         self._seconds: dict[Graph, float] = {}
         start = schedule.start
         for register, (type, standing) in enumerate(
@@ -85,12 +85,12 @@ class Clock:
             self._place(register, type, Tier.TARGET)
         free = limits.host_memory_on(scheduler.hardware)
         kept = limits.page_locked_kept(limits.page_locked_limit(free, min(start.host_room, free)))
-        self._pageable = max(1 - kept / max(self._on_host, 1), 0)  # the share of the host tier
+        self._pageable = max(1 - kept / max(self._on_host, 1), 0)  # share not page-locked
         self._follow(schedule.commands)
         self.peak_host += min(schedule.read_room, max(start.host_room - self.peak_host, 0))
 
     def next_start(self) -> Start:
-        """What the next call finds, if it is given the same arguments."""
+        """Where the arguments lie at the start of the next call, if it is given the same ones."""
         start, outputs, slots = self.schedule.start, self.schedule.outputs, self._slots
         registers = list(range(1, len(start.types) + 1))
         for at, output in zip(self._scheduler.state, outputs, strict=False):
@@ -111,7 +111,7 @@ class Clock:
 
     def _follow(self, commands: Sequence[Command]) -> None:
         for command in commands:
-            slots, streams = self._slots, self.streams  # a branch replaces them
+            slots, streams = self._slots, self.streams  # read each time: a `Branch` replaces both
             match command:
                 case c.Run(step, inputs, outputs):
                     if (graph := step.graph) not in self._seconds:
@@ -182,7 +182,7 @@ class Clock:
         return [self.to_device, self.from_device, self.disk]
 
     def _take_longest(self, branches: Sequence[Sequence[Command]], usual: int | None) -> None:
-        """Follows each on a copy of the clock's state, and goes on from the usual or longest."""
+        """Simulates each branch on a copy of the state, then keeps the usual or the longest one."""
         start, ends = vars(self).copy(), {}
         for at, commands in enumerate(branches):
             if not any(type(command) is c.Refuse for command in commands):
@@ -224,7 +224,7 @@ class Clock:
                 new.tier, new.held, old.held = old.tier, old.held, 0
             case c.Patch(target, _, _, windows):
                 slot, nbytes = slots[target], self._fetched[windows]
-                # It reads the old values, keeps them, and writes the new.
+                # A patch reads the old values, saves them in the journal, and writes the new ones.
                 end = self._disk("read", slot, nbytes, slot.written_at)
                 end = self.streams.copy(Stream.WRITER, 3 * nbytes, end)
                 self.streams.wait(self._disk("written", slot, nbytes, end))
@@ -275,12 +275,12 @@ class Clock:
             slot.resident, slot.ready_at, slot.maker = True, end, dispatch
 
     def _stage(self, target: Register, source: Part) -> float:
-        """The moment at which the source of an upload has been read."""
+        """Simulates the host's read of an upload's source, and returns the time when it ends."""
         slot, array = self._slots[target], self._slots[source.array]
         if slot.staged_at is None and not slot.resident:
             nbytes = source.type.nbytes * self._is_gathered(array.tier, source)
             if array.tier in _ON_DISK and self._scheduler.hardware.disk_bandwidth:
-                self.streams.copy(Stream.READER, nbytes, 0.0)  # by a thread of the disk's own
+                self.streams.copy(Stream.READER, nbytes, 0.0)  # a disk thread copies as it reads
                 nbytes = 0
             read_at = self._disk("read", array, source.type.nbytes, array.written_at)
             slot.staged_at = self.streams.copy(Stream.READER, nbytes, read_at)
@@ -318,7 +318,7 @@ class Clock:
             self.streams.wait(array.written_at * durable)
 
     def _pageable_share(self, tier: Tier | None, part: Part) -> float:
-        """How much of a part the host copies, between ordinary and page-locked memory.
+        """The fraction of a transfer that the host copies between pageable and locked memory.
 
         With no link, the transfer itself is the copy.
         """
@@ -326,7 +326,7 @@ class Clock:
         return self._has_link * (self._pageable if may_be_locked else 1)
 
     def _is_gathered(self, tier: Tier | None, part: Part) -> bool:
-        """Whether a part has to be read into an array of its own before XLA can take it."""
+        """Whether a part must be copied into a contiguous host array before XLA can upload it."""
         return self._has_link and not (_is_run(part) and tier not in _ON_DISK)
 
 
@@ -340,7 +340,7 @@ def repeated(scheduler: Scheduler, first: Clock, calls: int) -> Clock:
 
 
 def _each(type: TensorType) -> float:
-    """The bytes on each device's own link."""
+    """The bytes that a transfer of this type puts on each device's own link."""
     return type.upload_bytes / len(type.devices)
 
 

@@ -1,10 +1,10 @@
-"""What a schedule is made of.
+"""The commands that make up a schedule.
 
-Commands name registers. A register holds one value's copies: on the device, in a lower tier, or on
-their way between. Register 0 stays empty, and the program's inputs come next.
+Commands name registers. A register holds one value's copies: on the device, in a lower tier, or in
+transit. Register 0 stays empty, and the program's inputs come next.
 
-After a branch or a loop whose course depends on data, a value may or may not have a certain copy.
-So a command that would make a copy that exists, or remove one that does not, does nothing.
+After a data-dependent branch or loop, the scheduler cannot know which copies of a value exist. So a
+command that would make a copy that exists, or remove one that does not, does nothing.
 """
 
 from __future__ import annotations
@@ -26,19 +26,19 @@ class Tier(enum.Enum):
 
     HOST = enum.auto()
     DISK = enum.auto()
-    FILE = enum.auto()  # on disk since before the call, which does not change it
-    CACHED = enum.auto()  # the same, with a copy on the host that can simply be dropped
-    LENT = enum.auto()  # memory that is not the pool's
-    TARGET = enum.auto()  # where the caller wants a result
+    FILE = enum.auto()  # on disk since before the call, and not changed by the call
+    CACHED = enum.auto()  # like `FILE`, with a clean copy on the host that can be dropped
+    LENT = enum.auto()  # memory that belongs to the caller or to another value
+    TARGET = enum.auto()  # a destination that the caller gave in `out`
 
-    __hash__ = object.__hash__  # `Enum`'s own is Python code, and every call hashes a few hundred
+    __hash__ = object.__hash__  # `Enum.__hash__` is slow, and each call hashes hundreds of tiers
 
 
 class Part(NamedTuple):
-    """The raw `layout` of the value in `array`, as a dense array of `type`.
+    """The region `layout` of the raw value in register `array`, read as a dense array of `type`.
 
-    The layout is moved by the offset in register `shift`. With `rows`, it is the rows that were
-    fetched into that register.
+    The offset in register `shift` is added to the layout. If `rows` is set, only the rows whose
+    indices were fetched into that register are taken.
     """
 
     array: Register
@@ -48,11 +48,11 @@ class Part(NamedTuple):
     rows: Register = NOTHING
 
 
-# Between the tiers. `position` is that of the outermost step which the work is put down to.
+# Transfers between tiers. `position` is the index of the outermost step that is charged for one.
 
 
 class Read(NamedTuple):
-    """Starts the host's share of an upload that is soon to come: reading, gathering, staging."""
+    """Prefetches for a coming upload: starts the host's reading, gathering and staging."""
 
     target: Register
     source: Part
@@ -70,7 +70,7 @@ class Upload(NamedTuple):
 
 
 class Download(NamedTuple):
-    """Starts to copy `source` into `target`. Given a `tier`, that is a new copy there."""
+    """Starts to copy `source` off the device into `target`, allocating that in `tier` if given."""
 
     source: Register
     target: Part
@@ -80,7 +80,7 @@ class Download(NamedTuple):
 
 
 class Finish(NamedTuple):
-    """Waits for a download. If it is `durable`, also until it has been written."""
+    """Waits for a download to leave the device, and if `durable`, to be written to its tier."""
 
     ticket: Register
     durable: bool
@@ -88,7 +88,7 @@ class Finish(NamedTuple):
 
 
 class Blank(NamedTuple):
-    """Makes an unwritten copy in `tier`."""
+    """Allocates uninitialised space for `target` in `tier`."""
 
     target: Register
     type: TensorType
@@ -103,22 +103,22 @@ class Copy(NamedTuple):
 
 
 class Share(NamedTuple):
-    """Gives `target` the very copy that `source` has off the device."""
+    """Makes `target` share the lower copy of `source`, without copying any data."""
 
     target: Register
     source: Register
-    hands_over: bool = False  # it is the caller's state, and nothing needs the old values any more
+    hands_over: bool = False  # `source` is the caller's state, whose old values are now dead
 
 
 class Recycle(NamedTuple):
-    """Gives `target` the lower copy of `source`, to write over each part once it has been read."""
+    """Reuses the lower copy of `source` for `target`, which overwrites each part after its read."""
 
     target: Register
     source: Register
 
 
 class Patch(NamedTuple):
-    """Changes some fetched windows of a value off the device. See `program.Put`."""
+    """Writes fetched windows into a value's lower copy, in place. See `program.Put`."""
 
     target: Register
     type: TensorType
@@ -126,7 +126,7 @@ class Patch(NamedTuple):
     windows: Register
     axes: tuple[int, ...]
     combine: str
-    uploads: tuple[Register, ...]  # that may still be reading the old values
+    uploads: tuple[Register, ...]  # views whose uploads may still be reading the old values
 
 
 class Cache(NamedTuple):
@@ -147,12 +147,12 @@ class Free(NamedTuple):
 
 
 class Drop(NamedTuple):
-    """Gives up the copies off the device."""
+    """Releases the lower copies (host or disk) of `targets`."""
 
     targets: tuple[Register, ...]
 
 
-# On the device.
+# Commands that run on the device.
 
 
 class Run(NamedTuple):
@@ -165,7 +165,7 @@ class Run(NamedTuple):
 
 
 class Slice(NamedTuple):
-    """Dispatches a copy of a part of an array of type `whole`. It may take `growth` bytes."""
+    """Copies a part of a resident array of type `whole` on the device, using `growth` bytes."""
 
     target: Register
     source: Part
@@ -174,13 +174,13 @@ class Slice(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """Waits for the oldest `dispatches` that have not been waited for."""
+    """Waits for the oldest unfinished dispatches, as many as `dispatches`."""
 
     dispatches: int
-    is_last: bool  # whether nothing else has been dispatched
+    is_last: bool  # whether no dispatch is left running after this wait
 
 
-# Positions, and what depends on data.
+# Offsets of views, and data-dependent control flow.
 
 
 class Shift(NamedTuple):
@@ -192,7 +192,7 @@ class Shift(NamedTuple):
 
 
 class Locate(NamedTuple):
-    """Shifts to a loop's tile: the one that is `ahead` of the offset in `counter`."""
+    """Sets `target` to the offset of `source` plus that of tile number `counter + ahead`."""
 
     target: Register
     source: Register
@@ -203,7 +203,7 @@ class Locate(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Waits for a few values, and brings them to the host."""
+    """Copies a small value, such as indices or a predicate, to the host and waits for it."""
 
     target: Register
     source: Part
@@ -227,7 +227,7 @@ class Rename(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Runs `body` so many times, with `between` after each but the last."""
+    """Runs `body` `times` times, applying `between` after each iteration but the last."""
 
     body: Sequence[Command]
     times: int
@@ -240,7 +240,7 @@ class While(NamedTuple):
     test: Sequence[Command]
     flag: Register
     body: Sequence[Command]
-    counted: int  # the iterations that a plan counts
+    counted: int  # the number of iterations that `ab.plan` assumes
 
 
 class Branch(NamedTuple):
@@ -248,7 +248,7 @@ class Branch(NamedTuple):
 
     choice: Register
     branches: tuple[Sequence[Command], ...]
-    usual: int | None  # the one to count in a plan, if the planner knows their odds
+    usual: int | None  # the branch that `ab.plan` assumes, if the branches' odds are known
 
 
 class Refuse(NamedTuple):

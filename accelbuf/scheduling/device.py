@@ -1,4 +1,4 @@
-"""Schedules one tile of work at a time: brings what it needs to the device, and dispatches it.
+"""Schedules one step at a time: brings its operands to the device, and dispatches it.
 
 Steps are left running while the next is prepared, so that transfers overlap the device's work.
 """
@@ -30,21 +30,21 @@ from accelbuf.scheduling.outbox import Outbox
 from accelbuf.scheduling.stores import Stores
 from accelbuf.tensor_type import TensorType
 
-_MOST_AHEAD = 2  # steps in flight; with two, a long step hides a short one's uploads too
+_MOST_AHEAD = 2  # steps in flight; with two, a long step also hides a short step's uploads
 
 SliceGrowth = Callable[[TensorType, Part], int]
 """The bytes that it takes to copy a part of a resident array of that type, the copy included."""
 
 
 class Lookup(NamedTuple):
-    """The type of an argument's rows, and the most that one look-up takes."""
+    """Describes gathers from a table argument: the type of a row, and the most rows in a gather."""
 
     row: TensorType
     count: int  # type: ignore[assignment]
 
 
 class _Cut(NamedTuple):
-    """A copy that is to be made on the device."""
+    """A pending on-device copy of the part `source` of `array` into `target`."""
 
     target: Cell
     array: Cell
@@ -56,7 +56,7 @@ class Device:
     def __init__(
         self, cells: Cells, host_room: int, transport: Transport, slice_growth: SliceGrowth
     ) -> None:
-        """`cells` has the caller's arrays, as they stand."""
+        """`cells` must already hold the caller's arrays, in their initial tiers."""
         self.cells, self.listing = cells, Listing(cells.room, host_room)
         self.stores = Stores(cells, self.listing, host_room)
         self.flights = Flights(cells, self.listing, self.stores)
@@ -78,19 +78,19 @@ class Device:
         self.flights.wait(0)
 
     def view(self, source: Cell, part: Part) -> Cell:
-        """`part.layout` is over `source.array`, and moves as `source` does."""
+        """Makes a view of `source.array` that inherits any run-time offset of `source`."""
         cell = self.cells.view(source, part.layout, part.type)
         if cell.moves:
             self.listing.add(Shift(cell.register, source.register))
         return cell
 
     def foresee(self, cell: Cell, *, is_far: bool = False) -> bool:
-        """Reads ahead a cell that a later step needs. False if there is no room for that yet."""
+        """Prefetches a cell that a later step needs. False if there is no room for that yet."""
         array = cell.array
         if cell.resident or array.resident or self.flights.holds_back(array):
             return True
         if is_far and array.tier not in (Tier.FILE, Tier.DISK):
-            return True  # only the disk is slow enough to need that
+            return True  # only reads from disk are slow enough to start so far ahead
         return self.stores.read_ahead(array if cell.brings_base else cell, is_far=is_far)
 
     def compute(self, step: Compute, inputs: list[Cell], types: list[TensorType]) -> list[Cell]:
@@ -150,9 +150,9 @@ class Device:
                 )
 
     def own(self, cell: Cell, type: TensorType, *, may_share: bool) -> Cell:
-        """Takes a reference, and gives an array with those values that nothing else refers to.
+        """Consumes a reference to `cell`, and returns its values as an array with no other users.
 
-        If it `may_share`, the two may have one lower copy between them. Neither ever changes it.
+        With `may_share`, the two cells may share one lower copy, which neither ever changes.
         """
         if cell.owned and cell.base is None and cell.references == 1:
             return cell
@@ -169,7 +169,7 @@ class Device:
         return result
 
     def detach(self, view: Cell) -> None:
-        """Makes a view an array of its own, on the device."""
+        """Turns a view into an independent array on the device, and releases its base."""
         base, view.brings_base = view.array, False
         self._dispatch(self._cutting(self._load([view], 0), [view], 0))
         view.base, view.layout, view.moves, view.made_at = None, None, False, self.listing.position
@@ -193,7 +193,7 @@ class Device:
         result.tier, cell.is_shared = Tier.LENT, True
 
     def copy_below(self, cell: Cell, part: Part) -> Cell:
-        """A new array off the device, of a `part` of the cell's array."""
+        """Copies `part` of the cell's array into a new array on the host or the disk."""
         self._back_up(cell.array)
         result = self.stores.blank(part.type)
         self.listing.add(Copy(part, result.whole))
@@ -216,7 +216,7 @@ class Device:
             if cell in self.outbox.cells:
                 self.outbox.store()
             more = need + cell.type.device_bytes
-            # A read-only copy lies in memory that XLA would copy rather than take over.
+            # A read-only upload may lie in memory that XLA would copy rather than take as donated.
             is_kept = cell.resident and (cell.copied_before_write or cell.read_only)
             if cell.pinned or inputs.count(cell) > 1 or (is_kept and more <= self.cells.room):
                 inputs[at], need = self.view(cell, cell.part), more
@@ -227,16 +227,16 @@ class Device:
         return copies
 
     def _load(self, inputs: list[Cell], growth: int, donated: Collection[Cell] = ()) -> list[_Cut]:
-        """Uploads what it can of the inputs, and returns the views to be made on the device.
+        """Uploads the missing inputs, and returns the views to be sliced on the device instead.
 
-        The uploads go ahead of the steps that are held back.
+        The uploads are issued before the steps that are held back, so that the two overlap.
         """
         missing = [cell for cell in dict.fromkeys(inputs) if not cell.certain]
         if not missing:
             return []
         views = [cell for cell in missing if cell.base is not None]
         cuts, bases = self._cuts(views, inputs, growth) if views else ([], {})
-        # Views of such a base are sliced just before their step, so they take no room until then.
+        # A view of a base in `bases` is sliced just before its step, so takes no room until then.
         late = [cut for cut in cuts if cut.array in bases]
         growth += sum(cut.target.missing_bytes for cut in late)
         growth += sum(cut.temporaries for cut in cuts)
@@ -250,7 +250,7 @@ class Device:
             incoming.pop(cut.target, None)
         # With nothing to upload, steps stay held, so that the next upload overlaps them all.
         if uploads := [cell for cell in incoming if not cell.certain]:
-            if any(map(self.flights.holds_back, uploads)):  # that step overwrites its last copy
+            if any(map(self.flights.holds_back, uploads)):  # a held step donates its device copy
                 self.flights.dispatch()
             for cell in uploads:
                 if cell.base is not None:
@@ -264,7 +264,7 @@ class Device:
     def _cuts(
         self, views: list[Cell], inputs: list[Cell], growth: int
     ) -> tuple[list[_Cut], dict[Cell, None]]:
-        """The views to slice on the device instead of uploading, and the bases that this needs."""
+        """Chooses the views to slice on the device, not upload, and the bases that they need."""
         room, counted = self.cells.room, {*inputs, *self._pinned}
         need = growth + sum(cell.type.device_bytes for cell in counted)
         cuts: list[_Cut] = []
@@ -291,12 +291,12 @@ class Device:
         return _Cut(target, array, part, temporaries)
 
     def _cutting(self, cuts: list[_Cut], inputs: list[Cell], growth: int) -> Flight:
-        """Makes room for the slices and for a step's `growth`, and gives a flight that slices."""
+        """Makes room for `cuts` and a step's `growth`, and returns a flight with their slices."""
         used = dict.fromkeys([*inputs, *(cell for cut in cuts for cell in cut[:2])])
         nbytes = sum(cut.target.missing_bytes + cut.temporaries for cut in cuts)
         is_short = self.cells.used + self.flights.draining + growth + nbytes > self.cells.room
         if is_short and any(cut.target.brings_base for cut in cuts):
-            self.flights.dispatch()  # so that earlier steps' copies end, and nothing is evicted
+            self.flights.dispatch()  # lets earlier steps' slices be freed, to avoid evicting
         self.eviction.make_room([], growth + nbytes, set(used))
         flight = Flight([], used, [], sum(cut.temporaries for cut in cuts))
         for target, array, part, temporaries in cuts:
@@ -307,7 +307,7 @@ class Device:
         return flight
 
     def _copy_on_device(self, result: Cell, array: Cell, part: Part, *, may_evict: bool) -> bool:
-        """Returns False, and does nothing, if the array is not resident or there is no room."""
+        """Slices `part` into `result` on the device. False if not resident or there is no room."""
         cells = self.cells
         if not (array.resident and result.type.size and can_slice(array.type)):
             return False

@@ -11,15 +11,15 @@ from accelbuf.scheduling.cells import STAYS, Cell, Cells
 from accelbuf.scheduling.flights import Flights
 from accelbuf.scheduling.outbox import PIPELINE_DEPTH, Outbox
 
-_SOON = 3  # what is needed within so many steps is not evicted just to overlap an upload
+_SOON = 3  # a value needed within this many steps is not evicted just to overlap an upload
 
 Rank = tuple[int, int]
 
 
 class _Request(NamedTuple):
-    incoming: int  # the bytes of uploads
-    growth: int  # and those that a step takes beside its inputs
-    overlaps: bool  # whether the step can wait for the running ones while its uploads go on
+    incoming: int  # bytes to upload
+    growth: int  # bytes that the step needs beyond its inputs
+    overlaps: bool  # whether uploads overlap running steps, so `growth` is needed only after them
 
 
 class Eviction:
@@ -31,7 +31,7 @@ class Eviction:
         self._now = self._end = self._outer_now = self._outer_end = (0, 0)
 
     def at(self, now: Rank, end: Rank) -> None:
-        """Gives the ranks of the step about to be scheduled, and of its program's end."""
+        """Records the ranks of the step about to be scheduled, and of its program's end."""
         self._now, self._end = now, end
         if not now[0]:
             self._outer_now, self._outer_end = now, end
@@ -47,7 +47,7 @@ class Eviction:
         request = _Request(nbytes, growth, overlaps)
         if self._shortage(request) <= 0:
             return
-        # These uploads could not start before the dispatched steps end, so waiting costs nothing.
+        # The uploads cannot start before dispatched steps end, so waiting for old tiles is free.
         self._outbox.store(PIPELINE_DEPTH - 1)
         # If everything is resident, waiting for all the steps is much cheaper than evicting.
         can_drain = self._shortage(request) <= flights.draining and self._is_all_resident()
@@ -101,14 +101,14 @@ class Eviction:
     def _at_any_cost(
         self, request: _Request, candidates: list[Cell], protected: set[Cell]
     ) -> list[Cell]:
-        """The resident candidates. If those free too little, tiny and favoured cells follow."""
+        """Picks victims: the resident candidates, then tiny and `STAYS` cells if need be."""
         victims = [cell for cell in candidates if cell.resident]
         if sum(cell.type.device_bytes for cell in victims) < self._shortage(request):
             victims += self._candidates(self._cells.resident, protected.union(victims))
         return victims
 
     def _donors(self, incoming: Sequence[Cell], victims: list[Cell]) -> list[Cell]:
-        """The victims that this call no longer needs, and whose blocks suit an incoming upload."""
+        """The victims that this call no longer needs, and whose blocks an upload could reuse."""
         wanted, donors = Counter(c.type.kind for c in incoming if is_reusable(c.type)), []
         for cell in victims if wanted and self._transport.reuses_blocks else ():
             if wanted[cell.type.kind] and cell.rank >= self._end and cell.priority != STAYS:
@@ -123,7 +123,7 @@ class Eviction:
         far = (0, self._outer_now[1] + _SOON)
 
         def order(cell: Cell) -> tuple[Any, ...]:
-            # An input not yet used costs one upload to evict, like one that is kept for next time.
+            # Evicting an input needed much later costs one upload, as for one kept for next call.
             is_idle = (cell.untouched and cell.rank >= far) or cell.rank >= self._outer_end
             # Results that will not stay resident leave oldest first, as their downloads end.
             rank = (0, 0) if is_idle and not cell.priority else cell.rank
@@ -135,7 +135,7 @@ class Eviction:
         return sorted(free, key=order, reverse=True)
 
     def _future_donors(self, cells: list[Cell]) -> set[Cell]:
-        """For each kind of input that is yet to be uploaded, a finished cell to give its block."""
+        """Picks one finished cell for each type still to be uploaded, to reuse its block."""
         coming = {cell.type for cell in self._cells.live if cell.untouched and not cell.resident}
         kinds = {type.kind for type in coming if is_reusable(type)}
         done = [cell for cell in cells if cell.rank >= self._end and cell.type.kind in kinds]

@@ -14,7 +14,7 @@ _MOST_HELD = 2
 
 
 class Tile(NamedTuple):
-    """A tile of a result, and the view of that result which it is to fill."""
+    """A computed tile, and the view of the full result that it is to be downloaded into."""
 
     cell: Cell
     target: Cell
@@ -29,18 +29,18 @@ class Tile(NamedTuple):
 class Flight:
     """The device's work for one step: the slices that it needs, and then the step, if any."""
 
-    work: list[tuple[Slice | Run, int]]  # and the bytes that each takes when it is dispatched
-    cells: dict[Cell, None]  # what it reads and writes
+    work: list[tuple[Slice | Run, int]]  # each command, and the bytes that dispatching it adds
+    cells: dict[Cell, None]  # the cells that the step reads or writes
     results: list[Cell]
     temporaries: int
-    sends: list[Tile] = field(default_factory=list)  # started once it is dispatched
-    frees: list[Cell] = field(default_factory=list)  # given up once it has finished
+    sends: list[Tile] = field(default_factory=list)  # downloads to start once it is dispatched
+    frees: list[Cell] = field(default_factory=list)  # cells to free once the step has finished
     drops: list[Cell] = field(default_factory=list)
     freed: int = 0  # the bytes of `frees`
 
 
 class Flights:
-    """On an accelerator, an upload waits for every step that was dispatched before it.
+    """Queues unfinished steps. On an accelerator, an upload waits for all steps dispatched so far.
 
     So the newest steps are held back until the next uploads have been issued, or until something
     needs their results. That works the same across the iterations of a loop.
@@ -49,10 +49,10 @@ class Flights:
     def __init__(self, cells: Cells, listing: Listing, stores: Stores) -> None:
         self._cells, self._listing, self._stores = cells, listing, stores
         self._flights: deque[Flight] = deque()
-        self._held: deque[Flight] = deque()  # the newest of them
-        self.newest_results: list[Cell] = []  # of the last step dispatched
-        self.count = 0  # of all steps so far
-        self.draining = 0  # bytes that come free when they have all finished
+        self._held: deque[Flight] = deque()  # the newest flights, not yet dispatched
+        self.newest_results: list[Cell] = []  # the results of the last step dispatched
+        self.count = 0  # the number of steps scheduled so far
+        self.draining = 0  # device bytes that come free once every flight has finished
 
     def __len__(self) -> int:
         return len(self._flights)
@@ -111,14 +111,14 @@ class Flights:
         self.wait(len(self._flights) - 1)
 
     def evict(self, cell: Cell) -> None:
-        """Takes off the device a cell that no step is using."""
+        """Evicts a cell that no step is using, first downloading it if it has no lower copy."""
         if cell.base is None:
             self._stores.back_up(cell)
         self._cells.depart(cell)
         self._free([cell])
 
     def release(self, cells: Iterable[Cell]) -> None:
-        """Gives up a reference to each. A cell that has none left ends after the steps so far."""
+        """Drops a reference to each cell. One with none left is freed once its steps finish."""
         for cell in list(cells):
             cell.references -= 1
             if cell.references or not cell.owned:

@@ -1,7 +1,7 @@
-"""Schedules what depends on data: a branch, and a loop that runs until a test fails.
+"""Schedules data-dependent control flow: `cond` and `while_loop`.
 
-Every way through must leave the values in the same registers. Where the ways differ in what is
-resident, a cell keeps its room, but is no longer `certain` to be there.
+Every path must leave the values in the same registers. Where the paths differ in what is resident,
+a cell keeps its reservation, but is no longer `certain` to be on the device.
 """
 
 import bisect
@@ -93,10 +93,10 @@ def repeat_while(
 def owned(
     device: Device, cells: list[Cell], types: Sequence[TensorType], *, may_share: bool
 ) -> list[Cell]:
-    """Takes a reference to each, and gives distinct arrays, with nothing left running."""
+    """Consumes a reference to each cell, returns unaliased arrays, and waits for all steps."""
     device.outbox.store()
     results = list(cells)
-    # Views first: once they are gone, their arrays may need no copy.
+    # Views go first: once they are released, their bases may need no copy.
     for at in sorted(range(len(cells)), key=lambda at: cells[at].base is None):
         results[at] = device.own(cells[at], types[at], may_share=may_share)
     device.drain()
@@ -104,7 +104,7 @@ def owned(
 
 
 def _become(device: Device, sources: list[Cell], targets: list[Cell]) -> None:
-    """Moves the values into the targets' registers. A target is either dead, or a source too."""
+    """Moves `sources` into the registers of `targets`, each of which is dead or also a source."""
     cells = device.cells
     sources = owned(device, sources, [cell.type for cell in targets], may_share=True)
     states = [copy.copy(cell) for cell in sources]
@@ -123,7 +123,7 @@ def _become(device: Device, sources: list[Cell], targets: list[Cell]) -> None:
 
 
 def _merged(ends: list[Snapshot], room: int) -> Snapshot:
-    """A residency that every path can reach by evicting. The first path evicts nothing."""
+    """Merges the paths' end states into one that each reaches by evicting, the first for free."""
     merged = {cell: copy.copy(state) for cell, state in ends[0].items()}
     room -= sum(state.type.device_bytes for state in merged.values() if state.resident)
     for end in ends[1:]:

@@ -1,4 +1,4 @@
-"""Moves transfers earlier in a list, now that all that follows them is known.
+"""Moves transfers earlier in a finished list of commands, so that they overlap compute.
 
 It changes only the order, so the same bytes move.
 """
@@ -14,25 +14,25 @@ from accelbuf.scheduling import commands as c
 from accelbuf.scheduling.commands import Command, Register
 
 _MOVABLE = (c.Run, c.Slice, c.Wait, c.Download, c.Finish, c.Free, c.Drop, c.Read, c.Shift, c.Locate)
-_OUTSIDE_BUDGETS = 8  # how much more a byte counts if it only passes through the host to the disk
+_OUTSIDE_BUDGETS = 8  # weight of a download to disk, whose host staging no budget counts
 
 
 class Line(NamedTuple):
     command: Command
-    change: int  # in the bytes held on each device
-    level: int  # those bytes, once it has been issued
+    change: int  # the command's change to the bytes held on each device
+    level: int  # the bytes held on each device after the command
     on_host: int
 
 
 def with_early_downloads(lines: list[Line], most_bytes: int, host_room: int) -> list[Line]:
-    """An array that will be evicted starts down as soon as it exists.
+    """Moves each eviction's download up to just after the command that produces the array.
 
-    Its copy takes host memory from then on, so at most `most_bytes` are started ahead of need, and
+    The copy takes host memory from then on, so at most `most_bytes` are started ahead of need, and
     none before the host has room.
     """
     on_host = np.array([line.on_host for line in lines], np.int64)
     made: dict[Register, int] = {}
-    waiting: deque[tuple[int, int]] = deque()  # where the latest downloads end, and their bytes
+    waiting: deque[tuple[int, int]] = deque()  # (end line, weight) of the latest downloads
     placed: dict[int, list[Line]] = {-1: []}  # each line, and what has been moved to follow it
     floor, ahead = -1, 0
     for at, line in enumerate(lines):
@@ -50,7 +50,7 @@ def with_early_downloads(lines: list[Line], most_bytes: int, host_room: int) -> 
                 while waiting and ahead > most_bytes:
                     end, nbytes = waiting.popleft()
                     floor, ahead = max(floor, end), ahead - nbytes
-                waiting.append((at + 1, weight))  # its `Finish` is the next line
+                waiting.append((at + 1, weight))  # the download's `Finish` is the next line
                 after = max(floor, made.get(source, -1))
                 if tier is c.Tier.HOST:
                     first = max(after, 0)
@@ -62,13 +62,13 @@ def with_early_downloads(lines: list[Line], most_bytes: int, host_room: int) -> 
 
 
 def with_early_uploads(lines: list[Line], room: int, host_room: int) -> list[Line]:
-    """An upload waits for every step that was dispatched before it.
+    """Moves uploads ahead of steps, since an upload waits for every step dispatched before it.
 
     Where the host would dispatch several steps, wait for them all and then upload, the last step is
     moved behind the upload, if there is room for both. The upload then overlaps that step.
     """
     done: list[Line] = []
-    start = 0  # of what follows the last upload, or the last command that nothing may pass
+    start = 0  # the first line after the last upload, or after the last unmovable command
     for line in lines:
         done.append(line)
         if isinstance(line.command, c.Upload):
@@ -86,14 +86,14 @@ def with_early_uploads(lines: list[Line], room: int, host_room: int) -> list[Lin
 
 
 def _delays_a_drop(lines: list[Line], late: list[Line]) -> bool:
-    """Whether a download would now come before the drop that makes room for it on the host."""
+    """Whether delaying the `late` lines puts a download before the `Drop` that makes its room."""
     drops = {id(line) for line in late if isinstance(line.command, c.Drop)}
     rest = itertools.dropwhile(lambda line: id(line) not in drops, lines)
     return any(isinstance(x := line.command, c.Download) and x.tier is c.Tier.HOST for line in rest)
 
 
 def _divided(lines: list[Line]) -> tuple[list[Line], list[Line]]:
-    """Divides lines that end with an upload into those that stay ahead of it, and the rest."""
+    """Splits lines that end in an upload into those that stay, and those to move after it."""
     commands = [line.command for line in lines]
     dispatches = [at for at, x in enumerate(commands) if isinstance(x, c.Run | c.Slice)]
     waits = [(at, x) for at, x in enumerate(commands) if isinstance(x, c.Wait)]
@@ -126,7 +126,7 @@ def _written(command: c.Run | c.Slice | c.Upload) -> Iterable[Register]:
 
 
 def _touched(command: Command) -> Iterable[Register]:
-    """The registers that it reads or changes."""
+    """The registers that a command reads or changes."""
     match command:
         case c.Run(_, inputs, outputs):
             found = [*inputs, *outputs]

@@ -1,8 +1,8 @@
-"""Shares the arguments that lie on disk between the two memories, so that each is read once.
+"""Divides on-disk arguments between device and host memory, so that each is read only once.
 
-Left to itself the device keeps whatever is needed soonest, so everything leaves it at some time and
-needs a copy on the host. If the host is too small for that, some arguments stay on the device for
-good, and the host keeps the others.
+By default the device keeps whatever is needed soonest, so every argument is evicted at some time
+and needs a copy on the host. If the host is too small for that, some arguments stay on the device
+permanently, and the host caches the others.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from accelbuf.planning.ir.program import Compute, FreeOp, Loop, Program, Put, Ta
 from accelbuf.scheduling.cells import STAYS, Cell
 from accelbuf.scheduling.commands import Tier
 
-_PIPELINED = 2  # steps whose memory is taken at once
+_PIPELINED = 2  # consecutive steps that are assumed to hold device memory at the same time
 
 
 def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) -> None:
-    """Sets `may_cache` and `priority`. `host_room` is what the other arguments leave."""
+    """Marks file arguments to stay on the device, or be cached in the host's spare `host_room`."""
     whole, read = _used_whole(program), _used_in_full(program)
-    arrays: dict[Cell, bool] = {}  # and whether a step brings it to the device as it is
+    arrays: dict[Cell, bool] = {}  # True if a step uploads the array whole
     for id, cell in zip(program.inputs, inputs, strict=True):
         if cell.bands:
             arrays.update((band, True) for _, band in cell.bands)
@@ -35,14 +35,14 @@ def assign(program: Program, inputs: Sequence[Cell], room: int, host_room: int) 
             if arrays[cell] and room // 1024 < cell.type.device_bytes <= wanted:
                 cell.priority, wanted = STAYS, wanted - cell.type.device_bytes
                 del arrays[cell]
-    # By priority, what is left on disk is spread through the call, and so hides behind compute.
+    # Going by priority spreads the remaining disk reads through the call, so compute hides them.
     for cell in sorted(arrays, key=lambda c: (c.tier is Tier.FILE, arrays[c], -c.priority)):
         cell.may_cache = cell.type.nbytes <= host_room
         host_room -= cell.type.nbytes * cell.may_cache
 
 
 def _used_in_full(program: Program) -> set[TensorId]:
-    """The values that are read in full, which leaves out tables that are only looked into."""
+    """The values that steps read in full, which excludes tables only gathered from or patched."""
     return {id for s in program.work for id in s.inputs[isinstance(s, Take | Put) :]}
 
 
@@ -60,7 +60,7 @@ def _used_whole(program: Program) -> set[TensorId]:
 
 
 def _working_bytes(program: Program, whole: set[TensorId]) -> int:
-    """The most that the call would have on the device, beside the arguments that stay there."""
+    """Estimates the call's peak device bytes, apart from arguments that stay resident."""
     inputs = set(program.inputs)
     sizes: dict[TensorId, int] = {}
     live = most = 0

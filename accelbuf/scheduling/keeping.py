@@ -8,11 +8,11 @@ from accelbuf.planning.rules.costs import compute_seconds
 
 
 def priorities(program: Program, hardware: Hardware) -> dict[TensorId, int]:
-    """A number above zero for each input that is used. The highest should stay resident.
+    """Gives each used input a positive priority. Those with the highest should stay resident.
 
-    A step's uploads hide behind the step before it, and what does not hide is lost time. So the
-    next input to keep is always one of the step that loses most. However many are kept, the uploads
-    of the rest are then spread evenly through the call.
+    A step's uploads overlap the step before it, and any excess stalls the device. So the next input
+    to keep always belongs to the step that stalls longest. However many are kept, the uploads of
+    the rest are then spread evenly through the call.
     """
     work, unseen = program.work, set(program.inputs)
     brought: list[list[TensorId]] = []  # the inputs that each step is the first to use
@@ -26,7 +26,7 @@ def priorities(program: Program, hardware: Hardware) -> dict[TensorId, int]:
         unseen.difference_update(ids)
         brought.append(ids)
         exposed = sum(map(size, ids)) - cover * hardware.link_bandwidth
-        if ids:  # nothing at all hides the first step's uploads
+        if ids:  # the first step sorts first, since no earlier step can hide its uploads
             heap.append((position > 0, -round(exposed), _scattered(position), position))
         cover = compute_seconds(step.graph, hardware) if isinstance(step, Compute) else 0.0
     heapq.heapify(heap)
@@ -40,5 +40,5 @@ def priorities(program: Program, hardware: Hardware) -> dict[TensorId, int]:
 
 
 def _scattered(position: int) -> int:
-    """Its bits reversed. In that order, the first few of any run of positions lie far apart."""
+    """Reverses the bits of `position`, as a tie-break that spreads choices evenly over steps."""
     return int(f"{position:032b}"[::-1], 2)

@@ -1,4 +1,4 @@
-"""The commands so far, with the device memory that is held after each."""
+"""The list of commands being built, with the device memory that is held after each command."""
 
 from collections import defaultdict
 
@@ -11,15 +11,15 @@ class Listing:
         self._room, self._host_room = room, host_room
         self._lines: list[Line] = []
         self.level = self.on_host = 0
-        self.position = 0  # of the outermost step that is being scheduled
-        self.peaks: defaultdict[int, int] = defaultdict(int)  # by that position, in closed lists
+        self.position = 0  # the index of the outermost step that is being scheduled
+        self.peaks: defaultdict[int, int] = defaultdict(int)  # peak bytes, by outermost step
 
     def add(self, command: Command, change: int = 0) -> None:
         self.level += change
         self._lines.append(Line(command, change, self.level, self.on_host))
 
     def add_since(self, command: Command, level: int) -> None:
-        """Adds a loop or a branch, before which `level` bytes were held."""
+        """Adds a loop or branch command. `level` is the device bytes that were held before it."""
         self._lines.append(Line(command, self.level - level, self.level, self.on_host))
 
     def restart(self, level: int) -> None:
@@ -38,7 +38,7 @@ class Listing:
         self._lines += lines
 
     def close(self, mark: int) -> list[Command]:
-        """Removes the lines since `mark`, and gives them as a finished list."""
+        """Removes the lines since `mark`, hoists their transfers, and returns their commands."""
         lines = with_early_downloads(self.take(mark), self._room // 2, self._host_room)
         lines, position = with_early_uploads(lines, self._room, self._host_room), self.position
         for command, _, level, _ in reversed(lines):  # uploads count towards the step after them

@@ -1,4 +1,4 @@
-"""Schedules a loop over tiles: by iterations until they repeat, and then as one command."""
+"""Schedules a loop over tiles: unrolls it until its state recurs, then emits one `Repeat`."""
 
 import itertools
 import math
@@ -14,21 +14,21 @@ from accelbuf.scheduling.outbox import PIPELINE_DEPTH
 from accelbuf.tensor_type import TensorType
 
 LOOKAHEAD = 2
-"""Steps or tiles whose uploads are announced, so that the disk is read meanwhile."""
+"""How many steps or tiles ahead to prefetch, so that disk reads overlap compute."""
 
 
 class Frame(Protocol):
     def __call__(
         self, program: Program, inputs: Sequence[Cell], into: Mapping[TensorId, Cell] = ...
     ) -> list[Cell]:
-        """Schedules a program. It takes one reference to each input, and gives one to each output.
+        """Schedules a program. Consumes a reference to each input, and returns one per output.
 
-        Those of its `direct` outputs that are in `into` are written there, and are those cells.
+        An output that is in both `program.direct` and `into` is written straight into that cell.
         """
 
 
 class _Visit(NamedTuple):
-    """The iteration at which the scheduler was in some state, and the loop's registers then."""
+    """Records when a scheduler state was seen: the iteration, listing position and registers."""
 
     iteration: int
     mark: int
@@ -36,7 +36,7 @@ class _Visit(NamedTuple):
 
 
 class Iterations:
-    """A tile's position is in a register, so iterations from equal states have equal commands."""
+    """Schedules one loop. Tile offsets are in registers, so equal states give equal commands."""
 
     def __init__(
         self,
@@ -48,12 +48,12 @@ class Iterations:
         *,
         is_nested: bool,
     ) -> None:
-        """It `is_nested` if it only writes parts of what an outer loop makes."""
+        """`is_nested` means that this loop only writes parts of an outer loop's results."""
         self._device, self._frame, self._step = device, frame, step
         self._carries, self._others = inputs[: step.carried], inputs[step.carried :]
         self._targets, self._is_nested = targets, is_nested
         self._order = range(step.tiles)[:: -1 if step.reverse else 1]
-        self._counter = device.cells.register()  # later registers are the iterations' own
+        self._counter = device.cells.register()  # higher registers belong to the iterations
         self._coming: deque[list[Cell]] = deque()  # the operands of the next iterations
 
     def run(self) -> list[Cell]:
@@ -63,7 +63,7 @@ class Iterations:
         regular = (step.tiles if step.reverse else step.count) - LOOKAHEAD
         period, iteration = _period(step), 0
         if any(cell.bands and tiles for cell, tiles in zip(self._others, step.reads, strict=True)):
-            period = step.tiles  # the iterations read different arrays
+            period = step.tiles  # iterations read different bands, so none can be repeated
         seen: dict[Hashable, _Visit] = {}
         while iteration < step.tiles:
             if 0 < iteration <= regular - period and not iteration % period:
@@ -78,7 +78,7 @@ class Iterations:
         return self._carries + self._targets
 
     def _fold(self, then: _Visit, now: _Visit, regular: int) -> int:
-        """Repeats the iterations between two visits to one state. Returns the next to schedule."""
+        """Emits a `Repeat` of the iterations between two equal states. Returns the next one."""
         length, listing = now.iteration - then.iteration, self._device.listing
         if not length or (times := (regular - then.iteration) // length) < 2:
             return now.iteration
@@ -149,9 +149,9 @@ class Iterations:
         return tile
 
     def _state(self) -> tuple[Hashable, tuple[Register, ...]]:
-        """A key that is equal for iterations with the same commands, but for their registers.
+        """A key for the scheduler's state, up to register renaming, and the loop's own registers.
 
-        Cells that the loop does not use can only leave, and the totals would show that.
+        Cells that the loop does not use are left out: they can only be evicted, as the totals show.
         """
         device, flights = self._device, self._device.flights
         numbers: dict[Register, int] = {}
@@ -198,7 +198,7 @@ def _body(step: Loop, at: int) -> Program:
 
 
 def _period(step: Loop) -> int:
-    """After how many iterations the pattern of tiles that are read again repeats itself."""
+    """The period, in iterations, of the pattern in which consecutive iterations reuse a tile."""
     period = 1
     for tiles in step.reads:
         if tiles is None or isinstance(tiles.starts, range):

@@ -10,12 +10,12 @@ from accelbuf.scheduling.listing import Listing
 from accelbuf.scheduling.stores import Stores
 
 PIPELINE_DEPTH = 3
-"""A tile is stored this many steps after its own, which is held back, runs, and then downloads."""
+"""Steps from scheduling a tile to storing it: its step is held back, runs, then downloads."""
 
 
 class Posted(NamedTuple):
     tile: Tile
-    step: int  # how many had been scheduled when it was made
+    step: int  # `Flights.count` when the tile was produced
 
 
 class Outbox:
@@ -28,7 +28,7 @@ class Outbox:
         return [posted.tile.cell for posted in self.posted]
 
     def post(self, cell: Cell, target: Cell) -> None:
-        """Writes `cell` into the view `target`. It takes over a reference to each."""
+        """Starts to write `cell` into the view `target`, and consumes a reference to each."""
         flights = self._flights
         if cell.certain:
             tile = Tile(cell, target, self._listing.position)
@@ -42,7 +42,7 @@ class Outbox:
         flights.release([cell, target])
 
     def store(self, age: int = 0) -> None:
-        """Finishes the tiles that were made at least `age` steps ago."""
+        """Waits for the downloads of tiles produced at least `age` steps ago, and frees them."""
         flights = self._flights
         while self.posted and self.posted[0].step + age <= flights.count:
             cell, target, _ = self.posted.popleft().tile

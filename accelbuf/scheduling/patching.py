@@ -1,4 +1,4 @@
-"""Schedules an update of a part: on the device if the array is there, and else where it lies."""
+"""Schedules a partial update of an array: on the device if resident, else on the host or disk."""
 
 from accelbuf.planning.ir.program import Put
 from accelbuf.scheduling.cells import Cell
@@ -6,11 +6,11 @@ from accelbuf.scheduling.commands import Patch
 from accelbuf.scheduling.device import Device
 from accelbuf.tensor_type import TensorType
 
-_MOST_DETACHED = 4  # as a share of the room; for larger views, the array is copied instead
+_MOST_DETACHED = 4  # live views are copied out if they fit 1/4 of the budget; else the array is
 
 
 def put(device: Device, step: Put, inputs: list[Cell], types: list[TensorType]) -> list[Cell]:
-    """Takes a reference to each input."""
+    """Schedules a `Put` and returns the updated array. Consumes a reference to each input."""
     table, starts, windows = inputs
     if table.certain and step.kernel is not None:
         results = device.compute(step.kernel, inputs, types)

@@ -21,25 +21,25 @@ from accelbuf.scheduling.stores import Stores
 from accelbuf.scheduling.walk import Walk
 from accelbuf.tensor_type import TensorType
 
-_SMALL_STATE = 4  # a state within this share of the room stays resident, old beside new
+_SMALL_STATE = 4  # state within 1/4 of the budget stays resident, old values beside new
 
 
 class Start(NamedTuple):
-    """All that a schedule depends on, beside its program.
+    """The initial conditions of a call: all that a schedule depends on, beside its program.
 
-    The arrays take the first registers, in order. The views take the next, and a call puts the
-    lowest position that each touches there, so that one schedule serves a view wherever it lies.
+    The arrays take the first registers, in order, and the views the next. A call puts each view's
+    offset in its register, so that one schedule serves a view at any offset.
     """
 
-    room: int  # the budget, less what is pinned outside these arrays
+    room: int  # device bytes: the budget, less what is pinned outside these arrays
     host_room: int
-    types: tuple[TensorType, ...]  # of the distinct arrays
+    types: tuple[TensorType, ...]  # one for each distinct array among the arguments
     standings: tuple[Standing, ...]
     arrays: tuple[int, ...]  # for each input of the program, its array's number
-    layouts: tuple[Layout | None, ...]  # and its raw layout there, from 0, if it is a view
-    rows: frozenset[Row] = frozenset()  # those of the program's that are resident by themselves
-    cached_rows: frozenset[Row] = frozenset()  # and those that are on the host by themselves
-    targets: tuple[int, ...] = ()  # the positions of the outputs that go where the caller says
+    layouts: tuple[Layout | None, ...]  # for each input that is a view, its raw layout from 0
+    rows: frozenset[Row] = frozenset()  # layers and bands that are resident on their own
+    cached_rows: frozenset[Row] = frozenset()  # layers and bands that are cached on the host
+    targets: tuple[int, ...] = ()  # the positions of the outputs that are written straight to `out`
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +48,17 @@ class Schedule:
     commands: Sequence[Command]
     registers: int
     outputs: tuple[Register, ...]
-    rows: Mapping[Row, Register]  # those that may stay resident from call to call
-    apart: Mapping[Row, TensorType]  # those of them that are read from disk as arrays of their own
+    rows: Mapping[Row, Register]  # layers and bands that may stay resident from call to call
+    apart: Mapping[Row, TensorType]  # those `rows` that are read from disk as separate arrays
     targets: Mapping[int, Register]
     lookups: Mapping[Register, Lookup]
     peaks: Mapping[int, int]  # bytes on each device, by the position of the outermost step
     disk_growth: int
-    read_room: int  # the part of the host's room that it leaves to reads ahead
+    read_room: int  # host bytes set aside for prefetching
 
     @functools.cached_property
     def peak(self) -> int:
-        """It holds whichever way the data leads."""
+        """The most bytes held on each device, whichever branches the call takes."""
         return max(self.peaks.values())
 
 
@@ -73,9 +73,9 @@ class Scheduler:
         slice_growth: SliceGrowth,
         bands: Sequence[Row] = (),
     ) -> None:
-        """`state` has the position of the input that each of the first outputs replaces.
+        """Output `i` replaces the input at position `state[i]`, for each entry of `state`.
 
-        `given` has those of all the inputs that the caller gives up.
+        `given` has the positions of all the inputs that the caller donates or updates in place.
         """
         self.program, self.state, self.given = program, state, given
         self.hardware, self.transport, self._slice_growth = hardware, transport, slice_growth
@@ -126,7 +126,7 @@ class Scheduler:
 
     @functools.cached_property
     def written_in_parts(self) -> set[int]:
-        """The positions of the outputs that can be `Start.targets`."""
+        """The positions of the outputs that can be written to `out` a tile at a time."""
         program = self.program
         joined = {step.outputs[0] for step in program.work if isinstance(step, Join)}
         ids = program.direct | joined.difference(*(step.inputs for step in program.work))
@@ -138,16 +138,16 @@ class Scheduler:
         others = (cell for cell in device.cells.live if cell not in state)
         room = start.host_room - sum(cell.type.nbytes for cell in others if cell.tier is Tier.HOST)
         if any(not cell.owned for cell in state):
-            # Otherwise the old and the new state would take turns to fill the host.
+            # Cap the new state's share, or old and new state would take turns to fill the host.
             device.stores.room_for_new_state = room // 2
         if self.transport.keeps_files:
             room -= sum(cell.type.nbytes * (1 if cell.owned else 2) for cell in state)
             homes.assign(self.program, inputs, start.room, room)
 
     def _send_down(self, device: Device, state: list[Cell]) -> None:
-        """New state that cannot stay goes down beside the last steps, while the link is free.
+        """Downloads new state that cannot stay resident during the last steps, on an idle link.
 
-        Otherwise it would hold up the next call's downloads, all the way through that call.
+        Otherwise those downloads would delay all of the next call's downloads.
         """
         too_late = len(self.program.work) - (PIPELINE_DEPTH - 1)
         for cell in state:
@@ -155,7 +155,7 @@ class Scheduler:
                 device.stores.back_up(cell)
 
     def _inputs(self, cells: Cells, start: Start) -> list[Cell]:
-        """A cell for each input of the program: its array's own, or a view of that."""
+        """Makes a cell for each input of the program: the array's own cell, or a view of it."""
         arrays = [cells.new(type) for type in start.types]
         given = {start.arrays[at] for at in self.given}
         for number, (cell, standing) in enumerate(zip(arrays, start.standings, strict=True)):
@@ -186,7 +186,7 @@ class Scheduler:
     def kept_rows(
         self, arrays: Sequence[int], layouts: Sequence[Layout | None], standings: Sequence[Standing]
     ) -> list[Row]:
-        """The rows that may stay resident: those of whole arrays that the call leaves alone.
+        """The layers and bands that may stay resident: those of whole arrays that are only read.
 
         Only an array that is nowhere but on disk is read by bands.
         """
@@ -248,7 +248,7 @@ class Scheduler:
 
 
 def _drop_hopeless_priorities(arrays: list[Cell], state: set[Cell], room: int) -> None:
-    """Stops trying to keep a state array resident if there is no room for its old and new value."""
+    """Zeroes the priority of each state array that has no room for both its old and new value."""
     for cell in sorted((cell for cell in arrays if cell.priority), key=lambda c: -c.priority):
         size = cell.type.device_bytes * (2 if cell in state and not cell.owned else 1)
         if size <= room:

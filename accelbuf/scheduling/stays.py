@@ -1,8 +1,8 @@
-"""How long values stay off the device, as a first schedule has shown.
+"""Records how long values stay off the device in a first schedule, to improve a second one.
 
-If those that wait long fill the host, the brief ones go to disk, and every layer waits for that.
-A second schedule then keeps room on the host for the brief ones, and for reading large values back
-from disk well before they are needed.
+If long-lived values fill the host, short-lived ones spill to disk, and every layer waits for that.
+The second schedule then reserves host memory for the short-lived values, and for reading large
+values back from disk well before they are needed.
 """
 
 import itertools
@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from accelbuf.scheduling.cells import Cell
 
-_BRIEF = 16  # a stay is shorter than the program by so many times
-_AHEAD = 3  # values
+_BRIEF = 16  # a stay off the device is brief if it lasts at most 1/16 of the program's steps
+_AHEAD = 3  # how many of the largest spilled values the prefetch reserve has room for
 
 Key = tuple[int, int]  # the step at which a value leaves the device, and its size
 
 
 class Reserve(NamedTuple):
     nbytes: int = 0
-    lasting: frozenset[Key] = frozenset()  # the values that may not use it
-    ahead: int = 0  # more, which only reads may use
+    lasting: frozenset[Key] = frozenset()  # long-lived values, which may not use the reserve
+    ahead: int = 0  # further host bytes, set aside for prefetching from disk
 
 
 class Stays:
@@ -36,7 +36,7 @@ class Stays:
             self._ended.append((began[0], position, cell.type.nbytes, began[1]))
 
     def reserve(self, steps: int, host_room: int, read_ahead: int) -> Reserve | None:
-        """None if it would spare nothing. To read `read_ahead` bytes early needs no room."""
+        """The host memory to set aside, if any helps. Reads up to `read_ahead` bytes need none."""
         changes, lasting, spared, large = Counter[int](), set[Key](), 0, list[int]()
         for start, end, nbytes, is_on_disk in self._ended:
             if (end - start) * _BRIEF > steps:

@@ -23,7 +23,7 @@ from accelbuf.scheduling.stays import Reserve, Stays
 from accelbuf.sizes import MiB
 from accelbuf.tensor_type import TensorType
 
-_MOST_READ_AHEAD = 512 * MiB  # it lies outside both budgets
+_MOST_READ_AHEAD = 512 * MiB  # the most host memory for prefetches, which neither budget counts
 
 
 class Stores:
@@ -32,9 +32,9 @@ class Stores:
         self._cached: dict[Cell, None] = {}
         self._on_disk = self._reading = self._forks = 0
         self.most_on_disk = 0
-        self.room_for_new_state = ENDLESS  # on the host
+        self.room_for_new_state = ENDLESS  # host bytes that new state may still take
         self.stays, self._reserve = Stays(), Reserve()
-        self.far_reads = min(cells.room // 16, _MOST_READ_AHEAD // 2)  # bytes at a time
+        self.far_reads = min(cells.room // 16, _MOST_READ_AHEAD // 2)  # bytes prefetched far ahead
 
     @property
     def has_read_room(self) -> bool:
@@ -56,7 +56,7 @@ class Stores:
 
     @contextlib.contextmanager
     def forked(self) -> Iterator[None]:
-        """Surrounds commands that may run once, never or often. They take no lower copy away."""
+        """Marks a `cond` or `while_loop`, in which resident values keep their host copies."""
         self._forks += 1
         yield
         self._forks -= 1
@@ -69,7 +69,7 @@ class Stores:
         return cell
 
     def recycled(self, old: Cell, type: TensorType) -> Cell:
-        """Like `blank`, but in the place of a value that dies as this one is written."""
+        """Makes a new array that reuses the lower copy of `old`, which dies as it is written."""
         cell = self._cells.new(type)
         cell.tier, old.tier = old.tier, Tier.LENT
         self._listing.add(Recycle(cell.register, old.register))
@@ -85,7 +85,7 @@ class Stores:
         listing.add(Finish(cell.register, cell.is_state or not cell.owned, cell.register))
 
     def read_ahead(self, cell: Cell, *, is_far: bool = False) -> bool:
-        """Starts to read a cell for a coming upload. False if too much has been read ahead.
+        """Starts to prefetch a cell for a coming upload. False if too much is prefetched already.
 
         A read that `is_far` from its use gets a smaller share, so that it never blocks a near one.
         """

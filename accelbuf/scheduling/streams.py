@@ -1,4 +1,4 @@
-"""A model of time: the calling thread, those that copy, the device, its link, and the disk."""
+"""Models time as parallel streams: the calling thread, copy threads, device, link and disk."""
 
 import copy
 import enum
@@ -22,12 +22,12 @@ class Stream(enum.IntEnum):
 
 
 class Streams:
-    """Each method that starts work returns the moment at which it ends."""
+    """Tracks when each stream is free. A method that starts work returns the time when it ends."""
 
     def __init__(self, hardware: Hardware, *, has_link: bool) -> None:
-        """Without a link, as on a CPU, transfers and copies take the cores that compute."""
+        """Without a link, as on a CPU, transfers and copies compete with compute for cores."""
         self._hardware, self._has_link = hardware, has_link
-        self._free = [0.0] * len(Stream)  # when each is next free
+        self._free = [0.0] * len(Stream)  # the time at which each stream is next free
         self._skipped = 0.0
         self.busy = [0.0] * len(Stream)
 
@@ -45,12 +45,12 @@ class Streams:
         return self._use(Stream.COMPUTE, seconds, after)
 
     def upload(self, nbytes: float, after: float, pageable: float) -> float:
-        """The calling thread issues it, once its source is ready at `after`.
+        """Models an upload, which the calling thread issues once its source is ready at `after`.
 
-        XLA first copies the `pageable` share of it to page-locked memory.
+        XLA first copies the `pageable` fraction of the bytes to page-locked memory.
         """
         self._use(Stream.HOST, self._hardware.transfer_seconds, after if self._has_link else 0.0)
-        if self._has_link:  # XLA makes it wait for all the compute that was enqueued before it
+        if self._has_link:  # XLA makes an upload wait for all the compute enqueued before it
             after = max(
                 self.copy(Stream.STAGER, nbytes * pageable, after), self._free[Stream.COMPUTE]
             )
@@ -77,7 +77,7 @@ class Streams:
         return [*self.busy, self.seconds]
 
     def repeat(self, since: list[float], times: int) -> None:
-        """Adds what has passed `since` a measure that many times more."""
+        """Extrapolates a loop: adds the time since the `measure()` in `since`, `times` more."""
         *busy, total = (
             (now - then) * times for now, then in zip(self.measure(), since, strict=True)
         )

@@ -25,18 +25,18 @@ from accelbuf.scheduling.device import Device
 from accelbuf.scheduling.loops import LOOKAHEAD, Iterations
 from accelbuf.tensor_type import TensorType
 
-_FARTHEST = 16  # steps
+_FARTHEST = 16  # how many steps ahead to look for evicted values to prefetch again
 
 
 class Walk:
     def __init__(self, device: Device, priorities: Mapping[TensorId, int]) -> None:
-        """`priorities` are those of the new state. See `Cell.priority`."""
+        """`priorities` has the `Cell.priority` for each output that is new state."""
         self._device, self._priorities = device, priorities
 
     def run(
         self, program: Program, inputs: Sequence[Cell], into: Mapping[TensorId, Cell]
     ) -> list[Cell]:
-        """Schedules a whole call. Takes a reference to each input, and gives distinct arrays."""
+        """Schedules an entire call. Consumes a reference to each input; outputs never alias."""
         outputs = self._frame(program, inputs, into, depth=0)
         types = [program.types[id.index] for id in program.outputs]
         return forks.owned(self._device, outputs, types, may_share=False)
@@ -49,7 +49,7 @@ class Walk:
         *,
         depth: int,
     ) -> list[Cell]:
-        """See `Frame`."""
+        """Schedules the steps of a program nested `depth` deep, as `loops.Frame` describes."""
         device, release = self._device, self._device.flights.release
         cells = dict(zip(program.inputs, inputs, strict=True))
         for cell, use in sorted(zip(inputs, program.first_use, strict=True), key=lambda p: -p[1]):
@@ -70,7 +70,7 @@ class Walk:
             far = max(far, position + LOOKAHEAD + 1)
             while far < len(work) and self._foresee(work[far], cells, is_far=True):
                 far += 1
-            if device.stores.has_read_room and not depth:  # for what has been evicted since
+            if device.stores.has_read_room and not depth:  # prefetch values evicted since then
                 later = work[position + LOOKAHEAD + 1 : position + _FARTHEST]
                 all(self._foresee(coming, cells, is_far=True) for coming in later)
             position += 1
@@ -78,7 +78,7 @@ class Walk:
             types = [program.types[id.index] for id in step.outputs]
             if isinstance(step, Compute):
                 results = device.compute(step, operands, types)
-            else:  # it takes over what dies here, and so can free or donate that early
+            else:  # the step takes over operands that die here, so it can free or donate them early
                 share(operands)
                 release(cells.pop(id) for id in program.last_use[step] if id in cells)
                 results = self._other_step(step, operands, types, into, depth + 1)
@@ -151,7 +151,7 @@ class Walk:
     def _target(
         self, step: Step, output: int, inputs: list[Cell], type: TensorType, depth: int
     ) -> Cell:
-        """Where an output is to be written in parts: over forfeited state, or in a new place."""
+        """Allocates an output that is written in tiles, reusing forfeited state if possible."""
         stores = self._device.stores
         if depth > 1 or step.outputs[output] not in self._priorities:
             return stores.blank(type)
@@ -174,7 +174,7 @@ class Walk:
 
 
 def _read_in_step(step: Step, output: int) -> list[int]:
-    """The inputs of a loop of which each iteration uploads just the part that it then writes."""
+    """The inputs of a loop whose tiles are read just as the same tiles of `output` are written."""
     if not isinstance(step, Loop):
         return []
     axis, starts = step.writes[output - step.carried]
