@@ -1,1 +1,1 @@
-"""Replays a schedule on a pool's real memory. It decides nothing."""
+"""Replays a schedule on a pool's real memory. The scheduler has already made every decision."""

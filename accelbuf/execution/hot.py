@@ -1,8 +1,8 @@
-"""Keeps the rows of a table that are used most on the device, from call to call.
+"""Caches the most used rows of an embedding table on the device, from call to call.
 
-They lie in a *slab*: an array with a place for each. It takes only memory that the call leaves
-free, and the pool can evict it at no cost. A look-up uploads the rows that it lacks into places,
-and then takes all its rows from the slab.
+The cache is a *slab*: an array with one *place* for each cached row. It takes only memory that the
+call leaves free, and the pool can evict it at no cost. A look-up uploads the missing rows into
+places, and then gathers all its rows from the slab.
 """
 
 import math
@@ -23,12 +23,12 @@ from accelbuf.scheduling.commands import Register
 from accelbuf.scheduling.device import Lookup
 from accelbuf.tensor_type import TensorType
 
-SLAB = -1, 0  # its place among its table's `Storage.rows`
+SLAB = -1, 0  # the slab's key in its table's `Storage.rows`
 
-_SCRATCH = 3  # times one look-up's rows, for its uploads and the kernel's temporaries
-_LOOKED_AT = 4  # places, for each that has to be found
+_SCRATCH = 3  # scratch for uploads and temporaries, as a multiple of one look-up's bytes
+_LOOKED_AT = 4  # slab places considered for eviction, for each row that a look-up needs
 _LEAST_LOOKED_AT = 256
-_HALF_LIFE = 64  # look-ups of as many rows as there are places, after which old uses count half
+_HALF_LIFE = 64  # use counts halve once this many times the slab's capacity has been looked up
 
 
 class Wanted(NamedTuple):
@@ -39,7 +39,7 @@ class Wanted(NamedTuple):
 def slabs_for(
     lookups: Mapping[Register, Lookup], tables: Mapping[Register, Storage], spare: int, free: int
 ) -> dict[Register, Wanted]:
-    """Divides `spare` bytes among the tables by their sizes. A new slab takes only `free` ones."""
+    """Sizes each table's slab from its share of `spare` bytes, or of `free` ones if it is new."""
     total, wanted = sum(table.type.nbytes for table in tables.values()), {}
     for register, table in tables.items():
         row, count = lookups[register]
@@ -69,7 +69,7 @@ class _Directory:
             self._seen = 0
 
     def victims(self, count: int, needed: HostArray) -> HostArray:
-        """The least used places in a window that moves round the slab. Empty ones come first."""
+        """Slab places to reuse: empty ones, then the least used, in a window that circles it."""
         size = len(self.row_in)
         width = min(max(_LOOKED_AT * len(needed), _LEAST_LOOKED_AT), size)
         places, self._hand = (self._hand + np.arange(width)) % size, (self._hand + width) % size
@@ -88,7 +88,7 @@ _directories: weakref.WeakKeyDictionary[Storage, _Directory] = weakref.WeakKeyDi
 
 
 class HotRows:
-    """One table's slab, for one call."""
+    """One table's device cache of its most used rows (its slab), for the length of one call."""
 
     def __init__(self, table: Storage, slab: Storage, scratch: int) -> None:
         self.slot, self._scratch = Slot(), scratch
@@ -101,7 +101,7 @@ class HotRows:
         self._directory, self._newest = _directories[slab], None
 
     def take(self, region: Region, bring: Callable[[Region], jax.Array]) -> jax.Array | None:
-        """The region on the device. None if its rows are not this slab's."""
+        """Gathers the region's rows from the slab, uploading missing ones. None if it cannot."""
         (_, layout, type, wanted), directory, size = region, self._directory, math.prod(self._row)
         if wanted is None or layout != Layout.dense((layout.shape[0], *self._row), layout.offset):
             return None
@@ -110,7 +110,7 @@ class HotRows:
         rows = wanted + layout.offset // size
         needed = np.unique(rows)
         missing = needed[directory.place_of[needed] < 0]
-        # Their number is rounded up to a power of two, so that few kernels are compiled.
+        # The count of missing rows is rounded up to a power of two, so that few kernels compile.
         count = min(1 << (len(missing) - 1).bit_length(), rows.size) if len(missing) else 0
         new = self.slot.type.resized(0, count)
         kernel = kernels.through_slab(self.slot.type, new, rows.shape, type)
@@ -127,7 +127,7 @@ class HotRows:
             ]
         directory.note(needed)
         directory.place(missing, places)
-        # If this fails the slab is gone, and its directory with it.
+        # The slab is donated, so if the kernel fails, it and its directory must be discarded.
         old, self.slot.array = self.slot.array, None
         *slab, found = kernel(old, *uploaded, directory.place_of[rows])
         self.slot.array = self._newest = slab[0] if slab else old

@@ -25,7 +25,7 @@ from accelbuf.tensor_type import TensorType
 def standing(
     storage: Storage, *, is_viewed: bool = False, is_given: bool = False, may_forfeit: bool = False
 ) -> Standing:
-    """Where a storage lies, for the scheduler. It `is_given` if it is state, or is donated."""
+    """Tells the scheduler which tiers hold a storage. `is_given` marks state or a donated input."""
     host, disk = storage.host, storage.disk
     if disk is None:
         tier = None if host is None else Tier.HOST if host.writable else Tier.LENT
@@ -47,7 +47,7 @@ def standing(
 
 
 class Lease:
-    """A context manager that holds distinct storages, once no earlier call is using them."""
+    """Holds a cut call's distinct arguments exclusively, once no earlier call is using them."""
 
     def __init__(
         self, memory: Memory, storages: Sequence[Storage], devices: tuple[Device, ...]
@@ -68,7 +68,7 @@ class Lease:
             if calls := [s.call for s in self._storages if s.call is not None and not s.call.done]:
                 for call in calls:
                     memory.wait_for(call)
-                self._check()  # the call that made one of them may have failed
+                self._check()  # the call that computed an argument may have failed
         except BaseException:
             self.__exit__()
             raise
@@ -81,10 +81,10 @@ class Lease:
             holds.unhold_all(self._memory, self._storages)
 
     def hold_rows(self, wanted: Sequence[tuple[Storage, Place, TensorType]]) -> list[Storage]:
-        """Also holds some rows of the storages, each given as its stack, its place and its type."""
+        """Also holds cached layers or bands of the arguments, given as (stack, place, type)."""
         with self._memory.lock:
             rows = [self._memory.row_of(*each) for each in wanted]
-            while [row for row in rows if row.busy]:  # another thread is evicting it
+            while [row for row in rows if row.busy]:  # another thread is evicting a row
                 self._memory.wait()
             for row in rows:
                 row.busy = True
@@ -92,7 +92,7 @@ class Lease:
         return rows
 
     def hold_slabs(self, schedule: Schedule) -> dict[Register, tuple[Storage, Storage, int]]:
-        """Also holds a slab of hot rows for each table with room. Gives table, slab, scratch."""
+        """Also holds a row cache for each table with room. Gives (table, slab, scratch bytes)."""
         memory, storages = self._memory, self._storages
         tables = {register: storages[register - 1] for register in schedule.lookups}
         spare = schedule.start.room - schedule.peak
@@ -107,7 +107,7 @@ class Lease:
         return {at: (tables[at], slab, each.scratch) for (at, each), slab in pairs}
 
     def room(self) -> int:
-        """The budget, less what is pinned beside these storages."""
+        """The device bytes that this call may use: the budget, less other pinned storages."""
         pinned = 0
         with self._memory.lock:
             for account in (account for account in self._accounts if account.pinned):
@@ -116,7 +116,7 @@ class Lease:
         return self._memory.budget - pinned
 
     def reserve(self, name: str, peak: int) -> Reservation:
-        """Raises `CrowdedError` rather than wait for a thread that may be waiting for us."""
+        """Reserves `peak` bytes. Raises `CrowdedError` where waiting for room might deadlock."""
         memory = self._memory
         resident = sum([s.type.device_bytes for s in self._storages if s.array is not None])
         blocks = Reservation(self.devices[0], resident, peak)
@@ -136,7 +136,7 @@ class Lease:
             filing.withdraw(memory, call)
         return blocks
 
-    # The rest is called under the pool's lock, when nothing is running any more.
+    # The methods below are called under the pool's lock, once no step or transfer is running.
 
     def give_back(self, slots: Sequence[Slot], shelf: Shelf, *, failed: bool) -> None:
         """Records where the storages' copies are now. After a failure, no new upload is trusted."""
@@ -165,7 +165,7 @@ class Lease:
             self._memory.end(storage, fate, reuse=False)
 
     def adopt(self, type: TensorType, slot: Slot, shelf: Shelf, into: Storage | None) -> Storage:
-        """Files a result: as the new values of one of the storages, or else as a new one."""
+        """Records a result as the new values of the storage `into`, or else as a new storage."""
         memory = self._memory
         storage = into or memory.adopt(Storage(memory, type))
         is_in_place = slot.lower is not None and slot.lower is storage.lower

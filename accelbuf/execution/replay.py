@@ -42,7 +42,7 @@ class Replay:
         blocks: Reservation,
         on_step: Callable[[int], object] | None,
     ) -> None:
-        """`on_step` is told the position of each step that is dispatched."""
+        """`on_step` is called with each step's position in the program, as it is dispatched."""
         self._memory, self._transport, self._on_step = memory, transport, on_step
         self._slots, self._blocks = slots, blocks
         self._running: deque[Step] = deque()
@@ -59,10 +59,10 @@ class Replay:
 
     def close(self) -> None:
         self.transfers.crew.close()
-        self._actions.clear()  # they refer to this object, which would then wait for the collector
+        self._actions.clear()  # the bound methods form a reference cycle with this object
 
     def abandon(self, *, explains: bool, is_atomic: bool = True) -> None:
-        """Waits for every dispatched step. If it `explains`, a failed one raises its own error."""
+        """Waits for every dispatched step after an error. With `explains`, a failed step raises."""
         while self._running:
             try:
                 self._wait(1)
@@ -97,7 +97,8 @@ class Replay:
             if kernel.growth <= growth:
                 slot.staged = None
                 return self._dispatch(kernel, [source.array], plain, [target])
-            # At this offset the view cuts across the array's axes, and takes more than was planned.
+            # At this offset the view straddles the array's axes, and needs more memory than
+            # planned.
             transfers.by_way_of_host(target, source)
         self._running.append(Step("", (), 0, 0.0))
 

@@ -6,7 +6,7 @@ from accelbuf.tensor_type import TensorType
 
 
 class Reservation:
-    """Idle blocks only fill the gap between what is in use and what the call has reserved."""
+    """A cut call's device bytes. Idle blocks may only fill the gap from `used` to `reserved`."""
 
     def __init__(self, device: Device, used: int, reserved: int) -> None:
         self._device, self.used, self.reserved = device, used, reserved
@@ -20,7 +20,7 @@ class Reservation:
         return block
 
     def claim(self, nbytes: int) -> None:
-        """Counts bytes that are about to be used, among them those of blocks that were taken."""
+        """Counts `nbytes` as used, blocks from `take` included, and frees idle blocks to fit."""
         self.used += nbytes
         idle, device = self.idle, self._device
         while self.used + idle.bytes_on[device] > self.reserved and (block := idle.oldest(device)):

@@ -20,11 +20,11 @@ def patch(
     combine: str,
     journal: Journal | None,
 ) -> None:
-    """See `Update` for the starts and the windows. No transfer may be using the region."""
+    """Scatters `windows` at `starts` (see `Update`) into a region that no transfer is using."""
     medium, whole = region.medium, region.layout
     inside = (starts >= 0).all(1)
     wide = [at for at, axis in enumerate(axes) if windows.shape[1 + axis] > 1]
-    if (starts[inside][:, wide] != starts[inside][:1, wide]).any():  # they may overlap in part
+    if (starts[inside][:, wide] != starts[inside][:1, wide]).any():  # windows may overlap
         for at in np.flatnonzero(inside):
             one = starts[at : at + 1], windows[at : at + 1]
             patch(region, *one, axes, combine, journal)
@@ -32,7 +32,7 @@ def patch(
     offsets = starts[inside].astype(np.int64) @ np.array([whole.strides[a] for a in axes], np.int64)
     if not offsets.size:
         return
-    # A window can start at any element, so there is a row of this layout for each.
+    # A window can start at any element, so this layout has an overlapping row for each element.
     span = span_of(Layout(windows.shape[1:], whole.strides).axes)
     layout = Layout((whole.size - span + 1, *windows.shape[1:]), (1, *whole.strides))
     order = np.argsort(offsets, kind="stable")
@@ -42,7 +42,7 @@ def patch(
     if journal or combine != "set":
         medium.read_rows(layout, offsets, old)
     if combine == "set":
-        new = windows[np.append(firsts[1:], len(windows)) - 1]  # of equal places, the last wins
+        new = windows[np.append(firsts[1:], len(windows)) - 1]  # the last duplicate wins
     else:
         new = _combined(_COMBINE[combine], old, windows, firsts)
     if journal:
@@ -51,7 +51,7 @@ def patch(
 
 
 def _combined(combine: np.ufunc, old: HostArray, windows: HostArray, firsts: HostArray) -> Any:
-    """Applies the windows of each place one after another, and so rounds as XLA does."""
+    """Combines the windows that share an index one after another, so as to round as XLA does."""
     with np.errstate(all="ignore"):
         new, counts = combine(old, windows[firsts]), np.diff(firsts, append=len(windows))
         places = np.flatnonzero(counts > 1)

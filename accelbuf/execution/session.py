@@ -31,9 +31,9 @@ from accelbuf.tensor_type import TensorType
 
 
 class Session:
-    """A context manager. If it ends without a `commit`, the arguments read as they did before.
+    """One replay, as a context manager. Without a `commit`, the arguments keep their old values.
 
-    That is, unless it has begun to give up forfeited state. Then all of the state is lost.
+    The exception is `atomic=False`: once the call has consumed any of its state, all of it is lost.
     """
 
     def __init__(
@@ -51,8 +51,8 @@ class Session:
         self._slots = [Slot() for _ in range(schedule.registers)]
         self._replay = Replay(memory, transport, self._slots, blocks, on_step)
         self._transfers = self._replay.transfers
-        self._leased: list[Slot] = []  # those of the lease's storages, in order
-        self._forfeited: list[int] = []  # positions among those
+        self._leased: list[Slot] = []  # the slots of the lease's storages, in order
+        self._forfeited: list[int] = []  # indices in `_leased` of state under `atomic=False`
         self._state: Sequence[Storage] = ()
         self._start, self._is_committed = time.perf_counter(), False
 
@@ -70,7 +70,7 @@ class Session:
         state: Sequence[Storage],
         targets: Mapping[int, Medium],
     ) -> None:
-        """Returns once the results, of those `types`, are finished. See `Start` for the order."""
+        """Fills the registers in `Start`'s order, replays the schedule and awaits the results."""
         slots, standings = iter(self._slots[1:]), self._schedule.start.standings
         self._state = state
         for storage, standing, slot in zip(storages, standings, slots, strict=False):
@@ -112,14 +112,14 @@ class Session:
         return map(self._transfers.reader, slots, types)
 
     def commit(self, types: Sequence[TensorType], state: Sequence[Storage]) -> list[Storage]:
-        """The results, but for the targets. First comes the `state`, all changed at once."""
+        """Records the results, `state` first, all at once. Omits those written to a target."""
         memory, lease, slots, shelf = self._memory, self._lease, self._slots, self._transfers.shelf
         self._transfers.crew.close()
         with memory:
             memory.check_open()
             self._is_committed = True
             shelf.disown()
-            for at in self._forfeited:  # its slot may hold a result by now
+            for at in self._forfeited:  # a forfeited input's slot may hold a result by now
                 self._leased[at] = Slot()
             lease.give_back(self._leased, shelf, failed=False)
             lease.keep_idle(self._blocks)
@@ -131,7 +131,7 @@ class Session:
     ) -> None:
         try:
             if not self._is_committed:
-                # Those frames would keep alive arrays that are about to be taken off the ledger.
+                # The traceback's frames would keep alive arrays that are about to leave the ledger.
                 traceback.clear_frames(frames)
                 explains = isinstance(error, Exception)
                 self._replay.abandon(explains=explains, is_atomic=not self._forfeited)
@@ -165,7 +165,7 @@ class Session:
     def _outputs(
         self, types: Sequence[TensorType], state: Sequence[Storage]
     ) -> list[tuple[Register, TensorType, Any]]:
-        """Those that stay in the pool, each with the storage that it renews, if any."""
+        """The results that stay in the pool, each with any state storage that it updates."""
         outputs = itertools.zip_longest(self._schedule.outputs, types, state)
         return [each for at, each in enumerate(outputs) if at not in self._schedule.targets]
 
@@ -197,6 +197,6 @@ class Session:
 
 @contextlib.contextmanager
 def _unchecked() -> Iterator[None]:
-    """JAX would check every step for NaNs, and only after that step's inputs were donated."""
+    """Turns off JAX's NaN checks, which would raise only after a step's inputs were donated."""
     with jax.debug_nans(False), jax.debug_infs(False):
         yield

@@ -1,4 +1,4 @@
-"""The copies that one call makes off the device."""
+"""The host and disk copies that one cut call makes."""
 
 from accelbuf.memory.allocator.state import Memory
 from accelbuf.memory.allocator.storage import Storage
@@ -10,18 +10,18 @@ from accelbuf.tensor_type import TensorType
 
 
 class Shelf:
-    """Counts the registers that use each copy. What the pool does not take over is released."""
+    """Reference counts for a cut call's host and disk copies. Frees any that the pool leaves."""
 
     def __init__(self, memory: Memory, crew: Crew) -> None:
         self._memory, self._crew = memory, crew
         self.users: dict[Medium, int] = {}
-        self.handed_over: set[Medium] = set()  # copies of the state, which the call may change
-        self._borrowers: dict[Medium, int] = {}  # registers that share an argument's copy
-        self._owners: dict[Medium, Storage] = {}  # of the copies that are forfeited
-        self.has_overwritten = False  # whether any copy has been changed where it lies
+        self.handed_over: set[Medium] = set()  # the state's copies, which may be updated in place
+        self._borrowers: dict[Medium, int] = {}  # how many registers share an argument's copy
+        self._owners: dict[Medium, Storage] = {}  # the storage that each forfeited copy came from
+        self.has_overwritten = False  # whether any copy has been changed in place
 
     def forfeit(self, storage: Storage) -> None:
-        """Treats the storage's copy as the call's own. The storage keeps it until it is dropped."""
+        """Lets the call overwrite or free a storage's copy, which stays attached until dropped."""
         if storage.host is not None and storage.disk is not None:
             with self._memory:
                 self._memory.drop_lower(storage, host=False)
@@ -29,12 +29,12 @@ class Shelf:
             self.users[medium], self._owners[medium] = 1, storage
 
     def disown(self) -> None:
-        """Called under the pool's lock, once the forfeited values will not be wanted back."""
+        """Detaches forfeited copies from their storages on commit, under the pool's lock."""
         while self._owners:
             self._memory.disown_lower(self._owners.popitem()[1])
 
     def new(self, type: TensorType, tier: Tier) -> Medium:
-        """An unwritten copy. It goes to disk if other threads have left the host no room."""
+        """Allocates an unwritten copy in `tier`, or on disk if the host has no room after all."""
         medium = moves.on_host(self._memory, type) if tier is Tier.HOST else None
         medium = medium or self._memory.spill.allocate(type.nbytes, type.raw_dtype)
         self.users[medium] = 1
@@ -46,7 +46,7 @@ class Shelf:
         return medium
 
     def is_private(self, medium: Medium) -> bool:
-        """Whether the one register that has it may change it."""
+        """Whether `medium` is writable and only one register uses it, so it may change in place."""
         users = self._borrowers if medium in self.handed_over else self.users
         return medium.writable and users.get(medium) == 1
 
@@ -59,7 +59,7 @@ class Shelf:
             self.users[medium] += 1
 
     def drop(self, medium: Medium) -> None:
-        """Gives up one use of it. The caller's own copies are left as they are."""
+        """Drops a reference to `medium`. The last frees it, unless it is the caller's own copy."""
         if medium in self._borrowers:
             self._borrowers[medium] -= 1
         if medium not in self.users:
@@ -81,7 +81,7 @@ class Shelf:
         del self.users[medium]
 
     def clear(self) -> None:
-        """Called under the pool's lock, once the crew has stopped."""
+        """Frees the copies that the call still owns. Needs the pool's lock, and a stopped crew."""
         for medium in self.users.keys() - self._owners.keys():
             medium.release(reuse=True)
         self.users.clear()

@@ -17,7 +17,7 @@ from accelbuf.tensor_type import TensorType
 def kernel_for(
     transport: Transport, whole: TensorType, part: Part, layout: Layout, rows: HostArray | None
 ) -> tuple[Executable, list[Any]]:
-    """The program for the part when it lies at `layout`, and its plain arguments."""
+    """The program that copies `part` out of its array at `layout`, and its index arguments."""
     view, starts = lower(layout, whole.raw_shape)
     pooled = transport.reuses_blocks
     if not part.rows:

@@ -25,9 +25,9 @@ class Step(Dispatch):
 
 
 class Slot:
-    """The defaults are the class's, since a call makes hundreds and touches few fields of each."""
+    """The copies of one value. Defaults are class attributes, as a call makes hundreds of slots."""
 
-    # On the device. While a thread is filling the array, `arriving` has its job and its number.
+    # On the device. While a thread uploads the array, `arriving` has the future and an index in it.
     array: Any = None
     arriving: tuple[Future[list[jax.Array]], int] | None = None
     type: TensorType
@@ -38,16 +38,16 @@ class Slot:
     # Off the device.
     lower: Medium | None = None
     file: Medium | None = None  # the user's file, if `lower` is only a copy of it
-    staged: Staged | None = None  # for an upload that is to come
-    leaving: Any = None  # a download that has not been finished
+    staged: Staged | None = None  # host data prepared for a coming upload
+    leaving: Any = None  # a download that has started, until its `Finish` command
 
     shift = 0
     fetched: Any = None
-    storage: Storage | None = None  # if it is one of the call's arguments
+    storage: Storage | None = None  # set if the value is one of the call's arguments
     excerpted = 0  # see `Storage.excerpted`
 
     @property
     def label(self) -> str:
-        """For the timeline."""
+        """The value's name in the timeline."""
         storage = self.storage
         return self.type.text if storage is None or storage.name is None else str(storage)

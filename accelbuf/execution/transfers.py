@@ -31,7 +31,7 @@ from accelbuf.sizes import MiB
 from accelbuf.tensor_type import TensorType
 
 _LEAST_TRIMMED = 16 * MiB
-_MOST_UNWRITTEN = 256 * MiB  # it lies outside both budgets
+_MOST_UNWRITTEN = 256 * MiB  # cap on downloaded bytes queued for writing, outside both budgets
 
 
 class Transfers:
@@ -41,9 +41,9 @@ class Transfers:
         self._memory, self._transport, self._slots, self._blocks = memory, transport, slots, blocks
         self.crew = Crew(min(memory.budget // 16, _MOST_UNWRITTEN))
         self.shelf = Shelf(memory, self.crew)
-        self.hot: dict[Register, HotRows] = {}  # by the table's register
+        self.hot: dict[Register, HotRows] = {}  # row caches, by their table's register
         self.journal, self.record = Journal(memory.spill, memory.host.budget), Record()
-        self._untrimmed = 0  # bytes that have passed through the host's heaps
+        self._untrimmed = 0  # bytes staged on the host since the last `malloc_trim`
         self._others = memory.ledger.most_used() - blocks.reserved
 
     def log(self, kind: str, name: str, start: float, nbytes: int) -> float:
@@ -53,7 +53,7 @@ class Transfers:
         return now
 
     def place(self, part: Part) -> tuple[Layout, HostArray | None]:
-        """Where the part lies just now, and its rows, all in bounds."""
+        """The part's layout at its current offset, and its row indices, clipped to bounds."""
         layout, rows = part.layout, None
         if shift := self._slots[part.shift].shift:
             layout = Layout(layout.shape, layout.strides, layout.offset + shift)
@@ -88,7 +88,7 @@ class Transfers:
         return medium
 
     def by_way_of_host(self, target: Register, source: Part) -> None:
-        """Uploads a part of a resident array from a passing copy of it on the host."""
+        """Uploads a part of a resident array from its lower copy, or a temporary host copy."""
         array = self._slots[source.array]
         self._slots[target].staged = None
         lower, array.lower = array.lower, array.lower or self._on_host(array)
@@ -214,20 +214,20 @@ class Transfers:
         self._start_copy(self._region(source), medium, layout)
 
     def _start_copy(self, source: Region, medium: Medium, layout: Layout) -> None:
-        for box in source.boxes():  # a job for each, so that Ctrl-C need not wait for them all
+        for box in source.boxes():  # one job a box, so that Ctrl-C need not wait for the whole copy
             job = functools.partial(source.copy_into, medium, layout, box)
             self.crew.write([source.medium, medium], job)
 
     def _share(self, target: Register, source: Register, hands_over: bool) -> None:
         slot = self._slots[source]
-        medium = self._slots[target].lower = slot.file or slot.lower  # a file's copy may be dropped
+        medium = self._slots[target].lower = slot.file or slot.lower  # a file's host copy may go
         assert medium is not None
         self.shelf.share(medium, hands_over=hands_over)
 
     def _recycle(self, target: Register, source: Register) -> None:
         self._share(target, source, False)
         medium: Any = self._slots[target].lower
-        self.crew.settle(medium)  # an earlier copy may still be reading it
+        self.crew.settle(medium)  # an earlier transfer may still be reading the medium
         self.shelf.has_overwritten = True
 
     def _patch(
@@ -267,7 +267,7 @@ class Transfers:
         if slot.file is not None and slot.lower is not None:
             self.crew.settle(slot.lower)
             self.shelf.drop(slot.lower)
-            if slot.storage is not None:  # an earlier call may have made the copy
+            if slot.storage is not None:  # the host copy may be the storage's, from an earlier call
                 with self._memory:
                     self._memory.drop_lower(slot.storage, disk=False)
             slot.lower, slot.file = slot.file, None

@@ -24,7 +24,7 @@ class Budgets(NamedTuple):
     def for_pool(
         cls, size: Size, host: Size, hardware: Hardware, device: Device, reclaimable: int = 0
     ) -> Self:
-        """Defaults and shares are of what is free now, with what other pools could spill."""
+        """Parses a pool's budgets. Defaults and percentages are of free or `reclaimable` memory."""
         is_cpu = backend.is_host_memory(device)
         if size is None:
             size = limits.default_budget(device, reclaimable)
@@ -41,7 +41,7 @@ class Budgets(NamedTuple):
 
     @classmethod
     def for_plan(cls, size: Size, host: Size, hardware: Hardware, device: Device) -> Self:
-        """As for a pool if the plan is for this machine, and else of an idle one of its kind."""
+        """Parses a plan's budgets: a pool's on this machine, or else those of idle `hardware`."""
         is_rehearsal = hardware.accelerator and backend.is_host_memory(device)
         if backend.can_run(device) and not is_rehearsal and hardware == hardware_for(None, device):
             if host is None and not hardware.accelerator:

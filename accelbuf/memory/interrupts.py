@@ -27,7 +27,7 @@ class _Deferral:
     def __enter__(self) -> None:
         if threading.get_ident() != self._main:  # signals reach the main thread only
             return
-        # The depth is above zero only while `_note` is the handler, so no interrupt can strand it.
+        # `_depth` is positive only while `_note` is the handler, so Ctrl-C cannot leave it stuck.
         if not self._depth and (handler := _signal.getsignal(_signal.SIGINT)) is not self._noter:
             self._handler, self.is_pending = handler, False
             if callable(handler):
@@ -51,7 +51,7 @@ class _Deferral:
 
     @contextlib.contextmanager
     def sealed(self) -> Iterator[None]:
-        """Surrounds work that would lose data if it stopped halfway, so `check` does nothing."""
+        """Disables `check` around work that would lose data if Ctrl-C stopped it halfway."""
         is_main = threading.get_ident() == self._main
         self._is_sealed |= is_main
         try:
@@ -67,7 +67,7 @@ deferred = _Deferral()
 
 
 def interruptible(call: Callable[[], T]) -> T:
-    """Runs `call` on a thread, since Ctrl-C cannot reach one that is inside XLA's compiler."""
+    """Runs `call` on a worker thread, since Ctrl-C cannot interrupt a thread in XLA's compiler."""
     worker = ThreadPoolExecutor(1, "accelbuf-compile")
     future = worker.submit(call)
     try:

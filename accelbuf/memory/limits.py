@@ -12,13 +12,13 @@ from accelbuf.errors import UsageError
 from accelbuf.hardware import Hardware
 from accelbuf.sizes import GiB, MiB
 
-_DEVICE_SHARE = 0.85  # compiled code, and what the allocator wastes, need the rest
-_SHARED_SHARE = 0.4  # for each of the two budgets, where the device's memory is the host's
-_HOST_SHARE = 0.8  # transfers on their way, and the compiler, need the rest
-_LEAST_LOCKED = 1 / 32  # of the free memory
-_FREE_SHARE = 7 / 8  # of a machine's RAM, beside its system and an idle JAX
-_DOWNLOADING = 256 * MiB  # page-locked, until it has been written to its place
-_STAGING = 2 * GiB  # twice the uploads of two steps, which XLA stages in page-locked memory
+_DEVICE_SHARE = 0.85  # default budget / free memory; compiled code and fragmentation take the rest
+_SHARED_SHARE = 0.4  # of free RAM, for each of the two default budgets, where the device is a CPU
+_HOST_SHARE = 0.8  # the most free RAM for a default host budget; transfers and XLA need the rest
+_LEAST_LOCKED = 1 / 32  # the share of free RAM that may always be page-locked
+_FREE_SHARE = 7 / 8  # the share of a machine's RAM that its system and an idle JAX leave free
+_DOWNLOADING = 256 * MiB  # page-locked bytes set aside for downloads in flight
+_STAGING = 2 * GiB  # cap on XLA's page-locked staging memory: twice the uploads of two steps
 _ALWAYS_FREE = 16 * MiB
 ENDLESS = 2**60
 _CGROUP = Path("/sys/fs/cgroup")
@@ -31,7 +31,7 @@ def host_memory() -> int:
 
 
 def device_memory(device: Device, reclaimable: int = 0) -> int:
-    """Bytes of `device` that nobody else holds. What other pools hold, they can spill."""
+    """Free bytes on `device`, counting the `reclaimable` bytes that other pools could spill."""
     figures = device.memory_stats() or {}
     if "bytes_limit" in figures:
         return int(figures["bytes_limit"]) - max(int(figures["bytes_in_use"]) - reclaimable, 0)
@@ -44,14 +44,14 @@ def device_memory(device: Device, reclaimable: int = 0) -> int:
 
 
 def has_room(device: Device, nbytes: int) -> bool:
-    """Whether the allocator shows that it could give `nbytes` just now."""
+    """Whether the device's allocator reports that it could allocate `nbytes` just now."""
     if not nbytes:
         return True
     figures = device.memory_stats() or {}
     if "bytes_limit" in figures:
         free = figures["bytes_limit"] - figures["bytes_in_use"]
         return bool(nbytes <= (figures.get("largest_free_block_bytes") or free))
-    # Asking the system takes as long as a small call, and it always has room for one.
+    # Querying free RAM takes as long as a small call, so small requests are assumed to fit.
     return backend.is_host_memory(device) and (nbytes < _ALWAYS_FREE or nbytes <= host_memory())
 
 
@@ -61,7 +61,7 @@ def default_budget(device: Device, reclaimable: int) -> int:
 
 
 def memory_on(hardware: Hardware) -> int:
-    """What JAX could allocate on an idle machine of this kind."""
+    """The device bytes that JAX could allocate on an idle machine with this hardware."""
     return int(hardware.memory_bytes * hardware.allocator_share)
 
 
@@ -91,12 +91,12 @@ def _host_budget(free: int, *, is_shared: bool) -> int:
 
 
 def staging_bytes(free: int) -> int:
-    """What XLA's second page-locked allocator, for uploads from NumPy, is taken to grow to."""
+    """Estimated bytes of the page-locked memory in which XLA stages uploads from NumPy."""
     return min(_STAGING, free // 5)
 
 
 def page_locked_limit(free: int, promised: int = 0) -> int:
-    """How much may be page-locked, if host budgets may yet take `promised` of the `free` bytes.
+    """The bytes that may be page-locked, if host budgets may yet take `promised` of the `free`.
 
     XLA's allocator grows by doubling and never shrinks, so it may hold twice what is in use.
     """
@@ -105,17 +105,17 @@ def page_locked_limit(free: int, promised: int = 0) -> int:
 
 
 def page_locked_kept(limit: int) -> int:
-    """How much of that the host tier may keep. The rest is for downloads on their way."""
+    """The bytes of the page-locked `limit` that the host tier may keep. Downloads use the rest."""
     return min(limit * 3 // 4, max(limit - _DOWNLOADING, limit // 8))
 
 
 def trim() -> None:
-    """Returns to the system what glibc's heaps hold free, which can be as much as is in use."""
+    """Returns the free memory in glibc's heaps to the system. It can be as much as is in use."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def _process_room() -> list[int]:
-    """What is left under `ulimit -v` and `ulimit -d`."""
+    """The bytes left under `ulimit -v` and `ulimit -d`, where those are set."""
     usage = psutil.Process().memory_info()
     used = {resource.RLIMIT_AS: usage.vms, resource.RLIMIT_DATA: getattr(usage, "data", 0)}
     limits = {kind: resource.getrlimit(kind)[0] for kind in used}
@@ -123,7 +123,7 @@ def _process_room() -> list[int]:
 
 
 def _container_room() -> list[int]:
-    """What is left under each limit, from the process's control group up to the root."""
+    """The bytes left under each cgroup memory limit, from the process's group up to the root."""
     room = []
     for line in _text(_MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
@@ -136,7 +136,7 @@ def _container_room() -> list[int]:
         relative = Path(group.lstrip("/"))
         for folder in (root / part for part in (relative, *relative.parents)):
             if (limit := _text(folder / limit_file).strip()).isdigit():
-                # Cached file pages count as usage too, but are given up on demand.
+                # Count only anonymous memory: the kernel gives up cached file pages on demand.
                 usage = dict(row.split() for row in _text(folder / "memory.stat").splitlines())
                 room.append(max(int(limit) - int(usage.get(field, 0)), 0))
     return room
@@ -150,5 +150,5 @@ def _text(path: Path) -> str:
 
 
 def is_worth_dividing(whole: int, tile: int) -> bool:
-    """To page-lock a tile copies the rest of its array, which a tiny part of much is not worth."""
+    """Whether to page-lock `tile` bytes of an array, at the cost of copying all `whole` bytes."""
     return tile >= 2**16 or whole <= 16 * tile

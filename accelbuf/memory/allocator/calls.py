@@ -13,11 +13,11 @@ from accelbuf.tensor_type import TensorType
 class Call(Dispatch):
     """Holds device memory from its admission until the device has finished it."""
 
-    missing: Sequence[Storage] = ()  # inputs that it has yet to upload
-    blocks: dict[TensorType, list[Block]] | None = None  # idle blocks that it has claimed
-    given: Sequence[Any] = ()  # its inputs' arrays, if all were resident when it was admitted
+    missing: Sequence[Storage] = ()  # inputs that the call has yet to upload
+    blocks: dict[TensorType, list[Block]] | None = None  # idle blocks claimed for the call
+    given: Sequence[Any] = ()  # the inputs' arrays, if all were resident at admission
     outputs: Sequence[Storage] = ()
-    evicted_for = 0  # the bytes that it asked for, if something was evicted to admit it
+    evicted_for = 0  # the bytes requested, if admitting the call evicted something; otherwise 0
 
     def __init__(self, accounts: Sequence[Account], charge: int, name: str) -> None:
         self.accounts = accounts

@@ -1,4 +1,4 @@
-"""Work that is handed to a device, and how to tell that it is over."""
+"""Work that is handed to a device, and how to tell that it has finished."""
 
 from __future__ import annotations
 
@@ -8,22 +8,25 @@ import jax
 
 
 class Dispatch:
-    """JAX reports the end of a computation only through its results.
+    """A computation sent to the device. JAX reports its end only through its results.
 
-    A result that has been donated can no longer be asked. Then the `heir` that took it is.
+    A result that has been donated cannot be polled, so the `heir` that took it is polled instead.
     """
 
-    # The defaults are the class's, since most dispatches set few of them.
+    # Defaults are class attributes, since most dispatches set few of them.
     name = ""
-    arrays: Sequence[jax.Array] = ()  # its results
+    arrays: Sequence[jax.Array] = ()  # the computation's results
     heir: Dispatch | None = None
     error: Exception | None = None
     dispatched = done = False
-    is_trusted = False  # it updates state, and was found unable to fail
-    started = seen_running = 0.0  # times, for the timeline
+    is_trusted = False  # the call is atomic, and either cannot fail or has already succeeded
+    started = seen_running = 0.0  # `perf_counter` times, for the timeline
 
     def witness(self) -> jax.Array | Dispatch | None:
-        """An array whose readiness shows that the work is over, or a dispatch that has none yet."""
+        """An array whose readiness shows that the work is over, or None if no result is left.
+
+        If this work, or the heir that took its results, has not been sent yet, it returns that.
+        """
         dispatch: Dispatch | None = self
         while dispatch is not None:
             if not dispatch.dispatched:
@@ -35,17 +38,17 @@ class Dispatch:
         return None
 
     def poll(self) -> bool:
-        """Whether the device has finished it. Notes a failure, and never waits."""
+        """Whether the device has finished this work. Stores any `error`, and never waits."""
         while (witness := self.witness()) is not None:
             if isinstance(witness, Dispatch):
                 return False
             try:
                 if not witness.is_ready():  # type: ignore[attr-defined]
                     return False
-                witness.block_until_ready()  # a failed array is ready too
+                witness.block_until_ready()  # raises if the computation failed
             except Exception as error:
                 if witness.is_deleted():
-                    continue  # another thread donated it just now
+                    continue  # another thread has just donated the array
                 self.error = error.with_traceback(None)
             break
         return True

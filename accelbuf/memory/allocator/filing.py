@@ -1,6 +1,6 @@
-"""Records a call: when it is admitted, and when it has been dispatched or given up.
+"""Updates the allocator's state when a call is admitted, and when it is dispatched or given up.
 
-All of these are called under the pool's lock. `Memory.settle` later retires the call.
+These functions are called under the pool's lock. `Memory.settle` later retires the call.
 """
 
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ _bytes_of = attrgetter("device_bytes")
 
 
 def begin(memory: Memory, call: Call, inputs: list[Storage], unclaimed: int) -> None:
-    """Queues a call that has room, and charges for what idle blocks do not cover."""
-    is_repeat = inputs == memory.last_inputs  # then the order of use is as it was
+    """Queues an admitted call, and charges the `unclaimed` bytes that no idle block covers."""
+    is_repeat = inputs == memory.last_inputs  # if so, the LRU order is already right
     for account in call.accounts:
         account.charge(unclaimed)
         if not is_repeat:
@@ -46,7 +46,7 @@ def commit(
     into: Sequence[Storage | None] = (),
     fate: str | None = None,
 ) -> list[Storage]:
-    """Files the results of a call that has been dispatched. See `launch`."""
+    """Records a dispatched call's results as storages. `launch` explains `into` and `fate`."""
     for storage in donated:
         if storage.array is not None:
             memory.delist(storage)
@@ -58,7 +58,7 @@ def commit(
         new = [made for made, target in zip(outputs, into, strict=True) if target is None]
         for at, target in enumerate(into):
             if target is not None:
-                if not target.read_only:  # else the host has the new values already
+                if not target.read_only:  # a CachedTensor's host copy is already up to date
                     memory.drop_lower(target)
                 target.renew(types[at], arrays[at], call)
                 memory.enlist(target, crowded=call.crowds(target.type))
@@ -84,9 +84,9 @@ def commit(
 
 
 def withdraw(memory: Memory, call: Call, inputs: Sequence[Storage] = ()) -> None:
-    """Ends a call that runs nothing on the device."""
+    """Ends an admitted call that runs nothing on the device, such as a plain upload."""
     call.dispatched, call.given = True, ()
-    # If it is an input's latest call, it stays queued, so that earlier users are awaited too.
+    # An input's latest call stays queued, so that waiting for it also waits for earlier users.
     if not call.done and all(storage.call is not call for storage in inputs):
         memory.running.remove(call)
         memory.retire(call)

@@ -13,13 +13,13 @@ from accelbuf.memory.tiers.host import HostTier
 from accelbuf.memory.tiers.spill import SpillFile
 
 _MOST_EVENTS = 20_000
-_GLANCE = 0.1  # seconds between two looks at a call, within which it counts as watched
+_GLANCE = 0.1  # seconds; a call seen running this recently is taken to have ended just now
 
 Event = tuple[str, str, float, float, int, int, int, int]
 
 
 class Record:
-    """What a cut call has done. It is kept without the pool's lock, and added at the end."""
+    """A cut call's events and traffic, gathered without the pool's lock and added at its end."""
 
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=_MOST_EVENTS)
@@ -55,7 +55,7 @@ class History:
         self.log("run", call.name, start, nbytes)
 
     def note_compute(self, call: Call) -> None:
-        """JAX does not say when a call ended, so this logs when it was last seen running."""
+        """Logs a finished call. JAX gives no end time, so that is when it was last seen running."""
         now, start = time.perf_counter(), max(call.started, self._computed_until)
         end = now if now - call.seen_running < _GLANCE else call.seen_running
         self._computed_until = max(start, end)

@@ -17,7 +17,7 @@ def is_blocked(memory: Memory, storage: Storage, *, exclusive: bool) -> bool:
     if storage.busy or not exclusive:
         return storage.busy
     if storage.is_running:
-        for call in memory.running:  # an earlier call may be yet to hand the array to JAX
+        for call in memory.running:  # an earlier call may not have passed the array to JAX yet
             if not call.dispatched:
                 return True
             if call is storage.call:
@@ -44,7 +44,7 @@ def unhold(memory: Memory, storage: Storage) -> None:
 
 
 def hold_all(memory: Memory, storages: Sequence[Storage]) -> None:
-    """Holds them all exclusively. Even with none, other threads know to wait for this one."""
+    """Holds the storages exclusively. The thread counts as a holder even if there are none."""
     memory.holders[threading.get_ident()] += 1
     for storage in storages:
         storage.busy = True
@@ -60,7 +60,7 @@ def unhold_all(memory: Memory, storages: Sequence[Storage]) -> None:
 
 @contextlib.contextmanager
 def holding(memory: Memory, *storages: Storage, exclusive: bool = False) -> Iterator[None]:
-    """Holds distinct, live storages, all at once, with the lock released."""
+    """Holds distinct, live storages, all or none, for a block that runs without the pool's lock."""
     with deferred:
         with memory:
             while any(is_blocked(memory, s, exclusive=exclusive) for s in storages):

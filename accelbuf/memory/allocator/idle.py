@@ -1,4 +1,4 @@
-"""Device memory whose values nobody wants, kept for the next array of its kind."""
+"""Freed device memory, kept for reuse by the next array of the same shape, dtype and sharding."""
 
 import weakref
 from collections import Counter
@@ -10,13 +10,13 @@ import jax
 from accelbuf.compat.backend import Device
 from accelbuf.tensor_type import TensorType
 
-_PATIENCE = 8  # an idle block goes after this many requests that it could not serve
+_PATIENCE = 8  # an idle block is freed after this many requests that idle blocks could not meet
 _SLACK = 2
 
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """Device memory that no running computation uses."""
+    """A freed device array that no running computation uses, so its memory can be reused."""
 
     array: jax.Array
     kind: TensorType
@@ -26,9 +26,9 @@ class Block:
 
 
 class IdleBlocks:
-    """Blocks that wait to become a result or an upload, oldest first.
+    """Freed device blocks, oldest first, kept for reuse by a result or an upload.
 
-    A pool has one. A call that is cut has its own, so that it needs no lock to use them.
+    A pool has one such store. A cut call has its own, so that it needs no lock to use the blocks.
     """
 
     def __init__(self, on_drop: Callable[[TensorType], None] | None = None) -> None:
@@ -46,7 +46,7 @@ class IdleBlocks:
         return next((block for block in self._all if device in block.kind.devices), None)
 
     def is_wanted(self, kind: TensorType) -> bool:
-        """Whether one more would be used, judging by the most that any request has asked for."""
+        """Whether another idle block of `kind` would be used, going by the largest request."""
         return len(self._kinds.get(kind, ())) < self._demand.get(kind, 0) + _SLACK
 
     def add(self, block: Block) -> None:
@@ -56,7 +56,7 @@ class IdleBlocks:
             self.bytes_on[device] += block.kind.device_bytes
 
     def take(self, kind: TensorType, *, may_be_mapped: bool = True) -> Block | None:
-        """The newest that will do, since its pages are the most likely to be in a cache."""
+        """Removes the newest suitable block, whose pages are the most likely to be in a cache."""
         for block in reversed(self._kinds.get(kind, {})):
             if may_be_mapped or not block.mapped:
                 return self.remove(block)
@@ -67,7 +67,7 @@ class IdleBlocks:
         return list(filter(None, (self.take(kind) for _ in range(count))))
 
     def age(self, device: Device, *, missed: bool) -> None:
-        """Notes a request, and drops the blocks that have failed to serve too many."""
+        """Counts a request that `missed`, and frees blocks idle through `_PATIENCE` misses."""
         self._failed_requests += missed
         while (block := self.oldest(device)) and block.since + _PATIENCE <= self._failed_requests:
             self.drop(block)

@@ -1,4 +1,4 @@
-"""The accounts of a pool's devices. Only this file changes their figures."""
+"""The ledger of the bytes that a pool uses on each device. Only this file changes its figures."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ SMALLEST_REUSED = MiB  # below this, fresh memory costs less than finding and do
 
 
 def is_reusable(type: TensorType) -> bool:
-    # What is idle differs between processes, which must all run the same programs.
+    # Idle blocks differ between processes, which must all run the same programs.
     return type.device_bytes >= SMALLEST_REUSED and type.sharding.is_fully_addressable
 
 
 class Account:
-    """One device. Every byte is charged here before it is allocated."""
+    """One device's entry in the ledger. Every byte is charged here before it is allocated."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.used = self.peak = 0
         self.to_device = self.from_device = 0
-        self.policy = Policy()  # resident storages, but for the pinned
+        self.policy = Policy()  # the eviction order of resident storages that are not pinned
         self.pinned: dict[Storage, None] = {}
 
     def charge(self, nbytes: int) -> None:
@@ -38,7 +38,7 @@ class Account:
 
 
 class Ledger:
-    """Changed under the pool's lock."""
+    """A pool's memory and traffic accounts, one for each device. Changed under the pool's lock."""
 
     def __init__(self) -> None:
         self.accounts: dict[Device, Account] = {}
@@ -53,7 +53,7 @@ class Ledger:
         return group
 
     def credit(self, kind: TensorType) -> None:
-        """Takes a block off the accounts of its devices."""
+        """Subtracts a freed block's bytes from the account of each of its devices."""
         for account in self.accounts_of(kind.devices):
             account.credit(kind.device_bytes)
 

@@ -1,4 +1,4 @@
-"""Which resident storage leaves a device next."""
+"""The eviction policy: which resident storage leaves a device next."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from accelbuf.memory.allocator.storage import Storage
 
 OVERSIZE = 4
 _MOST_SKIPPED = 4
-_PROVING_HITS = 3  # a prefetch and a use or two in quick succession are still one visit
+_PROVING_HITS = 3  # uses before a cold storage may turn hot; one visit can make a few in a row
 
 
 class Policy:
@@ -28,13 +28,13 @@ class Policy:
         self._clock = 0
 
     def add(self, storage: Storage, *, crowded: bool) -> None:
-        """`crowded` says that something was evicted to let `storage` in."""
+        """Adds a newly resident storage. `crowded` says that something was evicted for it."""
         storage.cold_hits = 0
         (self._cold if crowded and not self._displace(storage) else self._hot)[storage] = None
         storage.last_use = self._clock = self._clock + 1
 
     def add_all(self, storages: list[Storage]) -> None:
-        """Newcomers for which there was room."""
+        """Adds, as hot, newly resident storages for which nothing had to be evicted."""
         hot = self._hot
         now = self._clock = self._clock + 1
         for storage in storages:
@@ -56,7 +56,7 @@ class Policy:
             storage.last_use, storage.passed_over = now, 0
 
     def _displace(self, storage: Storage) -> bool:
-        """Turns cold what was last used before `storage` was. Returns whether that made room."""
+        """Demotes hot storages staler than `storage`, up to its size. True if enough were."""
         hot, owed = self._hot, storage.type.device_bytes
         while owed > 0 and hot and next(iter(hot)).last_use < storage.last_use:
             oldest, _ = hot.popitem(last=False)

@@ -32,7 +32,7 @@ from accelbuf.memory.transports.choice import transport_for
 from accelbuf.tensor_type import TensorType
 
 DROPPED = "was dropped"
-_IN_ITS_STACK = Source(lambda box, out: None)  # a row's lower copy, which is never read
+_IN_ITS_STACK = Source(lambda box, out: None)  # a cached layer's dummy lower copy, never read
 _IN_ITS_STACK.fleeting = False
 
 everywhere: weakref.WeakSet[Memory] = weakref.WeakSet()
@@ -46,19 +46,19 @@ class Memory:
         self.ledger = Ledger()
         self.host = HostTier(budgets.host)
         self.spill = spill
-        self.idle = IdleBlocks(self.ledger.credit)  # they stay charged until they are dropped
+        self.idle = IdleBlocks(self.ledger.credit)  # idle blocks stay charged until dropped
         self.history = History(self.ledger, self.host, spill)
         self.live: set[Storage] = set()
         self.running: deque[Call] = deque()  # retired strictly oldest first
         self.orphans: dict[
             Dispatch, list[Storage]
-        ] = {}  # ended, but in use until that call is over
-        self.dropped: deque[Storage] = deque()  # finalisers touch only this queue and the next
+        ] = {}  # freed storages whose memory the call still uses
+        self.dropped: deque[Storage] = deque()  # finalisers touch only this and `abandoned_pins`
         self.abandoned_pins: deque[tuple[Storage, int]] = deque()
-        self.holders: Counter[int] = Counter()  # holds by thread
+        self.holders: Counter[int] = Counter()  # the number of holds, by thread id
         self.pinners: Counter[int] = Counter()
-        self.program_lock = threading.Lock()  # cut programs take turns: each wants all the budget
-        self.last_inputs: Sequence[Storage] = ()  # of the last call, if nothing has been used since
+        self.program_lock = threading.Lock()  # one cut call at a time: each wants the whole budget
+        self.last_inputs: Sequence[Storage] = ()  # the last call's inputs, if still the most recent
         self.closed = self.forked = False
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
@@ -128,7 +128,7 @@ class Memory:
 
     @contextlib.contextmanager
     def refiling(self, storage: Storage) -> Iterator[None]:
-        """Surrounds a change to `pins`."""
+        """Surrounds a change to `storage.pins`, and then lists it as pinned or as evictable."""
         self.delist(storage)
         yield
         if storage.array is not None and storage.fate is None:
@@ -172,7 +172,7 @@ class Memory:
         storage.detach()
 
     def add_lower(self, storage: Storage, medium: Medium, *, host: bool) -> None:
-        """Gives a storage a copy in a lower tier, in place of any there or any fleeting one."""
+        """Gives a storage a host or disk copy, replacing that tier's and any `fleeting` one."""
         for old, is_host in ((storage.host, True), (storage.disk, False)):
             if old is not None and (old.fleeting or is_host == host):
                 self.drop_lower(storage, host=is_host, disk=not is_host)
@@ -186,18 +186,18 @@ class Memory:
         storage.drop_lower(host=host, disk=disk)
 
     def replace_lower(self, storage: Storage, replaced: Mapping[Medium, Medium]) -> None:
-        """Swaps in a copy in memory, over budget or not, for one whose disk has failed."""
+        """Replaces a storage's copy on a failed disk with one in memory, ignoring host_budget."""
         if storage.lower is not None and (medium := replaced.get(storage.lower)) is not None:
             self.drop_lower(storage)
             self.add_lower(storage, medium, host=False)
 
     def disown_lower(self, storage: Storage) -> None:
-        """Takes away its lower copies, which the caller now has to release."""
+        """Detaches a storage's host and disk copies, which the caller now has to release."""
         self.host.order.pop(storage, None)
         storage.host = storage.disk = None
 
     def row_of(self, stack: Storage, place: Place, type: TensorType) -> Storage:
-        """The storage for a layer or a band. It only caches, so evicting it copies nothing."""
+        """The storage that caches one layer or band of `stack`. Evicting it copies nothing."""
         rows = stack.rows = stack.rows or {}
         row = rows.get(place)
         if row is None or row.version != stack.version or row.type is not type:
@@ -215,7 +215,7 @@ class Memory:
         stack.rows = None
 
     def touch(self, storages: Sequence[Storage]) -> None:
-        """Notes that they have just been used, on the device and on the host."""
+        """Marks the storages as just used, in the eviction orders of the devices and the host."""
         self.last_inputs, order = (), self.host.order
         for account in self.ledger.accounts.values():
             account.policy.touch(storages)
@@ -224,12 +224,12 @@ class Memory:
                 order.move_to_end(storage)
 
     def end(self, storage: Storage, fate: str, *, reuse: bool = True) -> None:
-        """Ends a storage now. Its memory follows as soon as nothing holds it."""
+        """Marks a storage as freed, for the reason `fate`. Memory goes once nothing uses it."""
         if storage.fate is None:
             storage.fate, storage.reusable = fate, reuse
             self.live.discard(storage)
         if storage.busy or storage.readers:
-            return  # `unhold` comes back here
+            return  # `unhold` calls this again when a hold is released
         if storage.rows:
             self.drop_rows(storage)
         if storage.host is not None or storage.disk is not None:
@@ -252,7 +252,7 @@ class Memory:
             self.end(storage, DROPPED)
 
     def _end_dropped(self) -> None:
-        """Most are small results that nothing else has or uses. Those are ended here, in bulk."""
+        """Frees the storages that finalisers queued. Small, unused results are freed in bulk."""
         dropped, smallest = self.dropped, ledger.SMALLEST_REUSED
         small: dict[TensorType, list[Storage]] = {}
         while dropped:
@@ -283,7 +283,7 @@ class Memory:
         return bool(self.pinners.keys() - {threading.get_ident()})
 
     def wait(self) -> float:
-        """Releases the lock until something changes or a moment passes. Returns the seconds."""
+        """Releases the lock until notified, or for 50 ms at most. Returns the seconds waited."""
         start = time.monotonic()
         self.waiting += 1
         try:
@@ -299,7 +299,7 @@ class Memory:
             self._changed.notify_all()
 
     def settle(self) -> None:
-        """Retires what has finished, and ends what finalisers have queued."""
+        """Retires finished calls, and handles the drops and unpins that finalisers have queued."""
         while self.running and self.running[0].poll():
             self.retire(self.running.popleft())
         if self.running and self.running[0].started:
@@ -310,7 +310,7 @@ class Memory:
             self.unpin(*self.abandoned_pins.popleft())
 
     def wait_for(self, call: Dispatch | None) -> None:
-        """Returns once `call`, and so all before it, is retired. Takes the lock."""
+        """Waits until `call`, and so every earlier call, is retired. Takes the lock itself."""
         while call is not None and not call.done:
             with self:
                 oldest = call if call.done else self.running[0]
@@ -318,7 +318,7 @@ class Memory:
                 if isinstance(witness, Dispatch):
                     self.wait()
             if isinstance(witness, jax.Array):
-                with contextlib.suppress(Exception):  # `settle` reads the outcome
+                with contextlib.suppress(Exception):  # `settle` records any failure
                     witness.block_until_ready()
                 oldest.seen_running = time.perf_counter()
 
@@ -351,7 +351,7 @@ class Memory:
         )
 
     def close(self, fate: str) -> None:
-        if self.forked:  # the spill file is the parent's too
+        if self.forked:  # a forked child must not close the spill file that it shares
             return
         with deferred:
             with self:
@@ -370,7 +370,7 @@ class Memory:
 
 
 def memory_of(storage: Storage) -> Memory:
-    """A storage lies below its pool in the import order, so it cannot name its owner's type."""
+    """The allocator state of the storage's pool. `storage.py` cannot import that type itself."""
     return cast(Memory, storage.owner)
 
 

@@ -11,7 +11,7 @@ from accelbuf.memory.allocator.dispatch import Dispatch
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.tensor_type import TensorType
 
-Place = tuple[int, int]  # in a stack: the first row, and the height of a band or 0 for a layer
+Place = tuple[int, int]  # a part of a stacked array: (first row, band height or 0 for one layer)
 
 
 class Residency(enum.StrEnum):
@@ -70,17 +70,17 @@ class Storage:
         self.host: Medium | None = None
         self.disk: Medium | None = None
 
-        # Copies of layers that are stacked in it, or of bands. Each is valid for one version.
+        # Cached copies of single layers or bands of rows. Each is valid for one `version`.
         self.rows: dict[Place, Storage] | None = None
 
-        self.version = 0  # counts changes to its values
-        self.references = 1  # handles
-        self.fate: str | None = None  # why it is gone, as the end of a sentence
-        self.reusable = True  # whether its blocks should wait for another use once it is gone
-        self.read_only: str | None = None  # why it refuses writes and donation
-        self.stale: str | None = None  # why it cannot be read just now
+        self.version = 0  # counts changes to the array's values
+        self.references = 1  # the number of handles on this storage
+        self.fate: str | None = None  # once freed, the reason, which completes "Buffer x ..."
+        self.reusable = True  # whether its memory may be kept for reuse once it is freed
+        self.read_only: str | None = None  # if set, the reason for refusing writes and donation
+        self.stale: str | None = None  # if set, the reason why the values cannot be read just now
 
-        # Holds. `busy` excludes all others, so no move can miss a write.
+        # Holds: `busy` is exclusive and `readers` are shared, so no move can miss a write.
         self.busy = False
         self.readers = self.pins = 0
         self.call = producer  # the latest call to use `array`
@@ -89,8 +89,8 @@ class Storage:
         self.shared = False  # code outside the pool has seen `array`, and may still hold its memory
         self.borrowed = False  # `array` is the caller's, never to be deleted or reused
         self.mapped = False  # `array` is in pages that XLA does not own, so cannot be donated
-        self.last_use = self.cold_hits = self.passed_over = 0  # the eviction policy's
-        self.excerpted = 0  # bytes of it that views have uploaded since it was last resident
+        self.last_use = self.cold_hits = self.passed_over = 0  # kept by the eviction policy
+        self.excerpted = 0  # bytes uploaded through views since the storage was last resident
 
     @property
     def residency(self) -> Residency:
@@ -106,7 +106,7 @@ class Storage:
 
     @property
     def is_only_in_file(self) -> bool:
-        """Whether a user's file is all that it has off the device."""
+        """Whether the storage's only copy off the device is in a user's file."""
         return self.host is None and self.disk is not None and self.disk.is_users_file
 
     @property
@@ -115,13 +115,13 @@ class Storage:
 
     @property
     def has_earned_upload(self) -> bool:
-        """Whether its views have cost as much as uploading it whole, which may then stay."""
+        """Whether views have uploaded as many bytes as it has, so uploading it whole would pay."""
         return self.excerpted >= self.type.nbytes
 
-    # Its copies change only through these, which `Memory` calls while it holds the pool's lock.
+    # A storage's copies change only through these methods, called under the pool's lock.
 
     def attach(self, array: jax.Array, *, mapped: bool = False, borrowed: bool = False) -> None:
-        """Takes a device copy of the values that it has."""
+        """Sets `array` as the device copy of the storage's current values."""
         self.array, self.mapped, self.borrowed, self.excerpted = array, mapped, borrowed, 0
 
     def detach(self) -> None:
@@ -129,7 +129,7 @@ class Storage:
         self.shared = self.borrowed = self.mapped = False
 
     def renew(self, type: TensorType, array: jax.Array | None, producer: Dispatch | None) -> None:
-        """Takes new values, which `producer` may still be making."""
+        """Gives the storage a new version of its values, which `producer` may still be making."""
         self.type, self.array = type, array
         self.call = self.producer = producer
         self.version += 1

@@ -1,8 +1,8 @@
-"""Adds up the time that a pool spends on transfers, so that a slow loop can be told of it."""
+"""Adds up the time that a pool spends on transfers, so as to warn of a transfer-bound loop."""
 
 from typing import NamedTuple
 
-_PERIOD = 5.0  # seconds
+_PERIOD = 5.0  # the least number of seconds over which transfer time is added up
 
 
 class Period(NamedTuple):
@@ -13,13 +13,13 @@ class Period(NamedTuple):
 
 class TrafficMeter:
     def __init__(self) -> None:
-        self.period: Period | None = None  # the latest that has ended, until it is taken
+        self.period: Period | None = None  # the latest complete period, until `take` is called
         self._is_on = True
         self._start = self._busy = 0.0
         self._bytes = 0
 
     def note(self, start: float, end: float, busy: float, nbytes: int) -> None:
-        """Takes a transfer or a whole call, of which `busy` seconds went on transfers."""
+        """Counts a transfer, or an entire cut call, of which `busy` seconds went on transfers."""
         if not self._bytes:
             self._start = start
         self._busy += busy

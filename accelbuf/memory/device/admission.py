@@ -25,20 +25,20 @@ from accelbuf.sizes import format_size, suggest_size
 from accelbuf.tensor_type import TensorType
 
 MOST_RUNNING = 16
-_BATCH = MOST_RUNNING // 2  # small calls are retired together, which is quicker
-_MOST_DROPPED = 32  # more would live long enough to be scanned by Python's garbage collector
+_BATCH = MOST_RUNNING // 2  # small calls are retired once this many are queued, for speed
+_MOST_DROPPED = 32  # dropped storages that may queue; more would linger for the GC to scan
 PIN_PATIENCE = 5.0  # seconds to wait for another thread's pin, which may never be released
 
 
 @dataclass(frozen=True, slots=True)
 class Needs:
-    """What a call takes on each of its devices, beside its inputs."""
+    """The memory that a call takes on each of its devices, in addition to its inputs."""
 
     name: str
     devices: tuple[Device, ...]
-    extra: int = 0  # outputs that are given no block, plain arguments and temporaries
+    extra: int = 0  # bytes of unmanaged arguments, temporaries, and outputs with no donated block
     spares: tuple[TensorType, ...] = ()  # blocks to donate for outputs
-    donated: tuple[int, ...] = ()  # positions among the inputs
+    donated: tuple[int, ...] = ()  # the positions of the inputs that are donated
 
 
 class CrowdedError(Exception):
@@ -62,7 +62,7 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], *, may_wait: bool
                 deadline = deadline or time.monotonic() + PIN_PATIENCE
                 attempt.wait_for_pins(needs.name, shortage, deadline)
                 continue
-            # A mapped block cannot be donated, so its storage is uploaded afresh.
+            # XLA cannot take a `mapped` array as a donation, so it is evicted and uploaded anew.
             obstacle: Call | Storage | Account | None
             obstacle = next((inputs[i] for i in needs.donated if inputs[i].mapped), None)
             obstacle = obstacle or attempt.clear_way()
@@ -88,7 +88,7 @@ def admit(memory: Memory, needs: Needs, inputs: list[Storage], *, may_wait: bool
 
 
 def admit_at_once(memory: Memory, needs: Needs, inputs: list[Storage]) -> Call | None:
-    """`admit` for a call on one device that claims no block, if nothing at all is in its way."""
+    """A fast `admit` for one device and no idle blocks. None if it must upload, evict or wait."""
     if memory.forked:
         return None
     running = memory.running
@@ -156,20 +156,20 @@ class _Attempt:
         self.memory, self.accounts, self.total, self.wanted = memory, accounts, total, wanted
         self.order, self.inputs = inputs, set(inputs)
         self.blocks: dict[TensorType, list[Block]] = {}
-        self.short = total  # what is left to charge, once claimed blocks are counted
+        self.short = total  # bytes left to charge, after the idle blocks that were claimed
         self.evicted = False
 
     def beyond_pins(self) -> Account | None:
-        """A device on which the call cannot fit, whatever is evicted."""
+        """The account of a device where the call cannot fit even if all unpinned data goes."""
         budget = self.memory.budget
         crowded = (a for a in self.accounts if a.used + self.total > budget)
         return next((a for a in crowded if self._need() + self._pinned_bytes(a) > budget), None)
 
     def clear_way(self) -> Call | Storage | Account | None:
-        """Frees what it can without I/O.
+        """Frees what device memory it can without I/O, and returns None if the call then fits.
 
-        If that is too little, it returns a call to wait for, a storage to spill, or the account of
-        a device on which other threads hold everything.
+        Otherwise it returns a call to wait for, a storage to spill, or the account of a device on
+        which other threads hold everything.
         """
         memory, running = self.memory, self.memory.running
         if len(running) >= MOST_RUNNING:
@@ -237,8 +237,7 @@ class _Attempt:
             self.short -= len(blocks) * kind.device_bytes
 
     def _coming_block(self) -> Call | None:
-        """A call that will leave a wanted block. The newest is not waited for: it keeps the
-        device busy meanwhile."""
+        """A running call that will free a wanted block. Not the last: it keeps the device busy."""
         lacking = {kind for kind, n in self.wanted.items() if len(self.blocks[kind]) < n}
         lacking = {kind for kind in lacking if self.memory.transport(kind).reuses_blocks}
         for call in list(self.memory.running)[:-1] if lacking else ():
@@ -247,14 +246,14 @@ class _Attempt:
         return None
 
     def _should_wait(self, account: Account) -> bool:
-        """Waiting comes before evicting, but for the newest call: uploads should overlap it."""
+        """Whether to wait, not evict: several calls are running, or the only one frees enough."""
         calls = [call for call in self.memory.running if call.arrays or not call.dispatched]
         ended = (storage for call in calls for storage in self.memory.orphans.get(call, ()))
         freed = sum(call.charge for call in calls) + sum(s.type.device_bytes for s in ended)
         return len(calls) > 1 or account.used + self.short - freed <= self.memory.budget
 
     def _is_comparable(self, victim: Storage) -> bool:
-        """Whether evicting it beats waiting: it is neither huge nor tiny beside the request."""
+        """Whether `victim` is near enough to the request's size that evicting beats waiting."""
         return self.total // 16 <= victim.type.device_bytes <= OVERSIZE * self.total
 
     def _is_free(self, storage: Storage) -> bool:

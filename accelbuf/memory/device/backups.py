@@ -18,7 +18,7 @@ from accelbuf.memory.device.compiling import Executable
 
 
 def await_doubtful(memory: Memory, inputs: Sequence[Storage], plain: Sequence[Any]) -> None:
-    """A call fails if one of its inputs does, so those that still might are waited for."""
+    """Waits for the inputs that might still fail, since a failed input fails the call too."""
     for storage in inputs:
         if (producer := storage.producer) is not None and not producer.is_trusted:
             memory.wait_for(producer)
@@ -38,12 +38,12 @@ def _has_room(executable: Executable, nbytes: int) -> bool:
 
 
 class Backup:
-    """The old values of a call's donated inputs: on the device if there is room, or else below."""
+    """The old values of a call's donated inputs: on the device if they fit, or in a lower tier."""
 
     def __init__(
         self, memory: Memory, executable: Executable, inputs: Sequence[Storage], *, is_short: bool
     ) -> None:
-        """If the device `is_short` of memory, nothing is kept there."""
+        """Chooses where each backup goes. None goes on a device that `is_short` of memory."""
         needs = executable.needs
         self._memory, self._state = memory, [inputs[at] for at in needs.donated]
         with memory:
@@ -60,7 +60,7 @@ class Backup:
         self.needs = replace(needs, extra=needs.extra + nbytes)
 
     def around(self, run: Callable[[], Sequence[jax.Array]]) -> Sequence[jax.Array]:
-        """Dispatches the admitted call, which holds the state, and waits for its results."""
+        """Backs up the state, calls `run` and waits. If that fails, restores the state."""
         with jax.core.eval_context():
             arrays = jax.device_put([storage.array for storage in self._beside], may_alias=False)
         copies = dict(zip(self._beside, arrays, strict=True))
@@ -79,7 +79,7 @@ class Backup:
         return results
 
     def _restore(self, copies: dict[Storage, jax.Array]) -> None:
-        """Takes from `copies` those that it puts back."""
+        """Restores the inputs that a failed call consumed, removing from `copies` those it uses."""
         with self._memory:
             for storage in self._state:
                 if storage.array is None or not storage.array.is_deleted():

@@ -1,4 +1,4 @@
-"""Compiles a function over raw arrays, and works out what a call of it will take."""
+"""Compiles a function over raw arrays, and works out how much device memory a call will take."""
 
 import functools
 from collections import Counter
@@ -18,28 +18,29 @@ RawFunction = Callable[..., Sequence[jax.Array]]
 
 @dataclass(eq=False)
 class Executable:
-    """Takes its storages' arrays, then plain arguments, then one spare block for each large output.
+    """A compiled program and its memory needs.
 
-    The spares are always given, idle or new, so a function compiles once whatever is idle, and
-    gives the same bits each time.
+    It takes the storages' arrays, then plain (unmanaged) arguments, then a donated spare block for
+    each large output. Spares are always passed, whether idle or new, so a function compiles once
+    and gives the same bits each time.
     """
 
     compiled: Any
     needs: Needs
     outputs: tuple[TensorType, ...]
-    growth: int  # bytes taken beside the storages: outputs, plain arguments and temporaries
+    growth: int  # bytes needed beyond the inputs: outputs, unmanaged arguments and temporaries
     peak_bytes: int
-    proven: bool = False  # whether it has run to its end once
+    proven: bool = False  # whether the program has run to completion at least once
     is_small: bool = False  # whether `launch_small` can run it
-    text: Callable[[], str] = str  # gives its HLO
+    text: Callable[[], str] = str  # returns the program's HLO
 
     @functools.cached_property
     def has_callback(self) -> bool:
-        """Other libraries' primitives may lower to callbacks, so the jaxpr would not say."""
+        """Whether the HLO calls Python. A jaxpr would hide other libraries' callbacks."""
         return backend.calls_python(self.text())
 
     def __call__(self, *arrays: Any) -> Any:
-        """JAX's checks for NaNs are off, since they would raise after the inputs were donated."""
+        """Runs the program with JAX's NaN checks off: they would raise after inputs are donated."""
         if not backend.checks_values():
             return self.compiled(*arrays)
         with jax.debug_nans(False), jax.debug_infs(False):
@@ -60,9 +61,9 @@ def lower_function(
     donatable: Sequence[int] = (),
     pooled: bool = True,
 ) -> Callable[[], Executable]:
-    """Traces under this thread's settings, and gives what compiles the result, on any thread.
+    """Lowers under this thread's JAX settings. Returns a function that compiles, on any thread.
 
-    Of the `donatable` inputs, those are donated whose block an output can take.
+    A `donatable` input is donated only if an output can reuse its memory.
     """
     unplaced = Counter(type.kind for type in outputs)
     donated = []
@@ -81,7 +82,7 @@ def lower_function(
     jitted = jax.jit(
         program,
         donate_argnums=(*donated, *range(count, len(arguments))),
-        keep_unused=True,  # or a spare is dropped, with no warning
+        keep_unused=True,  # otherwise JAX silently drops the unused spare blocks
         in_shardings=tuple(type.sharding for type in arguments),
         out_shardings=tuple(type.sharding for type in outputs),
         compiler_options=backend.compiler_options(outputs[0].devices[0]),

@@ -1,4 +1,4 @@
-"""The small programs behind buffer methods. Positions are arguments, so each compiles once."""
+"""The small programs behind buffer methods. Offsets are arguments, so each compiles only once."""
 
 import functools
 from typing import Any
@@ -17,7 +17,7 @@ _cached = functools.lru_cache(maxsize=128)
 
 
 def beside(type: TensorType, shape: Shape, dtype: Any) -> TensorType:
-    """The type of a plain argument that goes with `type`."""
+    """The type of an unmanaged argument, such as indices, replicated on the devices of `type`."""
     return tensor_type(shape, Element(np.dtype(dtype)), spread(type.sharding))
 
 
@@ -27,7 +27,7 @@ def starts_type(type: TensorType, view: Lowering) -> TensorType:
 
 @_cached
 def identity(type: TensorType) -> Executable:
-    """Donates a block to itself. XLA copies it only if something else still refers to it."""
+    """An identity that donates its input, which XLA copies only if something else refers to it."""
     return compile_function("a hand-over", lambda x: [x], [type], [type], donatable=[0])
 
 
@@ -40,7 +40,7 @@ def fill(type: TensorType, value: TensorType, *, pooled: bool = True) -> Executa
 
 
 def zeros(kind: TensorType) -> jax.Array:
-    """A new block that can be donated. It is not awaited."""
+    """Dispatches a new array of zeros that can be donated, and does not wait for it."""
     kernel = fill(kind, beside(kind, (), kind.raw_dtype), pooled=False)
     array: jax.Array = kernel(np.zeros((), kind.raw_dtype))[0]
     return array
@@ -79,9 +79,9 @@ def copy_rows(
 
 @_cached
 def through_slab(slab: TensorType, new: TensorType, rows: Shape, result: TensorType) -> Executable:
-    """Takes a slab, any `new` rows and their places, and then the places to take.
+    """A program that stores any `new` rows in a slab (a cache of table rows), then gathers from it.
 
-    Gives the slab, if it has changed, and the rows.
+    It maps (slab, [new rows, their indices], indices to gather) to ([updated slab], gathered rows).
     """
     count = new.shape[0]
 
@@ -108,7 +108,10 @@ def through_slab(slab: TensorType, new: TensorType, rows: Shape, result: TensorT
 def write(
     type: TensorType, view: Lowering, values: TensorType, rows: int | None, *, stored: bool
 ) -> Executable:
-    """Takes the storage, the values (a storage if `stored`), the starts and any rows."""
+    """A program that writes a view in place: (array, values, starts, [row indices]) -> array.
+
+    The values are a storage if `stored`, and otherwise an unmanaged argument.
+    """
 
     def update(x: jax.Array, new: jax.Array, starts: jax.Array, *at: jax.Array) -> list[jax.Array]:
         bits, new = as_bits(x), as_bits(new)

@@ -23,7 +23,7 @@ from accelbuf.memory.device.uploads import upload_missing
 from accelbuf.memory.interrupts import deferred
 from accelbuf.tensor_type import TensorType
 
-_LARGE_SHARE = 16  # a call that takes this share of the budget may find no gap that is wide enough
+_LARGE_SHARE = 16  # a call that allocates 1/16 of the budget may fail through fragmentation
 
 
 def launch(
@@ -88,7 +88,7 @@ def launch(
 def launch_small(
     memory: Memory, executable: Executable, inputs: list[Storage], plain: Sequence[Any]
 ) -> list[Storage]:
-    """`launch` for the usual call, which has no block to upload, claim or give up."""
+    """A fast `launch` for the usual call, with no input to upload or donate and no spare block."""
     needs = executable.needs
     call = admit_at_once(memory, needs, inputs) if executable.is_small else None
     if call is None:
@@ -98,7 +98,7 @@ def launch_small(
     except BaseException as error:
         if not _abandon(memory, call, needs, inputs, error):
             raise
-        return launch(memory, executable, inputs, plain)  # which makes room if it fails again
+        return launch(memory, executable, inputs, plain)  # `launch` makes room if it fails again
     with memory.lock:
         outputs = filing.commit(memory, call, executable.outputs, arrays)
     if needs.extra >= ledger.SMALLEST_REUSED:
@@ -109,7 +109,7 @@ def launch_small(
 
 
 def bring_in(memory: Memory, storages: list[Storage]) -> None:
-    """Makes storages of one placement resident."""
+    """Makes storages resident. They must all belong on the same devices."""
     what = storages[0] if len(storages) == 1 else f"{len(storages)} buffers"
     needs = Needs(f"uploading {what}", storages[0].type.devices)
     relief = Relief(memory, needs, sum(storage.type.device_bytes for storage in storages))
@@ -129,17 +129,17 @@ def bring_in(memory: Memory, storages: list[Storage]) -> None:
 
 
 def _restore_pins(memory: Memory, storages: list[Storage]) -> None:
-    """A pinned storage whose old values were kept below the device is brought back."""
+    """Uploads again any pinned storage that a failed call left with only a host or disk copy."""
     if absent := [s for s in storages if s.pins and s.array is None and s.fate is None]:
-        with contextlib.suppress(OutOfBudgetError):  # the failure that led here says more
+        with contextlib.suppress(OutOfBudgetError):  # the original failure is more informative
             bring_in(memory, absent)
 
 
 def _early_failure(memory: Memory, executable: Executable, call: Call) -> Exception | None:
-    """A device that runs out says so only after dispatch, while the call can still be repeated.
+    """Returns a just-dispatched call's error, if any, while the call can still be repeated.
 
-    So a first run is awaited, and so is a large call on a crowded accelerator, whose free memory
-    may be in fragments. Any other is only looked at.
+    A device reports running out of memory only after dispatch. So a first run is awaited, as is a
+    large call on a crowded accelerator, whose memory may be fragmented. Others are only polled.
     """
     is_large = executable.growth * _LARGE_SHARE >= memory.budget
     at_risk = is_large and call.accounts[0].used * 2 > memory.budget
@@ -163,8 +163,8 @@ def _spare(memory: Memory, call: Call, kind: TensorType, needs: Needs) -> jax.Ar
     if block is not None:
         block.array.delete()
     array = kernels.zeros(kind)
-    # A failure in flight passes to the call that the block is donated to. That costs nothing more
-    # unless the call has donated inputs, and a wait would leave an accelerator idle.
+    # If making the spare fails, so does the call that it is donated to. That loses nothing unless
+    # the call also has donated inputs, and waiting would leave an accelerator idle.
     is_awaited = needs.donated or not memory.transport(kind).has_link
     return array.block_until_ready() if is_awaited else array
 
@@ -172,7 +172,7 @@ def _spare(memory: Memory, call: Call, kind: TensorType, needs: Needs) -> jax.Ar
 def _abandon(
     memory: Memory, call: Call, needs: Needs, inputs: list[Storage], error: BaseException
 ) -> bool:
-    """Undoes an admission after `error`. Returns whether more room might let it succeed."""
+    """Undoes an admission after `error`. Returns whether to free memory and retry the call."""
     intact = True
     with memory:
         donated = [inputs[i] for i in needs.donated]

@@ -1,4 +1,4 @@
-"""Moves down the tiers. Each is: hold, copy with the lock released, commit."""
+"""Moves storages to the host or disk: hold the storage, copy without the pool's lock, record it."""
 
 import contextlib
 import time
@@ -92,7 +92,7 @@ def cache_of(memory: Memory, type: TensorType, file: Medium) -> Segments | None:
 
 
 def on_host(memory: Memory, type: TensorType) -> Medium | None:
-    """An unwritten host copy. Older ones spill to disk for it; None if that makes no room."""
+    """Allocates an unwritten host copy, spilling older ones to disk. None if there is no room."""
     host = memory.host
     if type.nbytes > host.budget or not host.budget:
         return None
@@ -114,22 +114,22 @@ def on_host(memory: Memory, type: TensorType) -> Medium | None:
 
 
 def whole_of(storage: Storage) -> Region:
-    """The storage's values in its fastest lower tier."""
+    """A region over all of the storage's host copy, or else of its disk copy."""
     assert storage.lower is not None
     return Region(storage.lower, storage.type.raw_layout, storage.type)
 
 
 def _spill_oldest(memory: Memory, wanted: int) -> bool:
-    """Returns whether it is worth looking for room on the host again."""
+    """Spills the least recently used host copy. Returns whether the host may now have room."""
     with memory:
-        if memory.host.has_room(wanted):  # taking the lock ends what has been dropped
+        if memory.host.has_room(wanted):  # taking the lock may have freed dropped storages
             return True
         victim = next((s for s in memory.host.order if not (s.busy or s.readers)), None)
         if victim is None:
             return False
         holds.hold(memory, victim, exclusive=True)
     try:
-        # Even if it is resident too: the device copy may be about to be donated.
+        # Write to disk even if the victim is resident: its device copy may be about to be donated.
         if victim.disk is None:
             copy_down(victim, Residency.DISK)
         with memory:
@@ -152,7 +152,7 @@ def _released_on_failure(memory: Memory, medium: Medium) -> Iterator[None]:
 
 
 def _lock_whole(storage: Storage, medium: Medium) -> bool:
-    """Fills `medium` with one page-locked array, unless the storage is likely to go in tiles."""
+    """Tries to fill `medium` with one page-locked array, unless it will likely be read in tiles."""
     type, array = storage.type, storage.array
     if not isinstance(medium, Segments) or type.device_bytes > memory_of(storage).budget // 2:
         return False

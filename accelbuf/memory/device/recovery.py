@@ -1,4 +1,4 @@
-"""What to do when a device runs out although the budget holds."""
+"""Recovery for when a device runs out of memory although the pool is within its budget."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ from accelbuf.sizes import format_size
 
 
 class Relief:
-    """Gives back more after each failure: idle blocks, then other pools' buffers, then our own."""
+    """Frees more after each out-of-memory error: idle blocks, other pools' buffers, then ours."""
 
     def __init__(self, memory: Memory | None, needs: Needs, nbytes: int) -> None:
         """`memory` is None for work that belongs to no pool, such as compiling."""
@@ -28,7 +28,7 @@ class Relief:
         for memory in list(everywhere):
             memory.drain()
             if self._failures >= (3 if memory is self._memory else 2):
-                with contextlib.suppress(StorageError):  # what was moved may be enough
+                with contextlib.suppress(StorageError):  # a partial spill may free enough
                     self._spill(memory)
             with memory:
                 memory.idle.clear()

@@ -15,11 +15,11 @@ from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.transports.base import Landing, Transport
 from accelbuf.sizes import MiB
 
-_LARGEST_BATCH = 256 * MiB  # a batch's sources are all on the host at once
+_LARGEST_BATCH = 256 * MiB  # bytes uploaded at once; all of a batch is staged on the host
 
 
 def upload_missing(memory: Memory, call: Call, donated: Collection[Storage] = ()) -> None:
-    """Uploads `call.missing`, and ends the hold on each but the `donated`.
+    """Uploads `call.missing`, and releases the hold on each storage that is not `donated`.
 
     Each batch is awaited, so that a failure leaves its storages where they were.
     """
@@ -48,7 +48,7 @@ def upload_missing(memory: Memory, call: Call, donated: Collection[Storage] = ()
 
 
 def _will_return(memory: Memory, storages: Collection[Storage]) -> bool:
-    """Whether what comes from a file is likely to be evicted, and so to be uploaded again."""
+    """Whether inputs read from a user's file are likely to be evicted, and so uploaded again."""
     wanted = [storage for storage in storages if storage.is_only_in_file]
     if not wanted:
         return False
@@ -72,14 +72,14 @@ def _batches(storages: list[Storage]) -> Iterator[list[Storage]]:
 def _landing(
     transport: Transport, call: Call, storage: Storage, *, will_donate: bool
 ) -> Landing | None:
-    """Where the values are written by address, if they are. A block that is of no use is freed."""
+    """The block that a CPU upload writes into, or None for `device_put`. Frees an unfit block."""
     type, lower, block = storage.type, storage.lower, call.take_block(storage.type.kind)
     assert lower is not None
     if not (is_reusable(type) and transport.is_addressable(type)):
         if block is not None:
-            block.array.delete()  # no transfer can target a block; the device's allocator reuses it
+            block.array.delete()  # `device_put` cannot target a block, but can reuse freed memory
         return None
-    # Weights in a user's file are seldom changed, so seldom donated.
+    # Weights from a user's file are seldom donated, so they go in undonatable huge pages.
     mapped = not (
         lower.writable or lower.fleeting or storage.read_only or type.is_sharded or will_donate
     )

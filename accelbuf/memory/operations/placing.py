@@ -21,11 +21,11 @@ from accelbuf.memory.tiers.media import Medium, Sequential
 from accelbuf.memory.tiers.packing import unpacking
 from accelbuf.tensor_type import TensorType, tensor_type
 
-# A function that returns a new storage expects its caller to defer Ctrl-C until it owns it.
+# Callers of a function that returns a new storage must defer Ctrl-C until they own that storage.
 
 
 def register(memory: Memory, type: TensorType, name: str | None, lower: Medium | None) -> Storage:
-    """A storage whose values lie in something that the pool does not own."""
+    """Makes a storage whose values lie in `lower`, such as a file, which the pool does not own."""
     storage = Storage(memory, type, name)
     with memory:
         if lower is not None:
@@ -40,7 +40,7 @@ def create(
     tier: Residency | None,
     name: str | None = None,
 ) -> Storage:
-    """A copy of `source` in `tier`, or in the fastest lower one."""
+    """Makes a storage from a copy of `source`, in `tier` or else the fastest lower tier."""
     storage = register(memory, type, name, source)
     with abandoning([storage]):
         if tier is Residency.DEVICE:
@@ -52,7 +52,7 @@ def create(
 
 
 def decoded_from_file(storage: Storage) -> Storage | None:
-    """A read-only twin of a packed tensor in a user's file, which decodes it on the host."""
+    """A read-only storage that dequantises a user's packed file on the host. None for others."""
     type, packed = storage.type, storage.disk
     if not (type.element.format and isinstance(packed, Sequential) and packed.is_users_file):
         return None
@@ -65,7 +65,7 @@ def decoded_from_file(storage: Storage) -> Storage | None:
 def can_borrow(array: object, type: TensorType) -> bool:
     return (
         isinstance(array, jax.Array)
-        and array.size > 0  # an empty one has no block to take over, so would stay the caller's
+        and array.size > 0  # an empty array cannot be donated, so would stay the caller's
         and array.sharding.is_equivalent_to(type.sharding, array.ndim)
         and array.sharding.memory_kind == type.sharding.memory_kind
     )
@@ -85,7 +85,7 @@ def borrow(memory: Memory, type: TensorType, array: jax.Array, name: str | None)
 
 
 def finish_donation(storages: Sequence[Storage], donors: Sequence[jax.Array]) -> None:
-    """Takes over what is still borrowed, and deletes the donated arrays."""
+    """Takes ownership of the storages that still borrow an array, then deletes the `donors`."""
     for storage in storages:
         if storage.borrowed:
             take_over(storage)
@@ -96,14 +96,17 @@ def finish_donation(storages: Sequence[Storage], donors: Sequence[jax.Array]) ->
 
 
 def take_over(storage: Storage) -> None:
-    """Makes a borrowed or lent array wholly the pool's, with the storage's weak type."""
+    """Makes a borrowed or lent array the pool's alone, by donating it to an identity program.
+
+    The result also has the weak type that the storage records.
+    """
     if storage.type.size:
         launch(memory_of(storage), kernels.identity(storage.type), [storage], into=[storage])
 
 
 @contextlib.contextmanager
 def abandoning(storages: Sequence[Storage]) -> Iterator[None]:
-    """Frees the storages if the block fails. The list may grow meanwhile."""
+    """Frees the storages if the `with` block raises. The block may add to the list."""
     try:
         yield
     except BaseException:
@@ -114,14 +117,14 @@ def abandoning(storages: Sequence[Storage]) -> Iterator[None]:
 
 
 def release(*storages: Storage) -> None:
-    """Gives up one reference to each."""
+    """Drops one reference to each storage, and frees those that have none left."""
     for storage in storages:
         with memory_of(storage):
             memory_of(storage).unreference(storage)
 
 
 def free(storage: Storage, fate: str) -> None:
-    """Ends a storage for every handle, and waits until its memory is back with JAX."""
+    """Frees a storage for every handle, and waits until its memory is back with JAX."""
     memory = memory_of(storage)
     if storage.fate is not None or memory.forked:
         return
@@ -134,7 +137,7 @@ def free(storage: Storage, fate: str) -> None:
 
 
 def await_values(storage: Storage) -> None:
-    """Waits for the call that makes the values. Raises if they are gone, or that call failed."""
+    """Waits for the call that computes a storage. Raises if it failed, or the storage is freed."""
     while (producer := storage.producer) is not None:
         memory_of(storage).wait_for(producer)
     check_usable(memory_of(storage), storage)
@@ -156,7 +159,7 @@ def move(storage: Storage, tier: Residency) -> None:
 
 
 def leave_files(identities: Sequence[Identity] | None) -> None:
-    """Copies into its pool whatever lies in these files, which are about to be overwritten."""
+    """Copies into its pool every storage in these files, which are about to be overwritten."""
     files = {identity.container for identity in identities or ()}
 
     def is_there(storage: Storage) -> bool:
@@ -178,7 +181,7 @@ def leave_files(identities: Sequence[Identity] | None) -> None:
 
 
 def relocate(storage: Storage, sharding: Sharding) -> None:
-    """Makes a storage resident under another placement, by way of a lower tier."""
+    """Makes a storage resident under another sharding, by way of the host or the disk."""
     memory, old = memory_of(storage), storage.type
     new = tensor_type(old.shape, old.element, sharding)
     if new is not old:
@@ -189,7 +192,7 @@ def relocate(storage: Storage, sharding: Sharding) -> None:
                 "Reshard it inside ab.jit, with jax.lax.with_sharding_constraint."
             )
         call = admit(memory, Needs(f"moving {storage}", new.devices, new.device_bytes), [])
-        with memory:  # that only showed that it can fit, before anything has moved
+        with memory:  # the admission only checked that the storage fits, before moving anything
             filing.withdraw(memory, call)
         with holds.holding(memory, storage, exclusive=True):
             _check_movable(storage, Residency.HOST)
@@ -212,7 +215,7 @@ def _check_movable(storage: Storage, tier: Residency) -> None:
 
 
 def pin(storage: Storage) -> int:
-    """Makes a storage resident, and keeps it so until `unpin` is given the number returned."""
+    """Keeps a storage resident until `unpin`, which must be given the thread id returned here."""
     memory, thread = memory_of(storage), threading.get_ident()
     with deferred:
         while True:
@@ -232,7 +235,7 @@ def unpin(storage: Storage, thread: int) -> None:
 
 
 def lend(storage: Storage) -> jax.Array:
-    """The finished array of a pinned storage, for code outside the pool."""
+    """Waits for a pinned storage's device array, and returns it for use outside the pool."""
     await_values(storage)
     if storage.array is not None and storage.array.weak_type != storage.type.element.weak:
         take_over(storage)  # a trip through the host loses the weak type

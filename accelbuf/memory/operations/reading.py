@@ -30,10 +30,10 @@ def can_compute_on(storage: Storage) -> bool:
 
 
 def can_slice(type: TensorType) -> bool:
-    """Whether a program of accelbuf's own may work on a device copy of this type.
+    """Whether accelbuf's own slicing programs may run on a device array of this type.
 
-    Across processes it may not, since residency differs between them. With explicit mesh axes it
-    may not, since JAX then refuses most slicing.
+    They may not across processes, where residency differs, nor with explicit mesh axes, where JAX
+    refuses most slicing.
     """
     return (
         type.sharding.is_fully_addressable
@@ -51,7 +51,7 @@ def check_complete(storage: Storage) -> None:
 
 
 def to_host(storage: Storage, layout: Layout) -> HostArray:
-    """A new array of the raw elements in the raw `layout`."""
+    """Reads the view `layout` of a storage's raw array into a new NumPy array."""
     memory, type = memory_of(storage), storage.type
     check_complete(storage)
     placing.await_values(storage)
@@ -90,7 +90,7 @@ def to_host(storage: Storage, layout: Layout) -> HostArray:
 
 
 def in_chunks(storage: Storage, layout: Layout) -> Fill:
-    """Reads boxes of the raw `layout` a few megabytes at a time, from whichever tier has them."""
+    """A function that reads boxes of the view `layout` a few megabytes at a time, from any tier."""
 
     def fill(box: Box, out: HostArray) -> None:
         part = layout.indexed(box)
@@ -103,7 +103,7 @@ def in_chunks(storage: Storage, layout: Layout) -> Fill:
 def copy_view(
     storage: Storage, layout: Layout, type: TensorType, tier: Residency | None
 ) -> Storage:
-    """A new storage of `type`, in `tier`, that holds the raw `layout` densely. See `Region`."""
+    """Copies the raw view `layout` densely into a new storage in `tier`, as `Region` reads it."""
     if tier is Residency.DEVICE and (made := _copy_on_device(storage, layout, type)):
         return made
     if tier is Residency.DEVICE:
@@ -114,7 +114,7 @@ def copy_view(
 def copy_rows(
     storage: Storage, layout: Layout, rows: HostArray, type: TensorType, tier: Residency | None
 ) -> Storage:
-    """A new storage, in `tier`, of the `rows` of the raw `layout`. They are all in bounds."""
+    """Gathers `rows`, all in bounds, of the raw view `layout` into a new storage in `tier`."""
     memory = memory_of(storage)
     check_complete(storage)
     if tier is Residency.DEVICE and type.size and can_compute_on(storage):
@@ -126,7 +126,7 @@ def copy_rows(
 
 
 def hand_out(storage: Storage, layout: Layout, type: TensorType) -> jax.Array:
-    """The raw `layout` as a JAX array that leaves the pool."""
+    """Copies the raw view `layout` into a `jax.Array` that the caller owns, outside the budget."""
     memory = memory_of(storage)
     with deferred:
         made = [copy_view(storage, layout, type, Residency.DEVICE)]
@@ -155,7 +155,7 @@ def hand_out(storage: Storage, layout: Layout, type: TensorType) -> jax.Array:
 
 @contextlib.contextmanager
 def lower_copy(storage: Storage, *, evict: bool = False) -> Iterator[Medium]:
-    """Holds the storage for reading from a lower tier, where it is saved first if need be."""
+    """Yields a storage's host or disk copy under a read hold, making that copy if there is none."""
     memory = memory_of(storage)
     while True:
         placing.await_values(storage)
@@ -172,7 +172,7 @@ def lower_copy(storage: Storage, *, evict: bool = False) -> Iterator[Medium]:
 
 
 def _copy_on_device(storage: Storage, layout: Layout, type: TensorType) -> Storage | None:
-    """None if the storage is not resident, or the copy does not fit beside it."""
+    """Copies a view into a new resident storage. None if it cannot be done on the device."""
     if not can_compute_on(storage) or type.devices != storage.type.devices:
         return None
     view, starts = lower(layout, storage.type.raw_shape)
@@ -190,7 +190,7 @@ def _copy_below(
     type: TensorType,
     tier: Residency | None,
 ) -> Storage:
-    # A held storage must not be on the device while its holder waits for room there.
+    # Evict the source first: to avoid deadlock, no thread waits for room holding a resident one.
     with lower_copy(storage, evict=tier is Residency.DEVICE) as medium:
         source = Source(Region(medium, layout, type, rows).fill)
         return placing.create(memory_of(storage), type, source, tier)

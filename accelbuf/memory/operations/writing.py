@@ -31,7 +31,7 @@ Read = Callable[[Box], HostArray]
 
 
 def write(storage: Storage, layout: Layout, values: Values, rows: HostArray | None = None) -> None:
-    """Writes the raw `layout`, or its `rows`, which are in bounds. Of equal rows the last wins."""
+    """Writes the raw view `layout`, or its in-bounds `rows`. For a repeated row, the last wins."""
     memory = memory_of(storage)
     with deferred:
         if reading.can_compute_on(storage):
@@ -65,11 +65,11 @@ def write_on_device(
         given = values.type.kind
     else:
         given = kernels.beside(type, values.shape, values.dtype)
-        # The call reads its arguments later, when the caller may have changed them.
+        # Copy NumPy values: the asynchronous call may read them after the caller changes them.
         own = np.array(values) if isinstance(values, np.ndarray) else values
         plain.insert(0, own)  # type: ignore[arg-type]
     if rows is not None:
-        at = np.full(rows.size, layout.shape[0], np.uint32)  # out of bounds, so dropped
+        at = np.full(rows.size, layout.shape[0], np.uint32)  # all but a row's last write is dropped
         last = rows.size - 1 - np.unique(rows[::-1], return_index=True)[1]
         at[last] = rows[last]
         plain.append(at)
@@ -83,7 +83,7 @@ def write_on_device(
 
 @contextlib.contextmanager
 def _parts(values: Values, shape: Shape) -> Iterator[tuple[Read, bool]]:
-    """A reader of boxes of the values as they broadcast to `shape`, and whether it can fail."""
+    """Yields a reader of boxes of `values`, broadcast to `shape`, and whether a read can fail."""
     if isinstance(values, Storage):
         with reading.lower_copy(values) as medium:
             layout = values.type.raw_layout.broadcast(shape)
@@ -130,14 +130,14 @@ def _write_below(
 
 @contextlib.contextmanager
 def _all_or_none(storage: Storage, may_fail: bool) -> Iterator[Journal | None]:
-    """Surrounds a write to a storage that is held exclusively, and is not resident."""
+    """Makes a write atomic by journalling. The storage is held exclusively, and is not resident."""
     memory = memory_of(storage)
     storage.check()
     if storage.lower is not None and not storage.lower.writable:
         moves.copy_down(storage)
     journal, replaced = Journal(memory.spill, memory.host.budget), None
     try:
-        # A file can fail half way, as it is read or written.
+        # Journal only a write that reads or writes a file, since a file can fail halfway.
         yield journal if may_fail or storage.host is None else None
     except BaseException:
         replaced = journal.undo()

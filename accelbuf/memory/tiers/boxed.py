@@ -1,4 +1,4 @@
-"""Media that are read a box at a time: callers' array-likes, and views of other media."""
+"""Media that are read a box (a slice on each axis) at a time: array-likes, and views of media."""
 
 import abc
 import itertools
@@ -19,8 +19,8 @@ from accelbuf.memory.tiers.media import CHUNK, Medium, Sequential, chunks, in_co
 from accelbuf.sizes import MiB
 from accelbuf.tensor_type import Box
 
-MOST_KEPT = 256 * MiB  # of decoded chunks that a read has used only in part
-_SMALLEST_READ = MiB  # for less, the cost of asking outweighs that of decoding
+MOST_KEPT = 256 * MiB  # cap on the bytes of partly read chunks that are cached for the next read
+_SMALLEST_READ = MiB  # bytes; for smaller reads, the library's overhead outweighs decoding
 _LARGEST_BATCH = 2 * CHUNK
 
 _THREAD_SAFE = frozenset({"accelbuf", "tensorstore", "zarr"})
@@ -49,7 +49,7 @@ class Boxed(Sequential):
             out = out[run.size :]
 
     def read_rows(self, layout: Layout, rows: HostArray, out: HostArray) -> None:
-        for at in np.argsort(rows).tolist():  # neighbours share chunks
+        for at in np.argsort(rows).tolist():  # in order, as neighbouring rows share chunks
             self.read(layout.narrowed(0, int(rows[at]), 1), out[at : at + 1])
 
     def box_of(self, layout: Layout) -> Box | None:
@@ -86,7 +86,7 @@ class Sliced(Boxed):
         self._is_integral = is_integer(np.dtype(dtype_of(source)))
         self.on_disk = not isinstance(source, np.ndarray) or isinstance(source, np.memmap)
         self._most_kept = min(max(most_kept, 2 * CHUNK), MOST_KEPT)
-        self._kept: OrderedDict[Shape, tuple[HostArray, int]] = OrderedDict()  # and what is unread
+        self._kept: OrderedDict[Shape, tuple[HostArray, int]] = OrderedDict()  # with unread counts
         self._lock = threading.Lock()  # a cut call's threads read too
         self._width = _width(source)
 
@@ -104,7 +104,7 @@ class Sliced(Boxed):
                     np.copyto(target, inside(self._partly(tile, target.size), within(part, tile)))
 
     def _batches(self, tile: Shape, box: Box) -> Iterator[Box]:
-        """The tiles that lie wholly in `box`, several at a time: Zarr decodes those in parallel."""
+        """Boxes of several tiles that lie wholly in `box`. Zarr decodes each in parallel."""
         lines = [
             range(-(-part.start // n) * n, size if part.stop == size else part.stop // n * n)
             for size, n, part in zip(self.shape, tile, box, strict=True)
@@ -120,7 +120,7 @@ class Sliced(Boxed):
         )
 
     def _partly(self, tile: Box, count: int) -> HostArray:
-        """The values of a tile, of which `count` are about to be used."""
+        """Returns a tile of which `count` elements are needed, and caches it if more are unread."""
         corner = tuple(part.start for part in tile)
         if corner in self._kept:
             values, unread = self._kept.pop(corner)
@@ -167,11 +167,11 @@ def alone(source: Any) -> AbstractContextManager[Any]:
 
 
 def dtype_of(source: Any) -> np.dtype[Any] | None:
-    """The dtype of its slices. netCDF4 and nibabel declare integers, but scale them to floats."""
+    """The dtype of `source`'s slices. netCDF4 and nibabel declare integers, but return floats."""
     declared = declared_dtype(source)
     if declared is None or not is_integer(declared) or isinstance(source, np.ndarray | np.generic):
         return declared
-    # An empty slice reads nothing. If there is no such thing, a real read will say what is wrong.
+    # An empty slice reads no data. If it raises, a real read will report the problem later.
     with alone(source), suppress(Exception):
         empty = (slice(0, 0),) * len(source.shape)
         return declared_dtype(source[empty[0] if len(empty) == 1 else empty]) or declared
@@ -179,7 +179,7 @@ def dtype_of(source: Any) -> np.dtype[Any] | None:
 
 
 def declared_dtype(source: Any) -> np.dtype[Any] | None:
-    """Its `dtype` as NumPy's, if that is one, or names one."""
+    """`source.dtype` as a NumPy dtype. None if it is missing or cannot be converted."""
     given = getattr(source, "dtype", None)
     try:
         return None if given is None else np.dtype(getattr(given, "numpy_dtype", given))
@@ -225,7 +225,7 @@ def _tile_of(source: Any, nbytes: int, *, writing: bool) -> Shape | None:
 
 
 def _grown(tile: Shape, shape: Shape, most: int) -> Shape:
-    """The tile repeated within `shape`, last axis first, up to `most` elements."""
+    """A multiple of `tile`, grown last axis first, within `shape` and up to `most` elements."""
     sizes = list(map(min, tile, shape))
     for axis in reversed(range(len(sizes))):
         sizes[axis] = min(sizes[axis] * max(most // math.prod(sizes), 1), shape[axis])

@@ -1,4 +1,4 @@
-"""Positioned reads and writes. Files are never mapped: a mapped file that shrinks kills."""
+"""Positioned reads and writes. Files are never mapped, as one that shrinks would raise SIGBUS."""
 
 import os
 import stat
@@ -36,7 +36,7 @@ def write_at(descriptor: int, position: int, values: HostArray) -> None:
 
 
 def uncache(descriptor: int, position: int, nbytes: int) -> None:
-    """Has the kernel drop those bytes from its cache, and start to write any that are new."""
+    """Drops a file's byte range from the page cache, and starts to write any dirty pages."""
     if nbytes and sys.platform == "linux":
         os.posix_fadvise(descriptor, position, nbytes, os.POSIX_FADV_DONTNEED)
 
@@ -64,7 +64,7 @@ class OpenFile:
         try:
             read_at(self.descriptor, position, out, str(self.path))
         finally:
-            # After the read: a writer stamps the file before its bytes show.
+            # Check after the read: a writer updates the mtime before its new bytes are visible.
             status = os.fstat(self.descriptor)
             if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
                 change = "truncated" if status.st_size < self.size else "overwritten"

@@ -1,4 +1,4 @@
-"""The host tier: its budget, the order of its copies, and NumPy blocks for reuse."""
+"""The host tier: its budget, the LRU order of its copies, and freed NumPy blocks for reuse."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -12,16 +12,16 @@ from accelbuf.memory.tiers.media import InMemory
 from accelbuf.sizes import KiB
 from accelbuf.tensor_type import TensorType
 
-_SMALLEST_KEPT = 256 * KiB  # malloc reuses smaller blocks by itself
+_SMALLEST_KEPT = 256 * KiB  # the least bytes kept for reuse; malloc reuses smaller blocks itself
 
 
 class HostTier:
-    """Bookkeeping only, under the pool's lock."""
+    """The accounts of a pool's host memory. It copies no data. Changed under the pool's lock."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.used = self.peak = 0
-        self.order: OrderedDict[Any, None] = OrderedDict()  # owners, least recently used first
+        self.order: OrderedDict[Any, None] = OrderedDict()  # storages, least recently used first
         self._idle: OrderedDict[int, list[HostArray]] = OrderedDict()
         self._idle_bytes = self._most = 0
         self._view: tuple[jax.Array, HostArray] | None = None
@@ -34,7 +34,7 @@ class HostTier:
         self.used += nbytes
         self.peak, self._most = max(self.peak, self.used), max(self._most, self.used)
         block = self._take(nbytes) if nbytes in self._idle else None
-        # Idle blocks only fill the gap up to the most that was ever in use, so they cannot pile up.
+        # Used and idle bytes together stay within the peak use, so idle blocks cannot pile up.
         while self.used + self._idle_bytes > self._most:
             self._take(next(iter(self._idle)))
         return block

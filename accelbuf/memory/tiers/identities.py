@@ -18,7 +18,7 @@ _MEMORY = "the process's own memory"
 
 
 class Identity(NamedTuple):
-    """A file, a folder or the process's memory; and which of its bytes, or which dataset in it."""
+    """Where an array lies: a file, a folder or process memory, and a byte range or a dataset."""
 
     container: Hashable
     start: int = 0
@@ -26,26 +26,26 @@ class Identity(NamedTuple):
     dataset: Hashable = None
 
     def overlaps(self, other: "Identity") -> bool:
-        # Two libraries that open one file name its datasets differently.
+        # Libraries name a file's datasets differently, so only names of one type are compared.
         is_other = type(self.dataset) is type(other.dataset) and self.dataset != other.dataset
         is_near = self.start < other.end and other.start < self.end
         return self.container == other.container and is_near and not is_other
 
 
 def file_identity(file: int | str | os.PathLike[str]) -> Hashable:
-    """Of a path or a descriptor."""
+    """The device and inode numbers of a path or a file descriptor."""
     status = os.stat(file)
     return status.st_dev, status.st_ino
 
 
 def identities_of(array: Any) -> list[Identity] | None:
-    """None if that cannot be told. Such an array may be a wrapper around any other."""
+    """The files or memory that hold `array`. None if unknown, when it may alias any other array."""
     if isinstance(array, np.ndarray):
         return _of_numpy(array)
     if isinstance(array, jax.Array):
         return _of_jax(array)
     find = _LIBRARIES.get(type(array).__module__.partition(".")[0])
-    # Whatever a library raises here, such as for a store with no files, means that it cannot tell.
+    # Any error from the library, such as for a store with no files, means the place is unknown.
     with alone(array), contextlib.suppress(Exception):
         return find(array) if find else None
     return None
@@ -64,7 +64,7 @@ def _of_numpy(array: np.ndarray[Any, Any]) -> list[Identity] | None:
 
 
 def _of_jax(array: jax.Array) -> list[Identity] | None:
-    """On a CPU, JAX may have adopted a NumPy array's memory."""
+    """The host memory behind a JAX array, which on a CPU may be a NumPy array's own."""
     found: list[Identity] = []
     for shard in array.addressable_shards:
         if shard.data.size and backend.is_host_memory(shard.device):
@@ -76,7 +76,7 @@ def _of_jax(array: jax.Array) -> list[Identity] | None:
 
 
 def _at_address(start: int, end: int) -> list[Identity] | None:
-    """The kernel knows which file is mapped there, even if it has been renamed since."""
+    """The file or anonymous memory at these addresses, from /proc, which follows renamed files."""
     with contextlib.suppress(OSError):
         for line in _MAPPINGS.read_bytes().split(b"\n")[:-1]:
             span, _, offset, _, inode, *name = line.split(maxsplit=5)
@@ -92,7 +92,7 @@ def _at_address(start: int, end: int) -> list[Identity] | None:
 def _of_hdf5(dataset: Any) -> list[Identity] | None:
     if dataset.is_virtual or dataset.external or dataset.file.driver != "sec2":
         return None
-    # Ids are equal for one dataset, by any link and through any handle on its file.
+    # h5py's ids are equal for one dataset, by any link and through any handle on its file.
     return [Identity(file_identity(dataset.file.id.get_vfd_handle()), dataset=dataset.id)]
 
 
@@ -108,7 +108,7 @@ def _of_tensorstore(array: Any) -> list[Identity] | None:
 
 def _of_netcdf(variable: Any) -> list[Identity] | None:
     path, name = Path(variable.group().filepath()), (variable.group().path, variable.name)
-    # A relative name says nothing once the working folder may have changed.
+    # A relative path cannot be trusted, since the working directory may have changed.
     return [Identity(file_identity(path), dataset=name)] if path.is_absolute() else None
 
 

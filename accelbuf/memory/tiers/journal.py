@@ -14,7 +14,7 @@ from accelbuf.memory.tiers.spill import SpillFile
 from accelbuf.tensor_type import TensorType
 
 _LEAST_ROOM = 2 * CHUNK
-_HOST_SHARE = 32  # old values may take this fraction of the host's budget, beside it
+_HOST_SHARE = 32  # old values may take 1/32 of host_budget in memory, on top of that budget
 
 
 class _Part(NamedTuple):
@@ -28,14 +28,15 @@ class _Part(NamedTuple):
 class _Entry:
     type: TensorType
     parts: list[_Part] = field(default_factory=list)
-    spilled: int = 0  # bytes of those parts
-    whole: Medium | None = None  # all of the old values, which make the parts needless
+    spilled: int = 0  # bytes of `parts` that are in the spill file
+    whole: Medium | None = None  # a copy of all the old values, which replaces `parts`
 
 
 class Journal:
-    """Old values wait in memory at first, and then in the spill file.
+    """An undo log of overwritten values, kept in memory at first and then in the spill file.
 
-    Once an array's parts there add up to its size, one copy of all of it takes their place.
+    One copy of a whole array replaces its parts once those spilled would exceed its size, or once
+    row indices, which stay in memory, take too much room.
     """
 
     def __init__(self, spill: SpillFile, host_budget: int) -> None:
@@ -52,7 +53,7 @@ class Journal:
         rows: HostArray | None,
         values: HostArray,
     ) -> None:
-        """Takes the `values` that `layout`, or its `rows`, has in `medium` before a write."""
+        """Logs `values`, the contents of `layout` or its `rows` in `medium`, before a write."""
         entry = self._entries.setdefault(medium, _Entry(type))
         if entry.whole is not None:
             return
@@ -72,7 +73,7 @@ class Journal:
         entry.parts.append(_Part(layout, rows, values.shape, old))
 
     def undo(self) -> dict[Medium, Medium]:
-        """Returns a replacement in memory for each copy on a disk that takes no more writes."""
+        """Restores the old values. Returns in-memory replacements for media whose disk failed."""
         replaced: dict[Medium, Medium] = {}
         for medium, entry in self._entries.items():
             try:
@@ -84,7 +85,7 @@ class Journal:
         return replaced
 
     def clear(self) -> None:
-        """Called under the pool's lock."""
+        """Discards the log, and releases its disk space. Called under the pool's lock."""
         while self._extents:
             self._extents.pop().release(reuse=False)
         self._entries.clear()

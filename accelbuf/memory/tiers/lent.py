@@ -1,4 +1,4 @@
-"""What a caller lends as a lower copy for the length of a call. The pool never changes it."""
+"""Wraps a caller's array or medium as a lower copy for one call. The pool never changes it."""
 
 import functools
 
@@ -12,7 +12,7 @@ from accelbuf.memory.tiers.media import InMemory, Medium, part_of
 from accelbuf.sizes import KiB
 from accelbuf.tensor_type import Box
 
-TINY = 16 * KiB  # copying this much takes less time than asking another thread to
+TINY = 16 * KiB  # bytes up to which an array is uploaded directly, as a thread would be slower
 
 
 def lent(values: HostArray | jax.Array | Medium) -> Medium:
@@ -40,7 +40,7 @@ class _LentMedium(Medium):
 
 
 class _LentArray(Medium):
-    """A JAX array. Reading a part of it brings it to the host, once."""
+    """A caller's JAX array. The first read of any part downloads the whole array, once."""
 
     def __init__(self, array: jax.Array) -> None:
         self.array = self._array = array

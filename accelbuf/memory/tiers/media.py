@@ -16,9 +16,9 @@ from accelbuf.layout.strided import Axis, Layout, merged, span_of
 from accelbuf.sizes import KiB, MiB
 from accelbuf.tensor_type import Box, TensorType
 
-CHUNK = 4 * MiB  # the most that a strided or converting transfer holds at once
-_GAP = 8 * KiB  # reading through a gap this wide costs about as much as one more system call
-_ROW_GAP = 64 * KiB  # and this wide, about as much as working out one more row's place
+CHUNK = 4 * MiB  # the most bytes that a strided or converting transfer holds at once
+_GAP = 8 * KiB  # reading through a gap of this many bytes costs about as much as a system call
+_ROW_GAP = 64 * KiB  # reading through this gap costs about as much as reading one row separately
 
 Fill = Callable[[Box, HostArray], None]
 """Copies a box of some raw array into the contiguous array given."""
@@ -28,7 +28,7 @@ class Medium(abc.ABC):
     writable = False  # true of the pool's own copies; never of a caller's file or array
     fleeting = False  # valid only until the storage has another copy
     on_disk = False
-    file_ratio = 1.0  # the bytes read from a file for each that it gives, if it converts them
+    file_ratio = 1.0  # bytes read from the file for each byte returned, if the medium converts
     files: frozenset[Hashable] = frozenset()  # the users' files that it reads; see `file_identity`
     array: jax.Array | HostArray | None = None  # the whole copy, if JAX can upload it directly
 
@@ -44,21 +44,21 @@ class Medium(abc.ABC):
         self.read(whole if out.shape == whole.shape else whole.indexed(box), out)
 
     def view(self, layout: Layout) -> HostArray | None:
-        """The elements of `layout` where they lie, for reading, if that is in one NumPy array."""
+        """A NumPy view of `layout` for reading, with no copy. None if the medium has none."""
         return None
 
     def writable_view(self, layout: Layout) -> HostArray | None:
         return None
 
     def page_locked(self, layout: Layout, type: TensorType) -> jax.Array | None:
-        """The elements of `layout`, if it holds just those as a page-locked array of `type`."""
+        """The page-locked array of `type` that holds exactly `layout`, if the medium has one."""
         return None
 
     def write(self, layout: Layout, values: HostArray) -> None:
         raise NotImplementedError
 
     def read_rows(self, layout: Layout, rows: HostArray, out: HostArray) -> None:
-        """Where the rows lie close together, it reads a whole chunk and picks them out."""
+        """Gathers `rows` of `layout` into `out`. Rows that lie close together share one read."""
         width, order = max(out[:1].nbytes, 1), np.argsort(rows)
         chunk = rows[order] // max(CHUNK // width, 1)
         for group in np.split(order, np.flatnonzero(np.diff(chunk)) + 1) if len(rows) else ():
@@ -80,10 +80,10 @@ class Medium(abc.ABC):
         self.write_rows(layout, rows, values)
 
     def uncache(self, start: int, count: int) -> None:  # noqa: B027 (only a file has a cache)
-        """Says that the host has its own copy of these elements, so the kernel needs none."""
+        """Drops these elements from the kernel's page cache, once the host tier has a copy."""
 
     def release(self, *, reuse: bool) -> None:  # noqa: B027 (a borrowed copy has nothing to return)
-        """Gives its space back. Called under the pool's lock, so it does no I/O."""
+        """Frees the medium's memory or disk space. Called under the pool's lock, so does no I/O."""
 
 
 class Source(Medium):
@@ -135,7 +135,7 @@ class InMemory(Medium):
 
 
 class Shifted(Medium):
-    """What lies in a medium on disk from one element on, for reading."""
+    """A read-only view of a medium on disk, from element `start` on."""
 
     on_disk = True
 
@@ -225,14 +225,14 @@ def _ranges(shape: Shape, box: Box) -> list[range]:
 
 
 def inside(array: HostArray, box: Box) -> HostArray:
-    """A view of the box, which stays an array even if it has no axes."""
+    """The view `array[box]`, which stays an array even if it has no axes."""
     index: Any = (*box, ...)
     view: HostArray = array[index]
     return view
 
 
 def part_of(array: jax.Array, box: Box) -> HostArray:
-    """A box of `array`, from one shard if one holds it all: the rest may be another process's.
+    """Reads a box of `array`, from one local shard if possible, as others may be remote.
 
     JAX leaves a host copy on `array`, so give it a `second_handle` of one that will live on.
     """
@@ -246,7 +246,7 @@ def part_of(array: jax.Array, box: Box) -> HostArray:
 
 
 def in_core_order(layout: Layout, array: HostArray) -> HostArray:
-    """A view of `array` whose axes are those of `layout.core()`."""
+    """A view of `array`, which has `layout`'s shape, with axes in `layout.core()`'s order."""
     order = layout.order()
     index = [
         slice(None, None, -1 if stride < 0 else 1) if axis in order else 0
@@ -258,7 +258,7 @@ def in_core_order(layout: Layout, array: HostArray) -> HostArray:
 def _spans(
     start: int, axes: list[Axis], array: HostArray
 ) -> Iterator[tuple[int, list[Axis] | None, HostArray]]:
-    """Divides a transfer into runs that move directly (no axes) and short spans to pick from."""
+    """Divides a strided transfer into contiguous runs (axes None) and short spans with gaps."""
     runs = merged(axes)
     contiguous = not runs or runs == [Axis(array.size, 1)]
     if contiguous and array.flags.c_contiguous:

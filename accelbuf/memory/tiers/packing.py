@@ -1,4 +1,4 @@
-"""Media that pack or unpack another's blocks as they are read."""
+"""Media that quantise or dequantise another medium's blocks as they are read."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 
 
 class Recoded(Sequential):
-    """Each `taken` elements of the source are `given` of `dtype`. `recode` maps rows of them."""
+    """A medium in which `recode` turns each `taken` source elements into `given` of `dtype`."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Recoded(Sequential):
 
 
 class ReadAhead(Sequential):
-    """For one pass over a transposed tensor, any part of which is spread over all of its file."""
+    """Buffers large reads, for one pass over a transposed tensor: any part spans all its file."""
 
     def __init__(self, source: Sequential, size: int, room: int) -> None:
         super().__init__(source.dtype)

@@ -20,11 +20,11 @@ from accelbuf.tensor_type import TensorType
 
 
 class Allowance:
-    """Counts page-locked arrays until Python drops them."""
+    """Limits the process's page-locked bytes. An array counts until Python collects it."""
 
     def __init__(self) -> None:
         self._used = 0
-        self._dropped: deque[int] = deque()  # finalisers touch only this
+        self._dropped: deque[int] = deque()  # sizes queued by finalisers, which take no lock
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -46,7 +46,7 @@ class Allowance:
             return self._settled()
 
     def may_keep(self, more: int = 0) -> bool:
-        """Whether there is room for what exists, and `more`, to stay beyond its transfer."""
+        """Whether the page-locked bytes in use, plus `more`, may be kept after their transfers."""
         return self.used + more <= limits.page_locked_kept(self.limit)
 
     def allocate(self, type: TensorType, make: Callable[[], jax.Array]) -> jax.Array | None:

@@ -23,7 +23,7 @@ class Region(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether its elements are those of `layout`, in that shape."""
+        """Whether the region is `layout` itself, with no gather of rows and no reshape."""
         return self.rows is None and self.layout.shape == self.type.raw_shape
 
     def fill(self, box: Box, out: HostArray) -> None:
@@ -41,7 +41,7 @@ class Region(NamedTuple):
                 flat = flat[run.size :]
 
     def boxes(self) -> list[Box]:
-        """Boxes of a few megabytes that cover what this process holds of it."""
+        """Boxes of a few megabytes that cover this process's shards of the region."""
         type = self.type
         held = [()] if type.is_complete else list(type.boxes.values())
         return [
@@ -49,7 +49,7 @@ class Region(NamedTuple):
         ]
 
     def copy_into(self, medium: Medium, layout: Layout, box: Box) -> None:
-        """Writes a box of it to that box of `layout`, directly if either side is in memory."""
+        """Copies `box` to that box of `layout` in `medium`, directly if either is in memory."""
         place = layout.indexed(box)
         values = self.medium.view(self.layout.indexed(box)) if self.is_plain else None
         if values is None:

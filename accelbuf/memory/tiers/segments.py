@@ -28,11 +28,11 @@ _start_of = attrgetter("start")
 class _Segment(NamedTuple):
     start: int
     end: int
-    data: Any = None  # a flat NumPy array or a page-locked JAX array; None takes no memory
+    data: Any = None  # a flat NumPy array, a page-locked JAX array, or None if not yet allocated
     locked_as: TensorType | None = None  # the type of the page-locked array
 
     def part(self, start: int, end: int, step: int) -> list["_Segment"]:
-        """Copies of those elements, at most `step` in each."""
+        """Copies elements `start` to `end` into new segments of at most `step` elements."""
         if self.data is None:
             return [_Segment(start, end)]
         bounds = [(at, min(at + step, end)) for at in range(start, end, step)]
@@ -42,7 +42,7 @@ class _Segment(NamedTuple):
 
 
 class Segments(Medium):
-    """Threads may share it: every change is made under a lock, and swaps in a new list."""
+    """A host copy in segments. Thread-safe: a change takes a lock, and swaps in a new list."""
 
     writable = True
 
@@ -50,10 +50,10 @@ class Segments(Medium):
         self._tier, self._type = tier, type
         self._lock = threading.RLock()
         self._segments = [_Segment(0, type.nbytes // type.raw_dtype.itemsize)]
-        self._is_idle = False  # whether it is known that no upload is reading it
-        self._uploaded: set[int] = set()  # where the runs start that went up unlocked
-        self.holds_results = False  # whether a call has downloaded into it
-        self.source: Medium | None = None  # where elements that are not yet here come from
+        self._is_idle = False  # true while no upload can be reading this copy
+        self._uploaded: set[int] = set()  # offsets of the runs uploaded since their last write
+        self.holds_results = False  # whether a call has downloaded a result into this copy
+        self.source: Medium | None = None  # the file that fills missing segments when they are read
 
     def page_locked(self, layout: Layout, type: TensorType) -> jax.Array | None:
         segments = self._segments
@@ -69,7 +69,7 @@ class Segments(Medium):
         return array if is_same else None
 
     def is_worth_locking(self, layout: Layout, type: TensorType) -> bool:
-        """Whether `keep` would take these elements, and they are likely to be uploaded again.
+        """Whether `layout` can be page-locked, and is likely enough to be uploaded again.
 
         A result is often uploaded once and then dropped, so it is locked only at its second upload.
         """
@@ -79,7 +79,7 @@ class Segments(Medium):
             return not is_first and self._replaced(layout, type) is not None
 
     def keep(self, layout: Layout, array: jax.Array, type: TensorType) -> bool:
-        """Holds the elements of `layout` as the finished, page-locked `array`, if it can."""
+        """Stores `layout` as the finished, page-locked `array`. Returns whether it could."""
         end = layout.offset + type.nbytes // type.raw_dtype.itemsize
         with self._lock:
             if (found := self._replaced(layout, type)) is not None:
@@ -87,9 +87,9 @@ class Segments(Medium):
         return found is not None
 
     def _replaced(self, layout: Layout, type: TensorType) -> list[_Segment] | None:
-        """The segments that a page-locked array of those elements would be cut from, if it may be.
+        """The segments that page-locking `layout` would replace. None if it may not be locked.
 
-        Page-locked segments are never divided, or two ways of reading would undo each other.
+        Page-locked segments are never divided, or two different tilings would undo each other.
         """
         if not (type.nbytes and _is_run(layout, type)):
             return None
@@ -133,7 +133,7 @@ class Segments(Medium):
             InMemory(self._writable(segments[0])).write_rows(layout, rows, values)
 
     def patch_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
-        """A page-locked segment is changed where it lies, so it can go up again with no copy."""
+        """Writes rows in place, even if page-locked, so that the next upload needs no copy."""
         with self._lock:
             self._is_idle = True
             try:
@@ -142,7 +142,7 @@ class Segments(Medium):
                 self._is_idle = False
 
     def complete(self) -> None:
-        """Reads from `source` whatever is not here yet, so that it is no longer needed."""
+        """Fills every missing segment from `source`, which is then no longer needed."""
         for segment in self._segments:
             position = segment.start if segment.data is None else segment.end
             while position < segment.end:
@@ -203,7 +203,7 @@ class Segments(Medium):
         return flat
 
     def _writable(self, segment: _Segment) -> HostArray:
-        """An upload may still be reading a page-locked segment, so a write goes to a copy."""
+        """A segment's data for writing. A page-locked one is copied if an upload may read it."""
         if segment.locked_as is not None:
             flat = self._flat(segment)
             if self._is_idle and (own := backend.writable_alias(segment.data, flat)) is not None:
@@ -216,7 +216,7 @@ class Segments(Medium):
 
     def _insert(self, old: list[_Segment], new: _Segment) -> None:
         """Puts `new` in place of the elements that it covers, which lie in `old`."""
-        # The rest goes into short segments, so that the next tile finds little to copy.
+        # The remainder is split into short segments, so that locking the next tile copies little.
         first, last, step = old[0], old[-1], 4 * (new.end - new.start)
         before = first.part(first.start, new.start, step) if first.start < new.start else []
         after = last.part(new.end, last.end, step) if new.end < last.end else []
@@ -226,7 +226,7 @@ class Segments(Medium):
 
 
 def _is_run(layout: Layout, type: TensorType) -> bool:
-    """Whether a view of that type's shape is one run, in row-major order."""
+    """Whether `layout`, which has the shape of `type`, is contiguous in row-major order."""
     dense = type.raw_layout.strides
     return layout.strides == dense or all(
         size == 1 or a == b for size, a, b in zip(layout.shape, layout.strides, dense, strict=True)

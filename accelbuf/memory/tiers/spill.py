@@ -26,7 +26,7 @@ _PUNCH_HOLE = 0x03  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 
 
 class SpillFile:
-    """Extents come in four sizes to each doubling, so that a free one is found in constant time.
+    """Allocates extents in four size classes per doubling, so a free one is found in constant time.
 
     The slack costs no disk space, since the file is sparse. Extents are released under the pool's
     lock, where I/O is not allowed, so their space goes back in `sweep`.
@@ -55,7 +55,7 @@ class SpillFile:
         return self._file.fileno()
 
     def allocate(self, nbytes: int, dtype: np.dtype[Any]) -> "Extent":
-        """Claims real disk space, so that a later write in place cannot find the disk full."""
+        """Allocates an extent with real disk space, so that no later write finds the disk full."""
         step = max(64 if nbytes < _PAGE else _PAGE, 1 << max(nbytes.bit_length() - 3, 0))
         capacity = -(-nbytes // step) * step
         self.sweep()
@@ -98,7 +98,7 @@ class SpillFile:
             while self.released:
                 extent = self.released.popleft()
                 self.used -= extent.nbytes
-                if not self.used:  # an empty array's extent has no capacity, so it may remain
+                if not self.used:  # shrink the file; any extents left are empty ones
                     self._free.clear()
                     self._end = 0
                     os.ftruncate(self.descriptor, 0)

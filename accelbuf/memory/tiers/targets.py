@@ -33,7 +33,7 @@ _MOST_WAITING = 128 * MiB
 
 
 class FileTarget(Sequential):
-    """An array of `stored` elements at a position in an open file. It claims the space at once."""
+    """A result written to an open file, as dtype `stored`. Its disk space is claimed at once."""
 
     writable = True
 
@@ -54,12 +54,12 @@ class FileTarget(Sequential):
     def write_run(self, start: int, values: HostArray) -> None:
         stored = values.astype(self._stored, copy=False)
         write_at(self._descriptor, position := self._position + start * stored.itemsize, stored)
-        if stored.nbytes >= MiB:  # so that little is left for the final `fsync`
+        if stored.nbytes >= MiB:  # start write-back, so that the final `fsync` has little to do
             uncache(self._descriptor, position, stored.nbytes)
 
 
 class ArrayTarget(Boxed):
-    """A caller's array-like. Parts wait for the rest of their chunks, so each is written once."""
+    """Writes to a caller's array-like. Partial chunks are buffered, so each is written once."""
 
     writable = True
 
@@ -78,14 +78,14 @@ class ArrayTarget(Boxed):
             raise LayoutError(f"{what} has shape {own}, but the values have {shape}.")
         with alone(target):
             self._target, self._stored = target, np.dtype(dtype_of(target))
-        canonical(self._stored)  # it refuses what does not hold numbers
-        narrow(np.empty(0, dtype), self._stored, f"The value for {what}")  # and this, a complex one
+        canonical(self._stored)  # raises for a dtype that is not numeric
+        narrow(np.empty(0, dtype), self._stored, f"The value for {what}")  # rejects complex to real
         self._tile = tile_of(target, 2 * CHUNK, writing=True)
-        self._waiting: dict[Shape, tuple[HostArray, int]] = {}  # by corner, with what it lacks
+        self._waiting: dict[Shape, tuple[HostArray, int]] = {}  # corner: (values, number missing)
         self._crowded_out: set[Shape] = set()
 
     def boxes(self) -> list[Box]:
-        """Parts that cover it, of which none has to wait."""
+        """Boxes that cover the array on chunk boundaries, so that no write has to be buffered."""
         if 0 in self.shape:
             return []
         if self._tile is None:
@@ -93,7 +93,7 @@ class ArrayTarget(Boxed):
         return list(tiles(self.shape, self._tile, tuple(slice(0, size) for size in self.shape)))
 
     def check_fits(self, read: Callable[[Box], HostArray]) -> None:
-        """Raises now what writing those values would raise part of the way."""
+        """Raises before any write if the values from `read` do not fit the target's dtype."""
         for box in () if np.can_cast(self.dtype, self._stored) else self.boxes():
             narrow(read(box), self._stored, "The result")
 
@@ -103,7 +103,7 @@ class ArrayTarget(Boxed):
     def write(self, layout: Layout, values: HostArray) -> None:
         if layout.size:
             box = self.box_of(layout)
-            assert box is not None  # a piece is only ever narrowed from the whole
+            assert box is not None  # a tile is always a plain slice of the whole result
             self.write_box(box, values.reshape(extent(box)))
 
     def write_box(self, box: Box, values: HostArray) -> None:

@@ -69,7 +69,7 @@ class AcceleratorTransport(Transport):
         locked = page_locked.finished(ticket)
         if isinstance(medium, Segments):
             medium.holds_results = True
-        if locked is None:  # there was no page-locked room, so it goes the slow way
+        if locked is None:  # there was no page-locked room, so download to pageable memory
             result(crew.write([medium], functools.partial(self.store, array, target)))
         elif not (
             isinstance(medium, Segments)
@@ -80,10 +80,10 @@ class AcceleratorTransport(Transport):
 
 
 def stage(region: Region) -> transfer.Source:
-    """What to hand XLA for an upload: a page-locked array if the host tier keeps it, else NumPy's.
+    """Prepares an upload's source: a page-locked array if the host tier will keep it, else NumPy.
 
-    XLA stages a NumPy array by itself. Page-locking one is no plain copy: it crosses the link, and
-    waits for all the compute that has been enqueued. So it pays only for later uploads.
+    XLA stages a NumPy array by itself. Page-locking one crosses the link, and waits for all the
+    compute that has been enqueued, so it pays only if the array is uploaded again.
     """
     medium, layout, type, _ = region
     is_whole = region.is_plain and not type.is_sharded
@@ -101,7 +101,7 @@ def stage(region: Region) -> transfer.Source:
 
 
 def _ready(region: Region) -> transfer.Source | None:
-    """What can be uploaded with no copy of ours, if the medium has that."""
+    """The region as an array that can be uploaded with no host copy, if the medium has one."""
     medium, layout, type, rows = region
     if medium.array is not None:
         return transfer.as_it_is(region)

@@ -1,4 +1,4 @@
-"""What a transport does. All that differs between a CPU and an accelerator lies behind it."""
+"""The interface for uploads and downloads, which hides how a CPU and an accelerator differ."""
 
 import abc
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ class Landing(NamedTuple):
 
 
 class Transport(abc.ABC):
-    """Moves bytes, and keeps no state and no accounts."""
+    """Moves bytes between the host and a device. It has no state, and never updates the ledger."""
 
     has_link: bool
     """Whether copies run on a link of their own, beside compute, or take the same cores."""
@@ -39,11 +39,11 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def host_copy(self, tier: HostTier, type: TensorType, block: HostArray | None) -> Medium:
-        """An unwritten copy in bytes that `tier` has reserved, in the idle `block` if given."""
+        """Makes an unwritten host copy in bytes that `tier` has reserved, reusing any `block`."""
 
     @abc.abstractmethod
     def is_addressable(self, type: TensorType) -> bool:
-        """Whether device memory of this type is read and written by address."""
+        """Whether the host can read and write device arrays of this type through a pointer."""
 
     @abc.abstractmethod
     def shards(self, type: TensorType, array: jax.Array) -> Iterator[tuple[Box, HostArray]]:
@@ -53,13 +53,13 @@ class Transport(abc.ABC):
     def bring(
         self, regions: Sequence[Region], landings: Sequence[Landing | None]
     ) -> list[jax.Array]:
-        """Uploads on this thread, and waits. If it fails, it has deleted all that it was given."""
+        """Uploads on this thread, and waits. On failure it deletes the blocks in `landings`."""
 
-    # The rest is for a call that has a crew, and waits only where it says so.
+    # The methods below serve cut calls, which have a `Crew` of threads. Only some of them wait.
 
     @abc.abstractmethod
     def read(self, crew: Crew, region: Region) -> Staged:
-        """Starts the host's share of an upload."""
+        """Starts to read and stage a region on the host, ahead of its upload."""
 
     @abc.abstractmethod
     def upload(
@@ -76,6 +76,6 @@ class Transport(abc.ABC):
         """Waits until `array` is no longer needed. The crew may still be writing `target`."""
 
     def store(self, array: jax.Array, target: Region) -> None:
-        """Downloads on this thread."""
+        """Downloads `array` into `target` on this thread, and waits."""
         for box, shard in self.shards(target.type, array):
             target.medium.write(target.layout.indexed(box), shard)

@@ -1,4 +1,4 @@
-"""Which transport a machine takes."""
+"""Chooses between the CPU's transport and the accelerator's."""
 
 from accelbuf.compat import backend
 from accelbuf.compat.backend import Device
@@ -9,6 +9,6 @@ from accelbuf.memory.transports.cpu import CPU_TRANSPORT
 
 
 def transport_for(hardware: Hardware, device: Device) -> Transport:
-    """A CPU that is given an accelerator's record rehearses the accelerator's transport."""
+    """The transport for `device`. A CPU rehearses an accelerator's if `hardware` describes one."""
     is_cpu = backend.is_host_memory(device) and not hardware.accelerator
     return CPU_TRANSPORT if is_cpu else ACCELERATOR_TRANSPORT

@@ -23,7 +23,7 @@ from accelbuf.tensor_type import Box, TensorType
 class CpuTransport(Transport):
     has_link = fails_late = False
     reuses_blocks = True  # fresh pages cost several times what a copy does
-    keeps_files = False  # the kernel's cache is as quick to read
+    keeps_files = False  # the kernel's page cache is as quick to read as a host copy
 
     def host_copy(self, tier: HostTier, type: TensorType, block: HostArray | None) -> Medium:
         return HostBlock(tier, np.empty(type.nbytes, np.uint8) if block is None else block, type)
@@ -80,6 +80,6 @@ CPU_TRANSPORT = CpuTransport()
 
 
 def _gains_nothing_from_a_thread(region: Region) -> bool:
-    """True of a page or less, and of looked-up rows, for which the device is idle anyway."""
+    """Whether to upload on this thread: in-memory data of a page or less, or rows awaited now."""
     is_awaited = region.rows is not None or region.type.nbytes <= mmap.PAGESIZE
     return is_awaited and not region.medium.on_disk

@@ -20,15 +20,15 @@ class _Job(NamedTuple):
 
 
 class Crew:
-    """Three readers and a writer, each taking its jobs in order. None starts until it has one.
+    """Three reader threads and a writer, started on first use, each taking its jobs in order.
 
     Only the thread that made the crew calls its methods.
     """
 
     def __init__(self, most_held: int) -> None:
-        """`most_held` bounds the host memory that waits to be written."""
+        """`most_held` limits the bytes of host memory that queued writes may hold."""
         self._reader = ThreadPoolExecutor(1, "accelbuf-read")
-        # One of these keeps the disk busy while the other stages what it has just read.
+        # One disk reader keeps the disk busy while the other stages what it has just read.
         self._disk_readers = deque(ThreadPoolExecutor(1, "accelbuf-disk") for _ in range(2))
         self._writer = ThreadPoolExecutor(1, "accelbuf-write")
         self._reads: deque[_Job] = deque()
@@ -42,9 +42,9 @@ class Crew:
     def read(
         self, media: Collection[Medium], job: Callable[[], Result], *, is_far: bool = False
     ) -> Future[Result]:
-        """Starts a job that reads `media`, once what is being written to them is there.
+        """Starts a job that reads `media`, after any pending writes to them.
 
-        Jobs that may be far ahead of need go to the disk's readers, in turn.
+        Jobs that may be far ahead of need (`is_far`) alternate between the two disk readers.
         """
         while self._reads and self._reads[0].future.done():
             self._reads.popleft()
@@ -57,7 +57,7 @@ class Crew:
     def write(
         self, media: Collection[Medium], job: Callable[[], None], held_bytes: int = 0
     ) -> Future[None]:
-        """Starts a job that writes `media`. Raises what an earlier one has raised."""
+        """Starts a job that writes `media`. Raises if an earlier write has failed."""
         writes = self._writes
         while writes and (writes[0].future.done() or 0 < held_bytes > self._room):
             self._retire()
@@ -73,7 +73,7 @@ class Crew:
                 self._retire()
         for read in self._reads:
             if medium in read.media:
-                _await(read.future)  # whoever wants its values sees its error
+                _await(read.future)  # a failed read raises later, where its result is used
 
     def finish(self) -> None:
         """Waits for every write, and raises if one failed."""
@@ -95,7 +95,7 @@ class Crew:
 
 
 def result(future: Future[Result]) -> Result:
-    """`future.result()`, which Ctrl-C can interrupt although it is deferred."""
+    """Waits for `future.result()`, and delivers any deferred Ctrl-C meanwhile."""
     _await(future)
     return future.result()
 
@@ -119,5 +119,5 @@ def _last_with(jobs: deque[_Job], media: Collection[Medium]) -> Future[Any] | No
 def _work(job: Callable[[], Result], after: Future[Any] | None) -> Result:
     if after is not None:
         after.result()
-    with backend.keeping_64_bits():  # the caller may have turned that on for its own thread only
+    with backend.keeping_64_bits():  # the caller may have enabled x64 for its own thread only
         return job()

@@ -1,4 +1,4 @@
-"""Moves bytes between JAX arrays and NumPy. Keeps no accounts, and waits only where it says so.
+"""Moves bytes between JAX arrays and NumPy. It updates no ledger, and waits only where stated.
 
 A user may call the pool while JAX traces, so callers surround these with `jax.core.eval_context`.
 """
@@ -34,7 +34,7 @@ _HUGE_PAGE = 2 * 2**20
 
 
 def gather(type: TensorType, fill: Fill) -> Shards:
-    """The values in memory that nothing else will change, so their upload need not be awaited."""
+    """Copies the values into private NumPy shards, so that their upload need not be awaited."""
     distinct: dict[str, HostArray] = {}
     for box in type.boxes.values():
         if str(box) not in distinct:
@@ -55,7 +55,7 @@ def as_it_is(region: Region) -> Source | None:
 def issue(
     sources: Sequence[Source], types: Sequence[TensorType], *, locked: bool = False
 ) -> list[jax.Array]:
-    """Starts every copy, to all devices at once: to their own memory, or else the `locked` kind."""
+    """Starts all the copies in one `device_put`: to device memory, or page-locked if `locked`."""
     values: list[Any] = []
     places: list[Any] = []
     is_apart = False
@@ -97,14 +97,14 @@ def deleting_on_failure(arrays: Sequence[jax.Array | None]) -> Iterator[None]:
 
 
 def blank(type: TensorType, *, mapped: bool) -> jax.Array:
-    """A new, finished block of an addressable type. It compiles nothing.
+    """Allocates a CPU device array for uploads to overwrite, and waits. It compiles nothing.
 
-    A `mapped` one lies in huge pages of our own, which cost a fraction of XLA's to touch first.
-    It can take uploads, but XLA would copy it rather than accept it as a donation.
+    A `mapped` array lies in huge pages of our own, whose first touch is far cheaper than XLA's. It
+    can take uploads, but XLA would copy it rather than accept it as a donation.
     """
     _check_dtype(type)
     nbytes = type.upload_bytes // len(type.devices) + _MISALIGNED
-    # Otherwise the pages are only read, as the kernel's shared page of zeros, and take no memory.
+    # Unless `mapped`, the pages are only read, as the kernel's shared zero page, so take no memory.
     pages = mmap.mmap(-1, -(-nbytes // _HUGE_PAGE) * _HUGE_PAGE, mmap.MAP_PRIVATE)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a kernel without huge pages only faults more often
