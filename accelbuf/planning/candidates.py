@@ -1,4 +1,4 @@
-"""What the search chooses: the few things that no pass can decide by its own costs."""
+"""The settings that the plan search chooses among, since no single pass can price them."""
 
 import functools
 from collections.abc import Collection, Hashable, Iterator
@@ -18,28 +18,28 @@ from accelbuf.planning.passes.stacks import Unrolled
 from accelbuf.planning.rules.costs import DEEP, Costs, Microbatches, OnDevice
 from accelbuf.planning.rules.estimate import Lifetimes
 
-_HALVINGS = 5  # of the budget
+_HALVINGS = 5  # how many smaller budgets, each half the last, the search may plan for
 
 
 class Candidate(NamedTuple):
-    """Plain data, so that it can be printed, compared and kept."""
+    """The settings that one plan is made from. Plain data, to be printed, compared and cached."""
 
-    budget: int  # to plan for, which sets the size of steps and tiles and what is recomputed
+    budget: int  # bytes to plan for; sets the size of steps and tiles, and what is recomputed
     microbatches: Microbatches
-    in_parts: bool = False  # see `Costs`
-    wary: bool = False  # see `Costs`
-    unrolled: bool = False  # whether each layer of a stack is a value of its own
-    assembles: bool = False  # see `Costs`
-    skips: bool = True  # see `Costs`
-    checkpoints: bool = True  # whether it recomputes what the function's `jax.checkpoint`s say
+    in_parts: bool = False  # whether to transfer only the part of a large array that is used
+    wary: bool = False  # whether to expect XLA to copy operands that it could use in place
+    unrolled: bool = False  # whether stacked layers are unrolled, each into a separate value
+    assembles: bool = False  # whether a loop's large results are assembled on the device
+    skips: bool = True  # whether to skip the work that a mask hides
+    checkpoints: bool = True  # whether to follow the function's own `jax.checkpoint`s
 
     def lies_between(self, smaller: "Candidate", larger: "Candidate") -> bool:
-        """Whether the three differ only in their budgets, and this one's is the middle one."""
+        """Whether three candidates differ only in budget, and this one's is in the middle."""
         return self[1:] == smaller[1:] == larger[1:] and smaller < self < larger
 
 
 class Candidates:
-    """The candidates for one graph, whose calls are open."""
+    """Proposes candidates for one graph, in which calls must already have been inlined."""
 
     def __init__(self, graph: Graph, costs: Costs) -> None:
         self._graph, self._costs = graph, costs
@@ -53,13 +53,13 @@ class Candidates:
 
     @functools.cached_property
     def plain(self) -> Candidate:
-        """The one that is quickest to plan."""
+        """The default candidate, which is the quickest to plan."""
         usual = Microbatches.NEVER if self.is_deep else Microbatches.WHERE_CHEAP
         return Candidate(self._costs.budget, usual)
 
     @functools.cached_property
     def has_parts(self) -> bool:
-        """Whether a small part of a large array could move by itself."""
+        """Whether the graph uses a small part of a large array, which could be moved alone."""
         return parts.has_parts(self.form(self.plain._replace(in_parts=True)).graph, self._costs)
 
     @functools.cached_property
@@ -67,7 +67,7 @@ class Candidates:
         return _has_masks(self._graph)
 
     def key(self, settings: Hashable) -> Hashable:
-        """Equal where a judge with those settings would make the same choice."""
+        """A cache key for the search's result: the graph, the costs and a judge's `settings`."""
         marks = tuple((op.recomputed, op.iterations) for op in self._graph.ops)
         return graph_key(self._graph), marks, self._costs, settings
 
@@ -76,11 +76,11 @@ class Candidates:
         return replace(self._costs, **{name: getattr(candidate, name) for name in names})
 
     def form(self, candidate: Candidate) -> Unrolled:
-        """The graph that it plans."""
+        """The graph as the candidate has it rewritten, ready for the passes."""
         return self._form(candidate.in_parts, candidate.unrolled, candidate.checkpoints)
 
     def near(self, candidate: Candidate, others: Collection[Microbatches]) -> Iterator[Candidate]:
-        """Those that differ in one thing. `others` are the microbatches that could change it."""
+        """Candidates one setting away from `candidate`. `others` are microbatch modes to try."""
         unrolled = candidate._replace(unrolled=True)
         if not isinstance(self._costs, OnDevice) and self.form(unrolled).rows:
             yield unrolled
@@ -98,9 +98,9 @@ class Candidates:
             rolled = self._form(in_parts, False, checkpoints)
             return stacks.unrolled(rolled.graph, self._costs) or rolled
         graph = self._graph
-        if not checkpoints:  # what is no longer marked gets merged with its first computation
+        if not checkpoints:  # unmarked, a recomputation is merged with the original computation
             graph = replace(graph, ops=[replace(op, recomputed=False) for op in graph.ops])
-        if not isinstance(self._costs, OnDevice):  # there, an argument is best indexed where it is
+        if not isinstance(self._costs, OnDevice):  # on the device, arguments are indexed in place
             graph = canonical(graph, self._costs)
         return Unrolled(parts.rewritten_for_parts(graph, self._costs) if in_parts else graph, ())
 

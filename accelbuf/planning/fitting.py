@@ -1,7 +1,7 @@
 """Fits a graph's temporaries into a budget, with nothing leaving the device.
 
-For the passes, the graph's inputs and outputs then take no room. What a block, a loop or a branch
-holds is fitted in turn, into what is left beside the values that wait for it.
+The graph's inputs and outputs do not count against the budget. The body of each block, loop or
+branch is fitted in turn, into what is left beside the values that are live while it runs.
 """
 
 import functools
@@ -25,15 +25,15 @@ _SAME_MEMORY = frozenset({"reshape", "squeeze"})
 
 class Fitted(NamedTuple):
     graph: Graph
-    need: int  # its temporaries, by the estimate
-    culprit: Op | None  # where they are most
-    blocks: Graph | None = None  # before they were fitted, if it was planned by blocks
+    need: int  # estimated peak bytes of the graph's temporaries
+    culprit: Op | None  # the operation at which temporaries peak
+    blocks: Graph | None = None  # the graph of blocks before fitting, if it was planned by blocks
 
 
 def fitted(graph: Graph, passes: Passes) -> Fitted:
-    """The best that the passes can do, which may be too much. The graph's calls are open."""
+    """Shrinks an inlined graph's temporaries towards the budget. They may still exceed it."""
     costs, whole = passes.costs, as_it_is(graph)
-    # The estimate takes each `jax.checkpoint` at its word. XLA does so only between blocks.
+    # The estimate assumes that each `jax.checkpoint` holds. XLA keeps to that only between blocks.
     has_checkpoints = passes.seeks_blocks(graph) and any(op.recomputed for op in graph.ops)
     is_doubted = has_checkpoints or (costs.wary and not passes.is_inner)
     if whole.need <= costs.budget and not is_doubted:
@@ -53,7 +53,7 @@ def fitted(graph: Graph, passes: Passes) -> Fitted:
 
 
 def _fitted_blocks(graph: Graph, passes: Passes) -> Fitted:
-    """Each distinct block is fitted once, for the place where it has least room."""
+    """Fits each distinct block once, for the occurrence that has the least free memory."""
     waiting, blocks = _waiting(graph), [op for op in graph.ops if isinstance(op, BlockNode)]
     if (between := _with_need(graph, waiting)).need > 2 * passes.costs.budget and between.culprit:
         raise Unfit(between.culprit, between.need, "that is kept from block to block")
@@ -66,7 +66,7 @@ def _fitted_blocks(graph: Graph, passes: Passes) -> Fitted:
 
 
 def _within(body: Graph, passes: Passes) -> Fitted:
-    """The passes can overshoot. For one block, it costs little to have them aim lower."""
+    """Fits a block's body, retrying with lower targets (cheap for one block) if it overshoots."""
     best, budget = fitted(body, passes), passes.costs.budget
     for quarters in (3, 2, 1):
         if best.need <= budget:
@@ -79,7 +79,7 @@ def _within(body: Graph, passes: Passes) -> Fitted:
 
 
 def device_seconds(graph: Graph, costs: Costs) -> float:
-    """The time that a fitted graph takes."""
+    """The estimated seconds that a fitted graph takes to run on the device."""
 
     @functools.cache
     def total(graph: Graph | None) -> float:
@@ -102,7 +102,7 @@ def device_seconds(graph: Graph, costs: Costs) -> float:
 
 
 def as_one_step(part: Graph, costs: Costs) -> Graph | None:
-    """A loop node as plain operations, if it can run beside its whole operands and results."""
+    """A loop node as a loop for XLA to run. None if it does not fit with its whole arrays."""
     (node,), values = part.ops, (*part.inputs, *part.outputs)
     if not isinstance(node, LoopNode) or any(value.type.is_sharded for value in values):
         return None
@@ -130,9 +130,9 @@ def _with_need(graph: Graph, waiting: dict[Op, int]) -> Fitted:
 
 
 def _less(passes: Passes, nbytes: int) -> Passes:
-    """For what is left beside `nbytes`.
+    """The passes, with `nbytes` taken off their budget.
 
-    If that is very little, it plans for half the budget instead: the estimate may be too high, and
+    If very little is left, they plan for half the budget instead: the estimate may be too high, and
     the compiler has the last word.
     """
     left = passes.costs.budget - nbytes
@@ -140,7 +140,7 @@ def _less(passes: Passes, nbytes: int) -> Passes:
 
 
 def _fitted_node(node: Node, passes: Passes) -> tuple[Node, int]:
-    """The node with what it holds fitted, and the most that this needs."""
+    """Fits the graphs inside a loop or a branch. Returns the new node and its peak bytes."""
     if isinstance(node, nodes.WhileNode):
         test, body = fitted(node.test, passes), fitted(node.body, passes)
         return replace(node, test=test.graph, body=body.graph), max(test.need, body.need)
@@ -158,7 +158,7 @@ def _fitted_node(node: Node, passes: Passes) -> tuple[Node, int]:
 
 
 def _shrunk(node: LoopNode, room: int) -> LoopNode:
-    """With tiles that fit whole, if smaller ones help."""
+    """Shrinks a loop's tiles until an iteration fits in `room` bytes, as long as that helps."""
     need = _tiles(node) + as_it_is(node.body).need
     while need > room and (smaller := node.scaled(max(room / need, 1 / 8))) is not None:
         before, need = need, _tiles(smaller) + as_it_is(smaller.body).need
@@ -169,14 +169,14 @@ def _shrunk(node: LoopNode, room: int) -> LoopNode:
 
 
 def _tiles(node: LoopNode) -> int:
-    """The bytes of one iteration's parts of the operands and of the results."""
+    """The bytes of the operand tiles and result tiles of one iteration."""
     inputs = zip(node.body.inputs[node.carried :], node.reads, strict=True)
     values = [*(value for value, tiles in inputs if tiles), *node.body.outputs[node.carried :]]
     return sum(value.type.device_bytes for value in values)
 
 
 def _outside(graph: Graph) -> Graph:
-    """With the inputs and outputs marked, and what XLA can make in the outputs' own memory."""
+    """Exempts from the budget the inputs, the outputs, and values built in an output's memory."""
     producer, found = graph.producers(), dict.fromkeys([*graph.inputs, *graph.outputs])
     uses = Lifetimes([replace(op, remat=False) for op in graph.ops], graph.outputs).uses
     for value in graph.outputs:
@@ -192,7 +192,7 @@ def _outside(graph: Graph) -> Graph:
 def _waiting(graph: Graph) -> dict[Op, int]:
     """The bytes of temporaries alive while each operation runs, not counting a node's body."""
     lifetimes = Lifetimes(graph.ops, graph.outputs)
-    firsts = {  # a loop writes its results over what it starts from
+    firsts = {  # initial carries count as free, since a loop overwrites them with its results
         start
         for op in graph.ops
         if isinstance(op, LoopNode)
@@ -206,7 +206,7 @@ def _waiting(graph: Graph) -> dict[Op, int]:
 
 
 def _copied(op: Op, producer: dict[Value, Op]) -> int:
-    """The operands that XLA has to build, since it fuses nothing into such an operation."""
+    """The bytes of rematerialised operands that XLA must store, unable to fuse them into `op`."""
     if op.name in LIGHT or op.name in REDUCTIONS or op.name in ("gather", "dynamic_slice"):
         return 0
     folded = _SAME_MEMORY if op.name != "dot_general" else _SAME_MEMORY | {"transpose"}
@@ -216,7 +216,7 @@ def _copied(op: Op, producer: dict[Value, Op]) -> int:
 
 
 def _copying(graph: Graph, costs: Costs) -> Iterator[tuple[Op, int]]:
-    """What operations need beyond their footprints. A wary plan expects copies of all operands."""
+    """Each operation's bytes with XLA's operand copies. A wary plan expects all to be copied."""
     producer = graph.producers()
     for op in (op for op in graph.ops if not op.remat):
         need = footprint(op, producer) + _copied(op, producer)

@@ -1,7 +1,7 @@
-"""Keeps what the search chose: in this process, and beside JAX's compilation cache if that is on.
+"""Caches the search's choice: in this process, and beside JAX's compilation cache if that is on.
 
-Only the candidate is kept. The passes make the same plan from it again, so a kept one shortens the
-wait and changes nothing else.
+Only the candidate is cached. The passes make the same plan from it again, so a cache hit shortens
+planning and changes nothing else.
 """
 
 import contextlib
@@ -22,12 +22,12 @@ _recent: Cache[str, Candidate] = Cache(1024)
 
 
 def name_of(key: Hashable) -> str:
-    """With the versions and settings of all that plans and compiles."""
+    """A cache entry's name: a digest of `key`, the compiler's settings and accelbuf's source."""
     return digest((key, caching.compiler_settings(), _own_version()))
 
 
 def read(name: str) -> Candidate | None:
-    """None if there is none, or its file is damaged."""
+    """The candidate cached under `name`. None if there is none, or if its file is damaged."""
     if (found := _recent.peek(name)) is None and (path := _path(name)) is not None:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             record = json.loads(path.read_bytes())
@@ -60,6 +60,6 @@ def _checksum(name: str, fields: object) -> str:
 
 @functools.cache
 def _own_version() -> str:
-    """Of the source, since an install from git keeps its version number."""
+    """A digest of accelbuf's source, since the version number misses changes between commits."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

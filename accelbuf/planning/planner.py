@@ -1,7 +1,7 @@
 """Turns a graph into a program that fits a budget.
 
-The passes are pure, and need no compiler. Only lowering, here, asks what a step really takes, and
-plans it again if the estimate was low.
+The passes are pure, and need no compiler. Only lowering, here, asks the compiler how much memory a
+step takes, and plans the step again if the estimate was low.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -40,7 +40,7 @@ from accelbuf.planning.rules.updates import applied
 from accelbuf.planning.rules.wrappers import unwrapped
 
 Measure = Callable[[Graph, tuple[int, ...]], Cost]
-"""The cost of a graph as one step, given which of its inputs may be donated."""
+"""Gives the memory cost of a graph as one step, given which of its inputs may be donated."""
 
 S = TypeVar("S", bound=Step)
 
@@ -49,8 +49,9 @@ S = TypeVar("S", bound=Step)
 class Planner:
     passes: Passes
     measure: Measure
-    refusal: Callable[[Unfit], str] | None = None  # words for a branch that may be left unplanned
-    ceiling: int = 0  # the real budget, if it plans for less
+    # Writes the error for a `cond` branch that does not fit. If None, such a branch fails the plan.
+    refusal: Callable[[Unfit], str] | None = None
+    ceiling: int = 0  # the real budget in bytes, if the passes plan for a smaller one
 
     @property
     def limit(self) -> int:
@@ -60,7 +61,7 @@ class Planner:
     def program(
         self, graph: Graph, consumed: Collection[Value], *, try_whole: bool = True
     ) -> Program:
-        """A program for a graph whose calls are open. It may donate the inputs in `consumed`."""
+        """Plans a graph whose calls are inlined. The program may donate the `consumed` inputs."""
         lowering, passes = _Lowering(self, graph, consumed), self.passes
         graph = passes.prepared(graph)
         uncut = [op for op in graph.ops if any(value.opaque for value in op.inputs + op.outputs)]
@@ -75,7 +76,7 @@ class Planner:
         return lowering.program(lowering.steps(passes.split(graph)), graph)
 
     def block(self, body: Graph, consumed: Collection[Value]) -> Program:
-        """A program for a part of a graph that has been prepared. Its outputs keep their names."""
+        """Plans one block of a graph that is already prepared. The output values stay the same."""
         planner = replace(self, passes=self.passes.in_block())
         lowering = _Lowering(planner, body, consumed)
         return lowering.program(lowering.steps(planner.passes.split(body)), body)
@@ -117,12 +118,12 @@ class _Lowering:
         return self._compute(Graph(inputs, graph.ops, outputs), set(graph.outputs))
 
     def steps(self, graph: Graph) -> list[Step]:
-        """Cuts a graph that has been split into steps. Its outputs are never donated."""
+        """Groups a split graph's operations into steps. The graph's outputs are never donated."""
         parts = self._passes.once("cut", graph, lambda: cut(graph, self._costs, self._kept))
         return self._lowered(parts, graph.outputs)
 
     def blocks(self, graph: Graph) -> list[Step]:
-        """Each distinct block is planned once. The others get its steps, under other names."""
+        """Plans each distinct block once, and reuses its steps for the repeats, with other ids."""
         last = {value: node for node in graph.ops for value in node.inputs}
         lasting = self._kept.union(graph.outputs)
         programs: dict[tuple[Graph, tuple[Value, ...]], Program] = {}
@@ -168,7 +169,7 @@ class _Lowering:
             elif step.peak_bytes <= self._planner.limit:
                 steps.append(step)
             elif (step := self._compute(part, part.inputs)).peak_bytes <= self._planner.limit:
-                steps.append(step)  # it fits without donation, for which XLA would copy an operand
+                steps.append(step)  # it fits only without donation, which makes XLA copy an operand
             elif inside := unwrapped(op):
                 graph = Graph(part.inputs, [*part.ops[:-1], *inside], later)
                 graph = _giving(self._passes.prepared(graph), later)
@@ -197,7 +198,7 @@ class _Lowering:
         return tuple(self._ids.setdefault(value, TensorId(len(self._ids))) for value in values)
 
     def _device_loop(self, part: Graph, later: Collection[Value]) -> DeviceLoop | None:
-        """A loop as one step, which spares the host a dispatch for each tile."""
+        """Compiles a tile loop as one step, to save a dispatch for each tile. None if it cannot."""
         planner, node = self._planner, part.ops[-1]
         held = sum(value.nbytes for value in (*part.inputs, *part.outputs))
         if not isinstance(node, LoopNode) or held > self._costs.dominant:
@@ -250,7 +251,7 @@ class _Lowering:
         return step if step.peak_bytes <= self._planner.limit else None
 
     def _branches(self, node: nodes.BranchNode) -> tuple[Program, ...]:
-        """A branch that cannot be planned, such as an error check's, fails only when taken."""
+        """Plans each branch. One that cannot fit, such as an error check, fails only if taken."""
         planner = replace(self._planner, passes=self._passes.in_branch(node))
         graphs, programs = node.branches, list[Program]()
         for graph in graphs:
@@ -283,7 +284,7 @@ class _Lowering:
         )
 
     def _resized(self, node: LoopNode, planner: Planner) -> LoopNode:
-        """With tiles that the compiler finds small enough to overlap the next one's upload."""
+        """Shrinks a loop's tiles until the compiled body leaves room to upload the next tile."""
         costs, best, before = replace(self._costs, budget=planner.limit), node, None
         room, trial = costs.tile_room(node.fixed_bytes), node
         while not costs.is_tight(node.fixed_bytes):
@@ -293,9 +294,9 @@ class _Lowering:
                 break
             used = whole.peak_bytes - node.fixed_bytes
             if before is not None and used > before * 0.8:
-                break  # the excess is not the tiles', so it is better to cut the body
+                break  # smaller tiles hardly save memory, so it is better to cut the body
             best, before = trial, used
-            # Only one tile's temporaries are alive at a time, so they may take more than the room.
+            # Only one tile's temporaries are live at a time, so they may exceed a tile's share.
             if (
                 used <= 2 * room
                 or (smaller := trial.scaled(max(1.75 * room / used, 1 / 8))) is None
@@ -306,7 +307,7 @@ class _Lowering:
 
 
 def _giving(graph: Graph, outputs: Sequence[Value]) -> Graph:
-    """The graph with its outputs as they were named before it was simplified."""
+    """Adds copies so that a simplified graph produces its original output values, `outputs`."""
     copies = [
         identity(new, old)
         for new, old in zip(graph.outputs, outputs, strict=True)
@@ -316,7 +317,7 @@ def _giving(graph: Graph, outputs: Sequence[Value]) -> Graph:
 
 
 def _main(ops: Sequence[Op], costs: Costs) -> Op:
-    """The operation that names a step: a product or the like if there is one, and the longest."""
+    """The operation that labels a step: the slowest, preferring heavy ones such as products."""
     inside = (op.body.ops if isinstance(op, LoopNode) else [op] for op in ops)
     working = [op for each in inside for op in each if not op.remat] or list(ops)
 

@@ -1,4 +1,4 @@
-"""Finds a budget that is enough, without compiling the program that would run in it."""
+"""Finds a budget to suggest when a function does not fit, without compiling the whole plan."""
 
 import math
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ from accelbuf.planning.rules.estimate import footprint
 from accelbuf.planning.rules.splits import RULES, tilings_of
 from accelbuf.planning.rules.wrappers import unwrapped
 
-_MOST_SCRATCH = 16  # times its operands and results; no smaller operation is worth compiling
+_MOST_SCRATCH = 16  # the most scratch expected of an operation, in multiples of its arrays' bytes
 
 
 def alone(op: Op, measure: Measure) -> int:
-    """What the operation takes as a step by itself."""
+    """The bytes that an operation needs when it is compiled as a step by itself."""
     if any(value.opaque for value in op.inputs + op.outputs):
         return footprint(op, {})
     graph = Graph(operands([op]), [op], op.outputs)
@@ -27,7 +27,7 @@ def alone(op: Op, measure: Measure) -> int:
 
 
 def enough_for(graph: Graph, budget: int, measure: Measure) -> int:
-    """`budget`, raised to hold the scratch memory of every operation that may have to run whole."""
+    """Raises `budget` to cover the scratch memory of every operation that may not be splittable."""
     for op in sorted(_stubborn(graph), key=lambda op: -footprint(op, {})):
         if footprint(op, {}) * _MOST_SCRATCH > budget:
             batch = math.prod(tiling.length for tiling in tilings_of(op))
@@ -45,5 +45,5 @@ def _stubborn(graph: Graph) -> Iterator[Op]:
 
 
 def _can_shrink(op: Op) -> bool:
-    """Whether it would be decomposed in a budget that is just too small for it."""
+    """Whether the operation would be decomposed in a budget that is just too small for it."""
     return DECOMPOSITIONS[op.name].choose(op, Costs(CPU, footprint(op, {}))) is not None

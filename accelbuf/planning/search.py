@@ -1,8 +1,7 @@
-"""The one search for a plan. `ab.jit` and `ab.bounded` each bring a judge of their own.
+"""Searches for the cheapest plan. `ab.jit` and `ab.bounded` each supply a judge that prices plans.
 
-It tries the alternatives to the cheapest candidate so far, until that is near the least possible
-price or searching on would not pay. It counts operations and reads no clock, so it always chooses
-alike.
+It tries the alternatives to the cheapest candidate so far, until that is near the lower bound or
+searching on would not pay. It counts operations and reads no clock, so the choice is deterministic.
 """
 
 import math
@@ -14,22 +13,22 @@ from accelbuf.planning.candidates import Candidate, Candidates
 
 Made = TypeVar("Made")
 
-_NEAR_LEAST = 1.1  # times the least possible price, within which nothing else is tried
-_PROMISING = 1.3  # times the best price, within which a candidate's alternatives are tried
-_CALLS_A_PLAN = 30  # the calls whose savings must repay the time spent on searching
-_PATIENCE = 8.0  # seconds of searching, for each time the least possible that the best plan takes
-_UNNOTICED = 0.6  # seconds of searching that any first call can spare
-_LONGEST = 40.0  # seconds
-_SECONDS_AN_OPERATION = 2.5e-4  # to plan one
-_MOST_COMPILED = 3  # candidates that work
-_MOST_REFUSED = 8  # candidates that the compiler finds too large
+_NEAR_LEAST = 1.1  # the search stops once the best price is within this factor of the lower bound
+_PROMISING = 1.3  # only candidates within this factor of the best price have alternatives tried
+_CALLS_A_PLAN = 30  # the time saved over this many calls must repay the time spent searching
+_PATIENCE = 8.0  # seconds of search allowed for each multiple of the lower bound that a plan costs
+_UNNOTICED = 0.6  # seconds of search that are always allowed, as a first call hides them
+_LONGEST = 40.0  # the most seconds of search that a slow call earns by its length alone
+_SECONDS_AN_OPERATION = 2.5e-4  # the assumed time to plan one operation
+_MOST_COMPILED = 3  # the search stops once this many compiled candidates fit
+_MOST_REFUSED = 8  # the search stops once the compiler finds this many candidates too large
 
 
 class Trial(NamedTuple):
-    """What planning a candidate by estimates has shown."""
+    """The result of planning a candidate from estimates alone, without compiling."""
 
-    price: float  # in seconds; infinite if it does not fit
-    effort: int  # the operations that were planned, and the arrays that were scheduled
+    price: float  # estimated seconds for a call; infinite if the plan does not fit
+    effort: int  # the planning work, as a count of operations planned and arrays scheduled
     alternatives: Callable[[], Sequence[Candidate]]
 
 
@@ -38,22 +37,22 @@ class Judge(Protocol[Made]):
 
     @property
     def least(self) -> float:
-        """A price that no plan can beat."""
+        """A lower bound on the price of any plan, in seconds."""
 
     def first(self) -> list[Candidate]:
-        """Those to try whatever they cost."""
+        """The candidates that the search starts from, which are always tried."""
 
     def trial(self, candidate: Candidate) -> Trial:
-        """It may change once the compiler has been asked about another candidate."""
+        """Prices a candidate by estimates, which may change after another has been compiled."""
 
     def compiled(self, candidate: Candidate) -> Made | None:
-        """What runs. None if the compiler finds that it does not fit."""
+        """Compiles a candidate's plan. None if the compiler finds that it does not fit."""
 
     def price(self, made: Made, /) -> float: ...
 
 
 def chosen(judge: Judge[Made], settings: Hashable) -> tuple[Candidate, Made] | None:
-    """The best plan, or None if none fits. The `settings` are all else that the judge goes by."""
+    """The best plan, or None if none fits. The judge's `settings` go into the cache key."""
     name = kept.name_of(judge.candidates.key(settings))
     if (candidate := kept.read(name)) and (made := judge.compiled(candidate)) is not None:
         return candidate, made
@@ -100,8 +99,8 @@ def _best(judge: Judge[Made]) -> tuple[Candidate, Made] | None:
 
 
 def _is_worth_more(best: float, least: float, effort: int) -> bool:
-    """`effort` counts the next trial too, at the least that any has taken."""
-    if best < least:  # as where only a part of the data moves
+    """Whether another trial would pay. `effort` is the work so far, plus the least for one more."""
+    if best < least:  # the bound does not hold, as when only a part of the data is transferred
         least = 0.0
     saving = _CALLS_A_PLAN * (best - least)
     patience = min(saving, _PATIENCE * min(best / max(least, 1e-9), 4)) + _UNNOTICED

@@ -1,1 +1,1 @@
-"""Graphs and programs: what they are made of, and how a jaxpr becomes one."""
+"""The planner's intermediate forms, graphs and programs, and how a jaxpr becomes a graph."""

@@ -1,4 +1,4 @@
-"""The parts of `scan`, `while` and `cond`, and the graphs that they hold."""
+"""Takes apart `scan`, `while` and `cond`: their groups of operands, and their bodies as graphs."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ def graphs_in(op: Op) -> list[Graph]:
 
 
 def open_ended(graph: Graph) -> Iterator[Op]:
-    """Each `while` with no known bound, at any depth."""
+    """Yields each `while` in the graph, at any depth, whose trip count has no known bound."""
     for op in graph.ops:
         if op.name == "while" and op.iterations is None:
             yield op
@@ -36,7 +36,7 @@ def open_ended(graph: Graph) -> Iterator[Op]:
 
 
 class Scan(NamedTuple):
-    """Operands are `shared` constants, `carried` values, then what is stacked by iteration."""
+    """A `scan`. Its operands are `shared` constants, `carried` values, then the scanned arrays."""
 
     body: Graph
     shared: int
@@ -46,8 +46,8 @@ class Scan(NamedTuple):
 
     @staticmethod
     def of(op: Op) -> "Scan":
-        # What is stacked has one more axis outside the body than inside. JAX's own record of
-        # which operands those are differs between versions.
+        # Scanned arrays are told by having one more axis outside the body than inside, because
+        # JAX's own record of them differs between versions.
         (body,) = graphs_in(op)
         carried = sum(a.shape == b.shape for a, b in zip(op.outputs, body.outputs, strict=True))
         whole = sum(a.shape == b.shape for a, b in zip(op.inputs, body.inputs, strict=True))
@@ -64,20 +64,20 @@ class Scan(NamedTuple):
         stacked: Sequence[Any],
         iterations: int,
     ) -> tuple[list[Any], list[Any]]:
-        """The carry after some iterations, and what they stack."""
+        """Runs the scan for `iterations`, and returns the final carry and the stacked results."""
 
         def once(carry: Any, items: Any) -> tuple[list[Any], list[Any]]:
             results = self.body.evaluate(*constants, *carry, *items)
             return results[: self.carried], results[self.carried :]
 
-        if iterations == 1:  # no loop is left, so the body can be cut
+        if iterations == 1:  # inline the body, so that it can be cut into steps
             carry, made = once(carry, [lax.squeeze(x, [0]) for x in stacked])
             return carry, [lax.expand_dims(x, [0]) for x in made]
         return lax.scan(once, list(carry), list(stacked), iterations, self.reverse)
 
 
 class While(NamedTuple):
-    """Operands are what only the test reads, what only the body reads, then what is carried."""
+    """A `while`. Its operands are the predicate's constants, the body's, then the carry."""
 
     test: Graph
     body: Graph
@@ -95,7 +95,7 @@ class While(NamedTuple):
 
 
 def while_loop(test: Any, body: Any, carry: Sequence[Any]) -> list[Any]:
-    """As the primitive: if `test` gives a flag for each example, each stops by itself."""
+    """Like the `while` primitive: with a batched predicate, each example stops separately."""
 
     def iteration(old: list[Any]) -> list[Any]:
         flags, new = test(old), list(body(old))
@@ -112,7 +112,7 @@ def while_loop(test: Any, body: Any, carry: Sequence[Any]) -> list[Any]:
 
 
 def with_graphs(op: Op, graphs: Sequence[Graph]) -> Callable[..., list[Any]]:
-    """A function that does what a loop or a branch does, with these in place of `graphs_in`."""
+    """A function that runs the loop or `cond` `op` with `graphs` in place of its own bodies."""
 
     def choose(index: Any, *arrays: Any) -> list[Any]:
         return list(lax.switch(index, [graph.evaluate for graph in graphs], *arrays))

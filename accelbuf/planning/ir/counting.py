@@ -1,4 +1,4 @@
-"""Finds how often a `while` can run at most, from a counter that its test compares with a limit."""
+"""Bounds a `while` loop's trip count, from a counter that its predicate compares with a limit."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,14 +14,14 @@ _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "e
 
 
 class _Number(NamedTuple):
-    """An unknown value plus a constant; or with no `base`, the constant alone."""
+    """The sum of an unknown value `base` and a constant `offset`. With no `base`, a constant."""
 
     base: Value | None
     offset: int
 
 
 def most_iterations(loop: Op, test: Graph, body: Graph, producer: Mapping[Value, Op]) -> int | None:
-    """`producer` gives what made the loop's operands."""
+    """A bound on a `while`'s trip count, or None. `producer` maps operands to their operations."""
     carried, tested = len(loop.outputs), len(test.inputs) - len(loop.outputs)
     outside = [*loop.inputs[:tested], *loop.inputs[len(loop.inputs) - carried :]]
     starts = {own: _number(v, producer) for own, v in zip(test.inputs, outside, strict=True)}
@@ -33,7 +33,7 @@ def most_iterations(loop: Op, test: Graph, body: Graph, producer: Mapping[Value,
     makers = test.producers()
 
     def bound(flag: Value, wanted: bool) -> int | None:
-        """For how many iterations `flag` can be as `wanted`."""
+        """The most iterations for which the boolean `flag` can equal `wanted`, if known."""
         if (op := makers.get(flag)) is None:
             return None
         if op.name in ("not", "reduce_or", "reduce_and", *_SAME_NUMBER):
@@ -53,7 +53,7 @@ def most_iterations(loop: Op, test: Graph, body: Graph, producer: Mapping[Value,
 
 
 def is_only_counted(test: Graph) -> bool:
-    """Whether a loop with this test, and a known bound, always runs up to that bound."""
+    """Whether a predicate only compares a counter, so that its loop always runs to its bound."""
     names = [op.name for op in test.ops if op.name not in (*_SAME_NUMBER, "add", "sub")]
     return len(names) == 1 and names[0] in _SWAPPED and not test.outputs[0].shape
 

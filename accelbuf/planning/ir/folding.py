@@ -1,7 +1,7 @@
-"""Works out, with NumPy, the numbers that depend on no argument: ranges, offsets and counters.
+"""Constant folding with NumPy, for values that depend on no argument: ranges, offsets and counters.
 
-Each array has one more axis in front, for the iterations of the `scan` that it is in. Along any
-axis on which it does not vary, its length may be 1.
+Each folded array has an extra leading axis, for the iterations of the enclosing `scan`. Along any
+axis on which the array does not vary, its length may be 1.
 """
 
 import functools
@@ -26,7 +26,7 @@ class Constants:
     def __init__(
         self, producer: Mapping[Value, Op], given: Given | None = None, most: int = _MOST_ELEMENTS
     ) -> None:
-        """Nothing with more than `most` elements is worked out."""
+        """Arrays of more than `most` elements are not folded."""
         self._producer, self._given, self._most = producer, given or {}, most
         self._known: dict[Value, Array | None] = {}
         self._bodies: dict[Op, tuple[Graph, Constants]] = {}
@@ -57,7 +57,7 @@ class Constants:
         return known[value]
 
     def column(self, vectors: Value, at: int) -> Array | None:
-        """One component of some index vectors. The others need not be known."""
+        """Folds component `at` of an array of index vectors, even if the others are unknown."""
         op = self._producer.get(vectors)
         if op and op.name == "concatenate" and op.params["dimension"] == len(vectors.shape) - 1:
             for part in op.inputs:
@@ -68,7 +68,7 @@ class Constants:
         return None if found is None else found[..., min(at, found.shape[-1] - 1)]
 
     def inside(self, op: Op) -> tuple[Graph, "Constants"]:
-        """The body of a `scan` with its calls open, and what is known there."""
+        """The body of a `scan` with its calls inlined, and a constant folder for that body."""
         if op not in self._bodies:
             scan = Scan.of(op)
             body = without_calls(scan.body)
@@ -94,7 +94,7 @@ class Constants:
         return self._given[value]() if value in self._given else None
 
     def _rounded_quotient(self, op: Op) -> Array | None:
-        """XLA may divide inexactly, so it is known only if no quotient is near an integer."""
+        """Folds `floor(a / b)`, unless a quotient is so near an integer that XLA might differ."""
         division = self._producer.get(op.inputs[0])
         if division is None or division.name != "div":
             return None
@@ -119,7 +119,7 @@ class Constants:
         return None if found is None else found[0]
 
     def _stacked(self, op: Op, value: Value) -> Array | None:
-        """A gradient's forward loop hands its indices to the backward one in this way."""
+        """Folds a `scan`'s stacked result, which is how a forward loop passes indices backward."""
         if (at := op.outputs.index(value)) < Scan.of(op).carried or op.params[
             "length"
         ] > self._most:
@@ -147,12 +147,12 @@ class Constants:
             if (exact := _FUNCTIONS[op.name](op, *arrays)) is None:
                 return None
             found = np.asarray(exact).astype(result.dtype, copy=False)
-        # How XLA rounds a float depends on what it fuses, so one is known only if it is exact.
+        # How XLA rounds a float depends on what it fuses, so only exact results are folded.
         return None if has_floats and not np.array_equal(found, exact) else found
 
 
 def _counted(first: Array, after: Callable[[Array], Array | None], scan: Scan) -> Array | None:
-    """Guesses from one iteration that a carry grows at a steady pace, and checks that for all."""
+    """A carry's value in every iteration, if it is an integer that changes by a constant step."""
     second = after(first)
     if second is None or first.dtype.kind not in "iu":
         return None
@@ -216,7 +216,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "or": np.bitwise_or,
     "not": np.invert,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
-    "div": lambda a, b: (a - np.fmod(a, b)) // b if (b > 0).all() else None,  # towards zero
+    "div": lambda a, b: (a - np.fmod(a, b)) // b if (b > 0).all() else None,  # as XLA: truncates
     "rem": lambda a, b: np.fmod(a, b) if (b > 0).all() else None,
     "select_n": _select,
 }

@@ -20,7 +20,7 @@ from accelbuf.places import with_cell_named
 from accelbuf.tensor_type import TensorType, spread
 
 IDENTITY = "identity"
-# Scopes by which an operation keeps what the planner knows of it, when it is traced again.
+# Prefixes of name scopes that preserve an operation's `iterations` and `odds` through retracing.
 MOST_ITERATIONS, ODDS = "most_iterations_", "odds_"
 
 Function = Callable[..., Sequence[Any]]
@@ -30,10 +30,10 @@ Function = Callable[..., Sequence[Any]]
 class Value:
     type: TensorType
     literal: Any = None
-    opaque: str = ""  # what it is if not an array (a token, a reference), so cannot be stored
-    outside: bool = False  # its memory is the caller's, and not part of the budget
-    samples: Callable[[], Any] | None = None  # what it is in some iterations; see `sampling.py`
-    hides: bool = False  # it is a loop's operand that was made as a very negative bias
+    opaque: str = ""  # the type of a non-array (a token, a reference), which cannot be stored
+    outside: bool = False  # whether its memory is the caller's, and so not part of the budget
+    samples: Callable[[], Any] | None = None  # gives its contents in sampled loop iterations
+    hides: bool = False  # whether it is a loop operand that masks by being a very negative bias
 
     @property
     def nbytes(self) -> int:
@@ -53,17 +53,17 @@ class Value:
 
 
 class Recomputed(NamedTuple):
-    """A value that is computed again, for the printed plan."""
+    """Describes, for the printed plan, a value that is recomputed instead of stored."""
 
     name: str
     place: str
-    nbytes: int  # that would otherwise be stored
-    seconds: float  # that it takes instead
+    nbytes: int  # the bytes that storing the value would take
+    seconds: float  # the time that recomputing the value takes
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Op:
-    """A primitive applied to values; or a plain `function` of them, and of `params` by keyword."""
+    """A primitive applied to values; or a JAX `function`, which takes `params` as keywords."""
 
     name: str
     inputs: tuple[Value, ...]
@@ -76,10 +76,10 @@ class Op:
     effectful: bool = False
     recomputed: bool = False  # it repeats earlier work, so running it early would gain nothing
     remat: bool = False  # rematerialised: each step that reads its result makes it anew
-    runs_once: bool = False  # its results are never computed again; see `comparing.py`
-    iterations: int | None = None  # the most that a `while` can run, if its counter says
-    odds: tuple[float, ...] = ()  # of each branch, for a `cond` that skips what a mask hides
-    recomputes: tuple[Recomputed, ...] = ()  # what the planner has it recompute
+    runs_once: bool = False  # its results must never be recomputed; see `comparing.py`
+    iterations: int | None = None  # for a `while`, the bound on its trip count, if one is known
+    odds: tuple[float, ...] = ()  # each branch's probability, for a `cond` that skips masked work
+    recomputes: tuple[Recomputed, ...] = ()  # the values that it recomputes, for the printed plan
 
     @property
     def line(self) -> str:
@@ -87,12 +87,12 @@ class Op:
 
     @property
     def place(self) -> str:
-        """Its line, without the folder."""
+        """The operation's source location in the user's code, without the folder."""
         return self.line.rpartition("/")[2]
 
     @property
     def base(self) -> Sharding:
-        """Its devices, as a replicated sharding."""
+        """The operation's devices, as a replicated sharding."""
         values = self.outputs or self.inputs
         if not values:
             return backend.single_device(backend.default_device())
@@ -106,7 +106,7 @@ class Op:
             return jaxprs.bind(self.primitive, inputs, params)
 
     def traced(self) -> contextlib.ExitStack:
-        """What is traced inside gets this operation's line, and the settings that it had."""
+        """A context in which traced code gets this operation's source line and JAX settings."""
         stack = contextlib.ExitStack()
         if self.source is not None:
             names = self.source.name_stack
@@ -159,7 +159,7 @@ class Graph:
         return [v.type.element.encode(r) for v, r in zip(self.outputs, results, strict=True)]
 
     def pruned(self) -> Graph:
-        """Without the operations that nothing needs. Unused inputs stay."""
+        """The graph without dead operations. Unused inputs stay."""
         needed, kept = set(self.outputs), []
         for op in reversed(self.ops):
             if op.effectful or not needed.isdisjoint(op.outputs):
@@ -168,7 +168,7 @@ class Graph:
         return Graph(self.inputs, kept[::-1], self.outputs)
 
     def in_dependency_order(self) -> Graph:
-        """With each operation after what it reads, and otherwise as near its place as can be."""
+        """The graph sorted topologically, with operations moved as little as possible."""
         producer, done, stack = self.producers(), dict[Op, None](), list(reversed(self.ops))
         while stack:
             makers = (producer[value] for value in stack[-1].inputs if value in producer)
@@ -185,9 +185,9 @@ class Graph:
         return {value: op for op in self.ops for value in op.outputs}
 
     def rewritten(self, rewrite: Callable[[Op], Sequence[Op] | None]) -> Graph:
-        """With each operation replaced by those that `rewrite` gives for it, if any.
+        """The graph with each operation replaced by those that `rewrite` returns, unless None.
 
-        They must make the same values, and are offered to `rewrite` in turn.
+        The replacements must produce the same values, and are passed to `rewrite` in turn.
         """
         ops, stack = [], list(reversed(self.ops))
         while stack:
@@ -199,7 +199,7 @@ class Graph:
         return self if ops == self.ops else Graph(self.inputs, ops, self.outputs)
 
     def renamed(self, names: Mapping[Value, Value]) -> Graph:
-        """With some values replaced, both where they are made and where they are read."""
+        """The graph with values replaced as `names` says, where they are produced and read."""
 
         def each(values: Sequence[Value]) -> tuple[Value, ...]:
             return tuple(names.get(value, value) for value in values)
@@ -208,7 +208,7 @@ class Graph:
         return Graph(each(self.inputs), ops, each(self.outputs))
 
     def inlined(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Op]:
-        """A copy of the operations that reads `inputs`, and makes exactly `outputs`."""
+        """A copy of the graph's operations that reads `inputs` and produces exactly `outputs`."""
         names = dict(zip(self.inputs, inputs, strict=True))
         made, copies = self.producers(), []
         for result, output in zip(self.outputs, outputs, strict=True):
@@ -243,7 +243,7 @@ def read(known: Mapping[Value, Any], values: Iterable[Value]) -> list[Any]:
 
 
 def with_remat(ops: Iterable[Op], producer: Mapping[Value, Op]) -> list[Op]:
-    """The operations, each after the rematerialised ones that it needs, listed once."""
+    """Lists `ops`, each after the rematerialised operations that it needs, with no repeats."""
     listed: dict[Op, None] = {}
     for op in ops:
         _list_after_remat(op, producer, listed)
@@ -258,13 +258,13 @@ def _list_after_remat(op: Op, producer: Mapping[Value, Op], listed: dict[Op, Non
 
 
 def operands(ops: Sequence[Op]) -> list[Value]:
-    """What the operations read and do not make, in order of first use."""
+    """The values that `ops` read but do not produce, in order of first use."""
     made = {value for op in ops for value in op.outputs}
     return list({v: None for op in ops for v in op.inputs if v not in made and v.literal is None})
 
 
 def sources(op: Op, producer: Mapping[Value, Op]) -> list[Value]:
-    """The stored values that `op` reads, itself or through rematerialised operations."""
+    """The stored values that `op` reads, directly or through rematerialised operations."""
     for value in op.inputs:
         if (maker := producer.get(value)) is not None and maker.remat:
             return operands(with_remat([op], producer))

@@ -19,12 +19,12 @@ from accelbuf.tensor_type import TensorType, spread, tensor_type
 
 CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 
-# An operation's line is the innermost one that is the user's, so never one of accelbuf's own.
+# Hide accelbuf's frames from JAX, so that an operation's source line is always the user's.
 source_info_util.register_exclusion(f"{Path(__file__).parents[2]}{os.sep}")
 
 
 def graph_of(jaxpr: Any, base: Sharding, types: Sequence[TensorType] | None = None) -> Graph:
-    """The graph of a jaxpr, on the devices of `base`. Plain calls are opened.
+    """The graph of a jaxpr, on the devices of `base`. Plain calls are inlined.
 
     If the jaxpr is not closed over its constants, they are the graph's first inputs.
     """
@@ -38,7 +38,7 @@ def graph_of(jaxpr: Any, base: Sharding, types: Sequence[TensorType] | None = No
 
 
 def trace(function: Callable[..., Sequence[Any]], types: Sequence[TensorType], like: Op) -> Graph:
-    """The graph of a function of the planner's own, with the line and settings of `like`."""
+    """Traces a function into a graph, with the source line and JAX settings of `like`."""
     with like.traced():
         jaxpr = jax.make_jaxpr(function)(*(type.struct().update(sharding=None) for type in types))
     return graph_of(jaxpr, like.base, types)
@@ -54,7 +54,7 @@ def _flatten(
         value = replace(_value(aval, base), literal=data)
         if not value.shape and not isinstance(data, jax.Array):
             return value
-        ops.append(identity(value))  # an operation's result can be stored and sliced
+        ops.append(identity(value))  # unlike a literal, a result can be stored and sliced
         return ops[-1].outputs[0]
 
     def look_up(atom: Any) -> Value:
@@ -67,7 +67,7 @@ def _flatten(
         name, source = jaxprs.name_of(equation.primitive), site or equation.source_info
         if name in CALLS and not _constrains(params):
             inner = params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
-            # JAX traces its own functions once, so their lines are those of the first caller.
+            # JAX caches its own functions' traces, with the first caller's lines, so use this line.
             origin = jaxprs.open_jaxpr(inner)[0].debug_info.func_src_info or ""
             results = _flatten(inner, operands, ops, base, source if "/jax/" in origin else site)
         elif (inner := jaxprs.expand(equation)) is not None:
@@ -86,7 +86,10 @@ def _flatten(
 
 
 def _iterations(equation: Any, ops: Sequence[Op], base: Sharding) -> int | None:
-    """For the `while` that ends `ops`. A pass may since have hidden its counter's start."""
+    """The bound on the trip count of the `while` that ends `ops`, if one is known.
+
+    A bound recorded in the name scope comes first, as a pass may have hidden the counter's start.
+    """
     if most := _noted(equation, MOST_ITERATIONS):
         return int(most)
     test, body = (graph_of(equation.params[name], base) for name in ("cond_jaxpr", "body_jaxpr"))

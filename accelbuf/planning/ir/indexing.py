@@ -17,7 +17,7 @@ _SEEN_THROUGH = REARRANGEMENTS | COPIES | {"convert_element_type", "slice"}
 
 
 def shielded(graph: Graph, arrays: Sequence[Any], sliced: Collection[int]) -> list[Any]:
-    """The graph's arguments, with a barrier on each that is `sliced` and that the graph indexes."""
+    """Puts an optimisation barrier on each argument that is `sliced` and that the graph indexes."""
     indexed = _indexed(graph) if sliced else ()
     return [
         lax.optimization_barrier(array) if at in sliced and value in indexed else array

@@ -1,4 +1,4 @@
-"""Keys that are equal for graphs, and for operations, that compute the same."""
+"""Cache keys that are equal for graphs, or for operations, that compute the same thing."""
 
 import hashlib
 import re
@@ -14,12 +14,12 @@ from accelbuf.planning.ir.importing import graph_of
 from accelbuf.planning.ir.nodes import Node
 from accelbuf.tensor_type import TensorType
 
-_LARGEST_COMPARED = 2**16  # bytes of a literal; a larger one equals only itself
+_LARGEST_COMPARED = 2**16  # literals of more bytes than this are compared by identity
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 def graph_key(graph: Graph) -> Hashable:
-    """Equal for graphs that compile to the same program."""
+    """A cache key that is equal for graphs that compile to the same program."""
     numbers = {value: n for n, value in enumerate(graph.inputs)}
 
     def name(value: Value) -> Hashable:
@@ -33,7 +33,7 @@ def graph_key(graph: Graph) -> Hashable:
 
 
 def operation_key(op: Op) -> Hashable:
-    """All that the results depend on, but for the operands."""
+    """A key for everything that an operation's results depend on, other than its operands."""
     if isinstance(op, Node):
         own = (_param_key(getattr(op, x.name)) for x in fields(op)[len(fields(Node)) :])
         return op.name, operation_key(op.origin), *own
@@ -49,7 +49,7 @@ def literal_key(value: Value) -> Hashable:
 
 
 def digest(key: Hashable) -> str:
-    """A name for a key that is the same in every process. Objects count only by their kind."""
+    """A hash of a key that is the same in every process. Objects' addresses are left out."""
     known: dict[int, str] = {}
 
     def text(item: Any) -> str:
@@ -77,12 +77,12 @@ def _param_key(param: Any) -> Any:
     if param is None or type(param) in (int, str):
         return param
     if jaxprs.is_jaxpr(param):
-        # What a loop or a `shard_map` holds is typed by its inputs, on any one device.
+        # An inner jaxpr's types follow from its inputs, so any one device will do for its key.
         return graph_key(graph_of(param, backend.single_device(backend.default_device())))
     if isinstance(param, tuple | list):
         return type(param), *map(_param_key, param)
     if isinstance(param, float | complex | np.inexact):
-        return type(param), repr(param)  # NaN, and the sign of zero
+        return type(param), repr(param)  # by text, so that NaN equals NaN and -0.0 differs from 0.0
     try:
         hash(param)
     except TypeError:
@@ -91,7 +91,7 @@ def _param_key(param: Any) -> Any:
 
 
 class _Key:
-    """A long key, hashed once."""
+    """A long tuple as a key, with its hash computed only once."""
 
     __slots__ = ("hashed", "parts")
 
@@ -106,7 +106,7 @@ class _Key:
 
 
 class _Same:
-    """Equal only for the very same object, which it keeps alive so that its id is not reused."""
+    """A key that compares an object by identity, and keeps it alive so its id is not reused."""
 
     def __init__(self, item: Any) -> None:
         self.item = item

@@ -1,4 +1,4 @@
-"""Opens `shard_map`: its body becomes plain operations on arrays with an axis for the devices.
+"""Inlines `shard_map`: its body becomes plain operations on arrays with an axis for the devices.
 
 That is `jax.vmap` with the mesh's axis names, under which JAX turns each collective into a sum, a
 transpose or the like. XLA then shards those operations as it does any others.
@@ -32,7 +32,7 @@ _UNCHECKED: dict[str, Callable[..., Sequence[Any]]] = {
 
 
 def mapped(op: Op, opened: Open) -> Callable[..., list[Any]] | None:
-    """A function that does what the `shard_map` does. None if its body holds foreign code."""
+    """A `vmap` equivalent of a `shard_map`. None if its body holds a kernel that needs the mesh."""
     body = plain(opened(inner(op, op.params["jaxpr"])), op.context, opened)
     if body is None:
         return None
@@ -65,13 +65,13 @@ def _spreads(spec: Spec, name: str) -> bool:
 
 
 def _labels(spec: Spec, rank: int) -> list[Any]:
-    """Each axis of an array, by its number, after the mesh axes that divide it."""
+    """An array's axis numbers, each preceded by the names of the mesh axes that shard that axis."""
     entries = spec + [()] * (rank - len(spec))
     return [label for axis, entry in enumerate(entries) for label in (*entry, axis)]
 
 
 def _by_device(names: list[str], mesh: Any, array: Any, spec: Spec) -> Any:
-    """With a leading axis for each mesh axis that it is spread over."""
+    """Reshapes an array to have a leading axis for each mesh axis that it is sharded over."""
     labels, local, sizes = _labels(spec, array.ndim), list(array.shape), mesh.shape
     for axis, entry in enumerate(spec):
         local[axis] //= math.prod(sizes[name] for name in entry)
@@ -81,7 +81,7 @@ def _by_device(names: list[str], mesh: Any, array: Any, spec: Spec) -> Any:
 
 
 def _firsts(names: list[str], array: Any, spec: Spec) -> Any:
-    """What the user says is the same along a mesh axis is taken from its first device."""
+    """Takes the first device's copy along each mesh axis on which `spec` declares replication."""
     return array[tuple(slice(None) if _spreads(spec, name) else 0 for name in names)]
 
 
@@ -96,7 +96,7 @@ def _joined(names: list[str], array: Any, spec: Spec) -> Any:
 
 
 def plain(graph: Graph, context: Any, opened: Open) -> Graph | None:
-    """Without the manual mesh, which the body's settings, shardings and inner types all name."""
+    """Strips the manual mesh from a `shard_map` body's settings, shardings and inner types."""
     ops: list[Op] = []
     for op in graph.ops:
         if op.name in ("pvary", "reshard"):

@@ -1,4 +1,4 @@
-"""Operations that Python runs rather than XLA. A loop holds its body as a graph."""
+"""Graph operations that Python runs rather than XLA, such as loops over tiles, and views."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from accelbuf.planning.ir.program import Tiles
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Node(Op):
-    """It has no primitive, so no rule applies to it. Its operands are all stored values."""
+    """An operation that Python runs. No splitting rule applies, and its operands are all stored."""
 
-    origin: Op  # what it stands for, for labels and errors
+    origin: Op  # the operation that the node stands for, for labels and errors
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LoopNode(Node):
-    """See `program.Loop`."""
+    """A loop over tiles, with its body as a graph. It is lowered to a `program.Loop`."""
 
     body: Graph
     last: Graph | None
@@ -27,20 +27,20 @@ class LoopNode(Node):
     reads: tuple[Tiles | None, ...]
     writes: tuple[Tiles, ...]
     reverse: bool
-    stretches: int  # a tile could as well be made of so many, evenly spaced along each axis
-    fixed_bytes: int  # what a tile needs whatever its size
-    rebuild: Callable[[float], LoopNode | None]  # as it was first made, with a share of the tile
-    made_for: tuple[Value, ...]  # its operands then
-    # Its operations each fit, and it only keeps results from piling up.
+    stretches: int  # a tile may be gathered from this many evenly spaced pieces, such as shards
+    fixed_bytes: int  # the memory that an iteration needs whatever the tile size
+    rebuild: Callable[[float], LoopNode | None]  # rebuilds the loop with tiles scaled by a factor
+    made_for: tuple[Value, ...]  # the operands at first construction, which `rebuild` still uses
+    # Whether the loop only keeps results from piling up, as each of its operations fits whole.
     is_microbatched: bool = False
 
     def scaled(self, share: float) -> LoopNode | None:
-        """With smaller tiles, if they can shrink. Later passes may have replaced its operands."""
+        """The loop on its current operands with tiles scaled by `share`, if they can shrink."""
         smaller, names = self.rebuild(share), dict(zip(self.made_for, self.inputs, strict=True))
         return smaller and replace(smaller, inputs=tuple(names[v] for v in smaller.inputs))
 
     def consumed(self, body: Graph) -> list[Value]:
-        """The inputs that an iteration may write over: carries, and tiles that only it reads."""
+        """The inputs that an iteration may overwrite: carries, and tiles that no other reads."""
         pairs = zip(body.inputs[self.carried :], self.reads, strict=True)
         tiles = [v for v, read in pairs if read and len(set(read.starts)) == len(read.starts)]
         return [*body.inputs[: self.carried], *tiles]
@@ -48,7 +48,7 @@ class LoopNode(Node):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BlockNode(Node):
-    """A run of operations, such as a layer. Equal blocks have the very same body."""
+    """A repeated run of operations, such as a layer. Equal blocks share one `body` object."""
 
     body: Graph
 
@@ -86,7 +86,7 @@ class JoinNode(Node):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PutNode(Node):
-    """See `program.Put`."""
+    """An update of some windows of an array. It is lowered to a `program.Put`."""
 
     axes: tuple[int, ...]
     combine: str

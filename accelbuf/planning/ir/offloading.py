@@ -1,4 +1,4 @@
-"""Takes out a function's own moves to and from the host. Once it is cut, the pool does those."""
+"""Removes a function's own host offloading, since in a cut call the pool decides what moves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ Open = Callable[[Graph], Graph]
 
 
 def replacement(op: Op, opened: Open) -> Callable[..., list[Any]] | None:
-    """A function that does what `op` does, but all in device memory. None if it does so already."""
+    """An equivalent of `op` that stays in device memory. None if `op` offloads nothing."""
     if op.name == "device_put":
         places = op.params["devices"]
         if not all(_stays(place, op) for place in places):
@@ -23,12 +23,12 @@ def replacement(op: Op, opened: Open) -> Callable[..., list[Any]] | None:
         return lambda *arrays: list(map(_constrained, arrays, places))
     if op.name not in CONTROL or not _offloads(op):
         return None
-    # A loop's own types say which memory its operands are in, so it is traced again.
+    # A body's types record which memory its operands are in, so it has to be traced again.
     return with_graphs(op, list(map(opened, graphs_in(op))))
 
 
 def _stays(place: Any, op: Op) -> bool:
-    """Whether it names only a kind of memory, or the devices that the operation is on."""
+    """Whether a `device_put` target names only a kind of memory, or the devices `op` is on."""
     if isinstance(place, jax.Device):
         return {place} == op.base.device_set
     return not isinstance(place, Sharding) or place.device_set == op.base.device_set

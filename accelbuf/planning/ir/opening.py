@@ -1,4 +1,4 @@
-"""Opens calls, so that the later passes see the operations inside."""
+"""Inlines ("opens") calls, so that the later passes see the operations inside."""
 
 import contextlib
 import functools
@@ -15,12 +15,12 @@ from accelbuf.planning.ir.graph import Graph, Op, Value, identity
 from accelbuf.planning.ir.importing import trace
 from accelbuf.planning.ir.references import without_references
 
-# What `vmap` leaves of a collective over its own axis.
+# Under `vmap`, a collective over the mapped axis gets positional axes, so is a plain reduction.
 _BY_POSITION = {"psum": lax.reduce_sum, "pmax": lax.reduce_max, "pmin": lax.reduce_min}
 
 
 def without_calls(graph: Graph) -> Graph:
-    """Calls matter to XLA, so they stay in a function that fits. They are opened to cut it."""
+    """Inlines a graph's calls so that it can be cut. A whole call keeps them, as XLA uses them."""
     opened = graph.rewritten(_inside_call).pruned()
     plain = without_references(opened)
     return opened if plain is opened else plain.rewritten(_inside_call).pruned()
@@ -45,7 +45,7 @@ def _inside_call(op: Op) -> Sequence[Op] | None:
     elif op.name == "reshape" and (order := op.params["dimensions"]):
         return _replaced(op, lambda x: [x.transpose(order).reshape(op.outputs[0].shape)])
     elif op.name == "optimization_barrier" and len(op.inputs) > 1:
-        # It keeps XLA from folding each value. The order of work is the planner's to choose.
+        # One barrier per value still stops XLA folding it, and leaves the order to the planner.
         pairs = zip(op.inputs, op.outputs, strict=True)
         return [replace(op, inputs=(value,), outputs=(result,)) for value, result in pairs]
     elif (function := offloading.replacement(op, without_calls)) is not None:
@@ -89,7 +89,7 @@ def in_place_of(op: Op, graph: Graph, *, recomputed: bool) -> list[Op]:
 
 
 def without_mesh(graph: Graph) -> Graph:
-    """As if its mesh's axes were automatic. Its values keep the shardings that they had."""
+    """Retypes a graph as if its mesh's axes were automatic. Values keep their shardings."""
 
     def untyped(value: Value) -> Value:
         if value.literal is None:

@@ -1,4 +1,4 @@
-"""Patterns of operations, and what matches them.
+"""A pattern matcher for the operations of a graph.
 
 `made_by("exp", made_by("sub", named("x"), named("y")))` matches `exp(x - y)`. A label that stands
 twice in a pattern must match the same value both times.
@@ -17,15 +17,15 @@ Labels = dict[str, Value]
 
 class Pattern(NamedTuple):
     label: str = ""
-    names: Collection[str] = ()  # of the operation that makes the value; none for any value
-    operands: Sequence["Pattern"] = ()  # its first ones
-    through: Collection[str] = ()  # operations on one array that may come after it
+    names: Collection[str] = ()  # the operations that may produce the value; empty for any value
+    operands: Sequence["Pattern"] = ()  # patterns for the operation's leading operands
+    through: Collection[str] = ()  # unary operations to look through on the way to the match
     commutes: bool = False  # whether its two operands may be in either order
     where: Callable[[Op], bool] | None = None
 
 
 def named(label: str) -> Pattern:
-    """Any value."""
+    """A pattern that matches any value, and binds it to `label`."""
     return Pattern(label)
 
 
@@ -37,18 +37,18 @@ def made_by(
     commutes: bool = False,
     where: Callable[[Op], bool] | None = None,
 ) -> Pattern:
-    """The result of such an operation. The label is for that result, before any `through`."""
+    """Matches the result of an operation in `names`. `label` binds it before any `through`."""
     names = (names,) if isinstance(names, str) else names
     return Pattern(label, names, operands, through, commutes, where)
 
 
 def matches(pattern: Pattern, op: Op, producer: Producers) -> Iterator[Labels]:
-    """Each way in which the operation fits the pattern."""
+    """Yields the values bound to the labels, for each way in which `op` matches the pattern."""
     return _operation(pattern, op, producer, {})
 
 
 def behind(value: Value, through: Collection[str], producer: Producers) -> Value:
-    """The value before those operations, as far as each reads only one array."""
+    """Follows a value back through operations named in `through`, while each reads one array."""
     while (op := producer.get(value)) and op.name in through:
         arrays = [v for v in op.inputs if v.shape] or [v for v in op.inputs if v.literal is None]
         if len(arrays) != 1:
@@ -58,7 +58,7 @@ def behind(value: Value, through: Collection[str], producer: Producers) -> Value
 
 
 def number_in(value: Value, producer: Producers) -> Any:
-    """The number that fills an array, if it is a constant."""
+    """The scalar that fills an array, if the array is a broadcast constant. Otherwise None."""
     fills = "broadcast_in_dim", "convert_element_type", IDENTITY
     if value.literal is None:
         op = producer.get(value)

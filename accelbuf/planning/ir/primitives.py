@@ -1,4 +1,4 @@
-"""JAX's primitives by kind. `rules/` says how those that can run in tiles do so."""
+"""JAX's primitives, grouped by kind. `rules/` says how each can run in tiles."""
 
 from accelbuf.planning.ir.graph import IDENTITY
 
@@ -29,12 +29,12 @@ REDUCTIONS = _names("""
 REARRANGEMENTS = _names("broadcast_in_dim decode_blocks empty iota reshape rev squeeze transpose")
 LIGHT = ELEMENTWISE | REARRANGEMENTS | _names("bitcast_convert_type random_unwrap slice")
 CONTROL = _names("cond scan while")
-KERNELS = _names("ffi_call pallas_call pure_callback")  # what they do is not known
+KERNELS = _names("ffi_call pallas_call pure_callback")  # opaque code, which the planner cannot read
 CHECKPOINTS = _names("checkpoint remat2")
 BOUNDED = "accelbuf_bounded"
 CALLS = CHECKPOINTS | {"jit", BOUNDED}  # they only run the jaxpr that they hold
 
-# Their implementation is itself JAX code, or a jaxpr that they hold.
+# Primitives that are implemented in JAX code, or that only wrap a jaxpr.
 WRAPPERS = _names("""
     call composite compute_on custom_linear_solve custom_vmap_call device_put eval_jaxpr linear_call
     remat_opt xla_metadata_call
@@ -59,7 +59,7 @@ _MATRIX = "it needs a whole matrix", "use an iterative method, or a smaller matr
 _SPARSE = "it needs a whole sparse array", "convert it on the host, and keep to products"
 _RAW = "it is a part of JAX's own machinery", "apply it to parts with jax.lax.map"
 
-# Why a primitive can be too large, and what the user can do about it.
+# For error messages: why each primitive cannot be split further, and what the user can do.
 LIMITS: dict[str, tuple[str, str]] = {
     name: limit
     for limit, names in {

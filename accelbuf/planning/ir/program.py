@@ -1,4 +1,4 @@
-"""The one form of everything that runs: steps over `TensorId`s."""
+"""A `Program`, the planner's output: a list of steps that read and write `TensorId`s."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class TensorId:
     """Names a tensor of a tape or a plan. `int(id)` is its index there."""
 
     index: int
-    owner: int = 0  # which tape; 0 in a plan
+    owner: int = 0  # identifies the tape that the tensor belongs to; 0 in a plan
 
     def __index__(self) -> int:
         return self.index
@@ -62,8 +62,8 @@ class FreeOp:
 class Step:
     inputs: tuple[TensorId, ...]
     outputs: tuple[TensorId, ...]
-    label: str  # what it does, and where in the user's code
-    line: str = field(default="", kw_only=True)  # that place alone
+    label: str  # the step's main operation, and its place in the user's code
+    line: str = field(default="", kw_only=True)  # the place in the user's code, without the name
     recomputes: tuple[Recomputed, ...] = field(default=(), kw_only=True, repr=False)
 
     @property
@@ -73,16 +73,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Cost:
-    """What a compiled step takes on each device beside its inputs."""
+    """The memory that a compiled step takes on each device, beyond its inputs."""
 
     growth: int
-    donated: tuple[int, ...]  # positions of the inputs whose blocks become outputs
+    donated: tuple[int, ...]  # positions of the inputs whose memory is reused for outputs
     compiled: Any = None
 
 
 @dataclass(frozen=True, eq=False)
 class Compute(Step):
-    """One call of compiled code."""
+    """A step that is one call of a compiled XLA program."""
 
     graph: Graph = field(repr=False)
     cost: Cost = field(repr=False)
@@ -100,7 +100,7 @@ class DeviceLoop(Compute):
 
 
 class Tiles(NamedTuple):
-    """Where each tile of an array starts. Its length is that of the body's input or output.
+    """Where each tile of an array starts on `axis`. The loop body's types give the tile size.
 
     An input's tiles may overlap, or repeat. An output's cover it exactly.
     """
@@ -117,10 +117,10 @@ class Loop(Step):
     """
 
     body: Program = field(repr=False)
-    last: Program | None = field(repr=False)  # for a shorter last tile
-    count: int  # tiles of full size
+    last: Program | None = field(repr=False)  # the body for a shorter last tile, if there is one
+    count: int  # the number of full-sized tiles
     carried: int
-    reads: tuple[Tiles | None, ...] = field(repr=False)  # the other inputs'; None if used whole
+    reads: tuple[Tiles | None, ...] = field(repr=False)  # for each uncarried input; None if whole
     writes: tuple[Tiles, ...] = field(repr=False)
     reverse: bool
 
@@ -135,11 +135,11 @@ class Loop(Step):
 
 @dataclass(frozen=True, eq=False)
 class While(Step):
-    """Inputs: what only the test reads, what only the body reads, then what is carried."""
+    """A `while` loop. Its inputs are the predicate's constants, the body's, then the carry."""
 
     test: Program = field(repr=False)
     body: Program = field(repr=False)
-    iterations: int | None  # the most that it can run, if that is known
+    iterations: int | None  # the bound on the trip count, if one is known
 
     @property
     def programs(self) -> Sequence[Program]:
@@ -148,10 +148,10 @@ class While(Step):
 
 @dataclass(frozen=True, eq=False)
 class Branch(Step):
-    """Runs the program that its first input chooses, on the others."""
+    """A `cond`: the first input picks a program, which runs on the remaining inputs."""
 
     branches: tuple[Program, ...] = field(repr=False)
-    odds: tuple[float, ...]  # of each, if they are known
+    odds: tuple[float, ...]  # the probability of each branch; empty if unknown
 
     @property
     def programs(self) -> Sequence[Program]:
@@ -160,59 +160,59 @@ class Branch(Step):
 
 @dataclass(frozen=True, eq=False)
 class Select(Step):
-    """A view of the first input: by `index`, or else starting where the other inputs say."""
+    """A view of the first input: sliced by `index`, or else from starts in the other inputs."""
 
     index: tuple[slice, ...] | None
 
 
 @dataclass(frozen=True, eq=False)
 class Reshape(Step):
-    """Its input in the shape of its output: a view, if strides can express that."""
+    """Gives its input the shape of its output, as a view if strides can express that."""
 
 
 @dataclass(frozen=True, eq=False)
 class Join(Step):
-    """Its inputs side by side along `axis`, in a new array off the device."""
+    """Concatenates its inputs along `axis`, into a new array off the device."""
 
     axis: int
 
 
 @dataclass(frozen=True, eq=False)
 class Refuse(Step):
-    """All that is left of a branch that cannot be planned. Taking it raises."""
+    """Stands in for a `cond` branch that does not fit the budget. Running it raises `message`."""
 
     message: str
 
 
 @dataclass(frozen=True, eq=False)
 class Take(Step):
-    """The rows of the first input that the second names, clamped to those that exist."""
+    """Gathers rows of the first input, at the indices in the second, clamped into bounds."""
 
 
 @dataclass(frozen=True, eq=False)
 class Put(Step):
-    """The first input with some windows changed. The others are their starts and their values.
+    """Updates windows of the first input. The other inputs are the windows' starts and values.
 
     See `rules.updates.Update`.
     """
 
     axes: tuple[int, ...]
     combine: str
-    kernel: Compute | None = field(repr=False)  # that does the same, if the array fits
+    kernel: Compute | None = field(repr=False)  # the update as compiled code, if the array fits
 
 
 class Row(NamedTuple):
-    """One layer of an input in which layers are stacked; or a band of its rows."""
+    """One layer of an input that stacks layers on its first axis, or a band of an input's rows."""
 
-    input: int  # its position
+    input: int  # the position of the whole array among the inputs
     number: int
-    height: int = 0  # of a band, which keeps the first axis
+    height: int = 0  # the rows in a band; 0 for a single layer, which drops the first axis
 
 
 class Program:
     """Steps in order, with a `FreeOp` after each value's last use."""
 
-    rows: tuple[Row, ...] = ()  # what the outermost program's last inputs are
+    rows: tuple[Row, ...] = ()  # the layers or bands that the outermost program's last inputs are
 
     def __init__(
         self,
@@ -223,8 +223,8 @@ class Program:
         consumed: frozenset[TensorId],
     ) -> None:
         self.inputs, self.outputs, self.types = tuple(inputs), tuple(outputs), tuple(types)
-        # When each value is next needed, as a position among the working steps. A program is
-        # likely to run again, so after its last use an input is needed at its next run's first.
+        # Record when each value is next needed, as a position in `work`. A program is likely to run
+        # again, so after its last use an input is next needed at its first use in the next run.
         count = len(work)
         first = {id: at for at, step in reversed(list(enumerate(work))) for id in step.inputs}
         upcoming = {id: count + first.get(id, count) for id in inputs if id not in consumed}
@@ -250,7 +250,7 @@ class Program:
 
     @functools.cached_property
     def direct(self) -> set[TensorId]:
-        """The outputs that a loop writes tile by tile, and that nothing else here needs."""
+        """The outputs that a loop writes tile by tile, and that no step of this program reads."""
         read = {id for step in self.work for id in step.inputs}
         loops = (step for step in self.work if isinstance(step, Loop))
         written = (id for loop in loops for id in loop.outputs[loop.carried :])

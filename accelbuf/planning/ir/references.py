@@ -1,4 +1,4 @@
-"""Turns a function's own references into plain values, which can be stored and split."""
+"""Turns the mutable references that a function creates into plain values, which can be split."""
 
 import contextlib
 import functools
@@ -11,12 +11,12 @@ _MAKERS = ("new_ref", "empty_ref")
 
 
 def without_references(graph: Graph) -> Graph:
-    """The graph itself if it makes none, or if one of them comes from outside it."""
+    """Discharges a graph's references. Changes nothing if one is an input or an output."""
     maker = next((op for op in graph.ops if op.name in _MAKERS), None)
     if maker is None or any(value.opaque for value in (*graph.inputs, *graph.outputs)):
         return graph
     results = graph.outputs
-    # JAX refuses some uses of references here. The function can then still run whole.
+    # JAX cannot discharge some uses of references. The function can then still run whole.
     with contextlib.suppress(NotImplementedError, TypeError, ValueError):
         run = functools.partial(jaxprs.discharging, graph.evaluate, results)
         plain = trace(run, [value.type for value in graph.inputs], maker)

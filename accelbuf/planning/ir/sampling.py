@@ -14,14 +14,14 @@ from accelbuf.planning.ir.graph import Op, Value
 from accelbuf.planning.ir.patterns import Producers
 from accelbuf.planning.ir.program import Tiles
 
-SAMPLES = 16  # iterations
-_POINTS = 257  # along each axis of a large array
-_LARGE = 2**18  # elements
+SAMPLES = 16  # how many iterations of a loop are sampled
+_POINTS = 257  # how many elements are sampled along each axis of a large array
+_LARGE = 2**18  # arrays of more elements than this are sampled, not folded in full
 
 
 class Samples(Constants):
     def thinned(self, array: Array) -> Array:
-        """With evenly spaced elements of each long axis, and both its ends."""
+        """Samples each long axis of an array at evenly spaced points, including both ends."""
         for axis, size in enumerate(array.shape):
             if size > _POINTS:
                 array = array.take(np.linspace(0, size - 1, _POINTS).round().astype(int), axis)
@@ -60,7 +60,7 @@ def sampled_iterations(count: int) -> Array:
 def of_operand(
     value: Value, tile: Value, tiles: Tiles | None, numbers: Array, producer: Producers
 ) -> Callable[[], Array | None]:
-    """Gives what a loop's body sees of an operand, in the iterations with those numbers."""
+    """A lazy function for an operand's tiles in the loop iterations listed in `numbers`."""
 
     def sampled() -> Array | None:
         whole = Samples(producer).of(value)

@@ -1,1 +1,1 @@
-"""What is true of each primitive: its tilings, its decomposition and its costs."""
+"""Facts about each primitive: how it is tiled, how it is decomposed, and what it costs."""

@@ -1,4 +1,4 @@
-"""What the devices of a mesh send each other."""
+"""Estimates the traffic between the devices of a mesh, for the cost model."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from accelbuf.tensor_type import axis_names
 def exchanged(op: Op) -> float:
     """The bytes that each device sends in the collectives that XLA has to add for an operation.
 
-    A sharded axis of an operand is free if it goes on as a like axis of a result. If it is summed
-    away, the partial results are exchanged. Otherwise the operand is gathered.
+    An operand's sharded axis costs nothing if it becomes an equally sharded axis of a result. If it
+    is reduced, the partial results are exchanged. Otherwise the operand is all-gathered.
     """
     sharded = [at for at, v in enumerate(op.inputs) if v.type.is_sharded and any(v.type.spec)]
     if not sharded or op.name in CONTROL or not (tilings := true_tilings(op)):

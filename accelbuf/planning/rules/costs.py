@@ -1,7 +1,7 @@
-"""The one cost model. Choices are made in seconds, from a `Hardware` record.
+"""The planner's cost model. Choices are priced in seconds, from a `Hardware` record.
 
-Seconds cannot say how a budget is shared between work that runs at once, so those few shares are
-here too.
+Time alone cannot decide how to share a budget among things that are on the device at once, so the
+few fixed fractions of the budget are here too.
 """
 
 import enum
@@ -18,20 +18,24 @@ from accelbuf.planning.ir.graph import Graph, Op, Recomputed, Value
 from accelbuf.planning.rules.collectives import exchanged
 from accelbuf.sizes import KiB, MiB
 
-_EFFICIENT_RUN = 4 * KiB  # a shorter run of a strided tile costs the host as much as this one
-_WORST_GATHER = 16  # times the link's own time, as for one float32 from each cache line
-_LEAST_TRANSFER = 256 * KiB  # a link is far below its rate for less
-_CALLS_A_STEP = 1000  # a step whose upload lasts as long as so many calls gains nothing by growing
-_PROHIBITIVE = 1e5  # times a pass over memory; more than any product takes to make a value again
-_DISK_BANDWIDTH = 250e6  # for a record that names no disk
-DEEP = 1500  # operations; to plan a longer graph as a whole is slow
-_MOST_TILES = 256  # for one operation, unless the budget is at least _AMPLE
+_EFFICIENT_RUN = 4 * KiB  # gathering a shorter contiguous run costs the host as much as this size
+# The most that a gather on the host costs, as a multiple of the transfer's own time. That is the
+# cost of taking one float32 from each cache line.
+_WORST_GATHER = 16
+_LEAST_TRANSFER = 256 * KiB  # a smaller transfer gets far less than the link's bandwidth
+_CALLS_A_STEP = 1000  # a step's upload need last no longer than this many dispatches
+# The price of a spill where none is possible, in passes over memory. It exceeds the cost of
+# recomputing any product.
+_PROHIBITIVE = 1e5
+_DISK_BANDWIDTH = 250e6  # bytes a second, assumed if the hardware record names no disk
+DEEP = 1500  # a graph of more operations than this is slow to plan except by blocks
+_MOST_TILES = 256  # the most tiles for one operation, unless the budget is at least _AMPLE
 _AMPLE = MiB
 _LEAST_SPLIT = 4 * KiB
 
-# Light work is bound by memory. These take as long as so many passes over their results.
+# The time of memory-bound operations, as a number of passes over their results.
 _PASSES = {
-    **dict.fromkeys(primitives.LIGHT, 0.5),  # about half never leave the kernel they are fused into
+    **dict.fromkeys(primitives.LIGHT, 0.5),  # about half are fused, and never reach memory
     **dict.fromkeys(("concatenate", "pad"), 0.5),
     **dict.fromkeys(primitives.TRANSCENDENTAL, 2),
     **dict.fromkeys(primitives.HASHES, 4),
@@ -49,7 +53,7 @@ def operation_seconds(op: Op, hardware: Hardware) -> float:
 
 
 def expected(seconds: Sequence[float], odds: Sequence[float]) -> float:
-    """Of branches. The longest counts, unless their odds are known."""
+    """The expected time of a `cond`: its branches weighted by `odds`, or else the longest."""
     return sum(a * b for a, b in zip(seconds, odds, strict=True)) if odds else max(seconds)
 
 
@@ -63,8 +67,8 @@ def _working(op: Op, hardware: Hardware) -> float:
     if op.name == "unmerged":
         return _working(op.params["merged"], hardware)
     if op.name in primitives.REARRANGEMENTS or not op.outputs:
-        return 0.0  # XLA folds these into their readers
-    if op.name == "dynamic_update_slice":  # which is done in place
+        return 0.0  # XLA fuses rearrangements into their consumers
+    if op.name == "dynamic_update_slice":  # XLA does this in place, so only the update counts
         return 2 * op.inputs[1].type.device_bytes / hardware.memory_bandwidth
     touched = sum(value.type.device_bytes for value in op.outputs)
     if op.name in _PASSES:
@@ -96,9 +100,9 @@ def _flops(op: Op) -> float:
 class Microbatches(enum.Enum):
     """Whether examples run in microbatches, so that their values do not pile up."""
 
-    NEVER = enum.auto()  # so layers that repeat are planned as blocks
+    NEVER = enum.auto()  # no microbatches, which lets repeated layers be planned as blocks
     WHERE_CHEAP = enum.auto()
-    ALWAYS = enum.auto()  # even if the weights then move for each
+    ALWAYS = enum.auto()  # even if the weights must then be uploaded for each microbatch
 
 
 @dataclass(frozen=True)
@@ -106,17 +110,17 @@ class Costs:
     hardware: Hardware
     budget: int
     microbatches: Microbatches = Microbatches.WHERE_CHEAP
-    in_parts: bool = False  # a small part of a large array moves by itself, even if the whole fits
-    wary: bool = False  # whether to expect XLA to copy what it could use where it lies
+    in_parts: bool = False  # transfer only the used part of a large array, even if all of it fits
+    wary: bool = False  # whether to expect XLA to copy operands that it could use in place
     assembles: bool = (
-        False  # whether a loop's results stay on the device if they can, however large
+        False  # whether a loop assembles even large results on the device, if they fit
     )
-    skips: bool = True  # whether what a mask hides is skipped, which takes XLA more memory
-    shards: int = 1  # tiles are multiples of this where they can be
+    skips: bool = True  # whether to skip the work that a mask hides, which takes more memory
+    shards: int = 1  # tile sizes are multiples of this shard count where possible
 
-    most_unrolled: ClassVar = 128  # layers
+    most_unrolled: ClassVar = 128  # the most stacked layers that are unrolled
 
-    # Seconds.
+    # Times, in seconds.
 
     def running(self, op: Op) -> float:
         return operation_seconds(op, self.hardware)
@@ -128,16 +132,16 @@ class Costs:
         return nbytes / self.hardware.link_bandwidth
 
     def spilling(self, nbytes: float) -> float:
-        """To leave the device, and to come back."""
+        """The seconds to move `nbytes` off the device and back again."""
         return 2 * self.moving(nbytes)
 
     def by_disk(self) -> "Costs":
-        """The costs of what the host has no room for."""
+        """The cost model for values that overflow the host, and so move at the disk's speed."""
         slowest = min(self.hardware.link_bandwidth, self.hardware.disk_bandwidth or _DISK_BANDWIDTH)
         return replace(self, hardware=replace(self.hardware, link_bandwidth=slowest))
 
     def moving_tiles(self, value: Value, axis: int, tiles: float) -> float:
-        """Along an inner axis a tile is many short runs, which the host has to gather."""
+        """The seconds to transfer a value in tiles. The host must gather an inner axis's tiles."""
         runs = math.prod(value.shape[:axis])
         run = value.type.nbytes / max(runs, 1) / tiles
         gathering = min(tiles, _EFFICIENT_RUN / max(run, 1), _WORST_GATHER) if runs > 1 else 0
@@ -145,11 +149,11 @@ class Costs:
         return max(self.moving(value.nbytes * (1 + gathering)), copying)
 
     def moving_rows(self, nbytes: int, rows: int) -> float:
-        """To gather scattered rows on the host, and upload them."""
+        """The seconds to gather scattered rows on the host, and upload them."""
         return self.moving(max(nbytes, rows * _EFFICIENT_RUN / 16) + nbytes)
 
     def looping(self, tiles: float, fixed: int, reread: int = 0) -> float:
-        """What a loop pays for its tiles: a call for each, and `fixed` and `reread` bytes."""
+        """A loop's overhead in seconds: each tile is a call that reads `fixed + reread` bytes."""
         evicted = max(fixed - self.budget // 4, 0) if self.is_tight(fixed) else 0
         each = self.hardware.call_seconds + (fixed + reread) / self.hardware.memory_bandwidth
         steps = evicted / max(self.streamed, 1)  # a body that does not fit is cut, or split again
@@ -157,99 +161,102 @@ class Costs:
         return self.moving(fixed - evicted) + tiles * each
 
     def exchanging(self, whole: Sequence[Value]) -> float:
-        """Each iteration of a loop gathers the sharded arrays that it reads whole, or sums into."""
+        """The seconds an iteration spends on collectives for sharded arrays that it uses whole."""
         others = (value.type.nbytes - value.nbytes for value in whole if value.type.is_sharded)
         return sum(others) / self.hardware.peer_bandwidth
 
     def most_exchanges(self, running: float, exchanging: float, largest: int) -> float:
-        """Tiles stay so few that collectives add little, even if a body must then be cut.
+        """The most tiles for which collectives add little time, even if the body must be cut.
 
-        But a tile of the `largest` value must fit, or a loop inside would exchange as often.
+        But a tile of the `largest` value must fit, or an inner loop would communicate as often.
         """
         return max(2, running / 10 / exchanging, largest / max(self.segment, 1))
 
-    # Sizes.
+    # Sizes, in bytes.
 
     @property
     def tiny(self) -> int:
-        """A value that is never worth evicting."""
+        """The size up to which a value is never worth evicting."""
         return self.budget // 1024
 
     @functools.cached_property
     def negligible(self) -> int:
-        """A value, or a halo, that is not worth any effort to avoid."""
+        """The size up to which a value, or a halo, is not worth any effort to avoid."""
         return self.budget // 64
 
     @functools.cached_property
     def large(self) -> int:
-        """A value of which only a few fit at once."""
+        """The size from which only a few values fit in the budget at once."""
         return self.budget // 8
 
     @property
     def segment(self) -> int:
-        """What is recomputed at once. The rest of the budget is for the work that needs it."""
+        """The most bytes to recompute at once. The rest is for the work that reads them."""
         return self.budget // 4
 
     @property
     def dominant(self) -> int:
-        """A value that cannot stay resident beside a step of the usual size."""
+        """The size above which a value cannot stay resident beside a step of the usual size."""
         return self.budget // 2
 
     @property
     def roomy(self) -> int:
-        """What can stay resident beside the tiles of a loop."""
+        """The bytes that can stay resident beside the tiles of a loop."""
         return self.budget - self.segment
 
     @property
     def usable(self) -> int:
-        """What can stay resident beside the uploads for the next step."""
+        """The bytes that can stay resident beside the uploads for the next step."""
         return self.budget - self.large
 
     @property
     def host_room(self) -> int:
-        """For waiting values. A hosted notebook has about as much host memory as device memory."""
+        """Host bytes assumed free for spills. A notebook's host is about as large as its device."""
         return self.hardware.memory_bytes // 4
 
     def disk_room(self, seconds: float) -> int:
-        """For more of them: what the disk can take behind so much compute, and still hold."""
+        """The bytes that the disk can hold, and can transfer during `seconds` of compute."""
         hidden = seconds * self.by_disk().hardware.link_bandwidth / 2
         return int(min(hidden, (self.hardware.disk_bytes or math.inf) / 2))
 
     @property
     def streamed(self) -> int:
-        """What one step uploads. The next step's share is uploaded while it runs, and most of the
-        budget is left to data that stays resident from call to call."""
+        """The most bytes that one step should upload.
+
+        The next step's upload overlaps this step, and most of the budget is left to data that stays
+        resident from call to call.
+        """
         ample = _CALLS_A_STEP * self.hardware.call_seconds * self.hardware.link_bandwidth
         return int(min(self.large // 2, ample))
 
     @property
     def table(self) -> int:
-        """An array that is worth the host's time to move only a part of."""
+        """The size above which it pays to transfer only the part of an array that is used."""
         return self.negligible
 
     @property
     def halo(self) -> int:
-        """For each side of a stencil's tile. It is computed twice, to spare whole passes."""
+        """The most bytes of halo on each side of a stencil's tile, recomputed to save passes."""
         return self.budget // (27 if self.hardware.accelerator else 64)
 
     def is_part(self, nbytes: int, whole: int) -> bool:
         return whole > self.table and 2 * nbytes <= whole
 
     def is_tight(self, fixed: float) -> bool:
-        """Whether what every tile reads is too much to stay resident beside the tiles."""
+        """Whether the `fixed` bytes that every tile reads are too many to stay resident."""
         return fixed > self.roomy
 
     @property
     def assembled(self) -> int:
-        """A result that a loop always puts together on the device, rather than on the host."""
+        """The size up to which a loop's result is assembled on the device, not on the host."""
         return self.large // 2
 
     def assembly(self, fixed: int) -> int:
-        """For all such results of a loop."""
+        """The total bytes of results that a loop may assemble on the device."""
         return self.roomy - fixed if self.assembles else min(self.assembled, self.dominant - fixed)
 
     def tile_room(self, fixed: int) -> int:
-        """For one tile, while the next is uploaded and the one before is downloaded."""
+        """The bytes for one tile, leaving room to upload the next and download the previous."""
         return self.dominant if self.is_tight(fixed) else (self.budget - fixed) // 3
 
     def tiles(self, fixed: int, working: int, moved: int, assembled: int = 0) -> float:
@@ -265,15 +272,15 @@ class Costs:
 
     @staticmethod
     def least_to_split(need: int) -> int:
-        """The smallest budget in which an operation is split. Below it, dispatch takes for ever."""
+        """The least budget for splitting an operation of `need` bytes, lest dispatch dominate."""
         return min(need, max(_LEAST_SPLIT, min(need // _MOST_TILES, _AMPLE)))
 
 
 @dataclass(frozen=True)
 class OnDevice(Costs):
-    """Where nothing can leave the device. A value that would have to gets a prohibitive price."""
+    """Costs for when nothing can leave the device, so that spilling has a prohibitive price."""
 
-    is_short: bool = False  # whether small values are too many to keep
+    is_short: bool = False  # whether memory is so short that small values are also priced as spills
 
     def moving(self, nbytes: float) -> float:
         is_kept = nbytes <= self.large and not self.is_short
@@ -301,7 +308,7 @@ class OnDevice(Costs):
         return 0  # a loop that XLA runs writes all its results in place
 
     def tile_room(self, fixed: int) -> int:
-        """An accelerator is quickest on the largest tiles. A CPU's caches favour smaller ones."""
+        """The bytes for one tile: all that is free on an accelerator, half for a CPU's caches."""
         left = self.budget - fixed
         if self.is_tight(fixed):
             return self.dominant

@@ -1,4 +1,4 @@
-"""Guesses the memory of a run of operations, before the compiler is asked."""
+"""Estimates the memory that a sequence of operations needs, without compiling it."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,12 +12,12 @@ from accelbuf.planning.ir.program import Cost
 
 Size = Callable[[Value], int]
 _nbytes: Size = attrgetter("nbytes")
-_DECODED_FOR_AN_UPLOAD = 2  # a decoded byte counts half: two steps hold uploads, only one decodes
+_DECODED_FOR_AN_UPLOAD = 2  # a decoded byte counts as half an upload: two steps upload, one decodes
 _FUSED = LIGHT - HASHES
 
 
 class Lifetimes:
-    """How often some operations read each stored value. Those to `keep` are read later too."""
+    """Counts the reads of each stored value by `ops`. Values in `keep` are also read afterwards."""
 
     def __init__(self, ops: Sequence[Op], keep: Collection[Value]) -> None:
         self.producer = {value: op for op in ops for value in op.outputs}
@@ -25,13 +25,13 @@ class Lifetimes:
         self.reads = {op: sources(op, self.producer) for op in self.ops}
         self.uses = Counter(value for values in self.reads.values() for value in values)
         self.uses.update(set(keep))
-        self.decoded: dict[Op, list[Value]] = {}  # the packed weights that each product reads
+        self.decoded: dict[Op, list[Value]] = {}  # the quantised weights that each product decodes
         if any(op.name == "decode_blocks" for op in ops):
             for op in (op for op in self.ops if op.name == "dot_general"):
                 self.decoded[op] = [v for v in op.inputs if _is_decoded(v, self.producer)]
         fusing = (op for op in self.ops if op.name in _FUSED or op.name in REDUCTIONS)
         readers = {value for op in fusing for value in self.reads[op]}
-        # XLA computes these inside their one reader, if both are in one program.
+        # Values that XLA fuses into their only consumer, if both are in the same step.
         self.fusible = {
             value
             for op in self.ops
@@ -40,7 +40,7 @@ class Lifetimes:
         }
 
     def alive(self, counted: Callable[[Value], bool] = lambda value: True) -> list[int]:
-        """The bytes that are alive after each operation, of the values that the operations make."""
+        """The live bytes after each operation, counting only values that the operations produce."""
         seen: Counter[Value] = Counter()
         live, profile = 0, []
         for op in self.ops:
@@ -62,7 +62,7 @@ def _is_decoded(value: Value, producer: Mapping[Value, Op]) -> bool:
 
 
 class Tally:
-    """The running total of one step, as operations are added to it."""
+    """A running estimate of one step's memory, as operations are added to the step."""
 
     def __init__(self, lifetimes: Lifetimes, size: Size = _nbytes) -> None:
         self._lifetimes, self._size = lifetimes, size
@@ -71,7 +71,7 @@ class Tally:
         self._live = self._solid = self._peak = 0
         self._decoded = 0  # XLA decodes all of a step's packed weights before it uses any
         self.inputs = 0
-        self.streamed = 0  # inputs that no operation made: likely to be uploaded
+        self.streamed = 0  # bytes of the inputs that no operation produces, so are likely uploads
 
     @property
     def need(self) -> int:
@@ -79,11 +79,11 @@ class Tally:
 
     @property
     def brought(self) -> int:
-        """What a step holds that might otherwise stay resident: uploads, and decoded weights."""
+        """The bytes of a step's uploads and decoded weights, which displace resident data."""
         return self.streamed + self._decoded // _DECODED_FOR_AN_UPLOAD
 
     def add(self, op: Op) -> int:
-        """Returns what the values made so far take while it runs."""
+        """Adds `op` to the step. Returns the bytes of temporaries that are live while it runs."""
         uses, fusible = self._lifetimes.uses, self._lifetimes.fusible
         for value in op.outputs:
             if uses[value]:
@@ -91,7 +91,7 @@ class Tally:
                 self._live += self._size(value)
                 self._solid += 0 if value in fusible else self._size(value)
         during = self._solid
-        if op.name not in _FUSED:  # which may write over an operand that dies
+        if op.name not in _FUSED:  # a fused operation may overwrite an operand that dies
             self._peak = max(self._peak, self._solid)
         self._decoded += sum(map(self._size, self._lifetimes.decoded.get(op, ())))
         for value in self._lifetimes.reads[op]:
@@ -107,7 +107,7 @@ class Tally:
 
 
 def peak(ops: Sequence[Op], keep: Collection[Value], size: Size = _nbytes) -> int:
-    """What the operations need as one step."""
+    """The estimated peak bytes of running `ops` as one step."""
     lifetimes = Lifetimes(ops, keep)
     tally = Tally(lifetimes, size)
     for op in lifetimes.ops:
@@ -116,12 +116,12 @@ def peak(ops: Sequence[Op], keep: Collection[Value], size: Size = _nbytes) -> in
 
 
 def whole_peak(graph: Graph) -> int:
-    """What a graph needs as one step, with what its loops and branches hold."""
+    """The estimated peak bytes of a graph as one step, including its loop and branch bodies."""
     return peak(graph.ops, graph.outputs) + max(map(held_inside, graph.ops), default=0)
 
 
 def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
-    """What a step takes, with no compiler to ask."""
+    """A step's memory cost from estimates alone, without compiling it."""
     inputs = sum(value.nbytes for value in graph.inputs)
     uses = Counter(value for op in graph.ops for value in op.inputs)
     updated = {op.inputs[0] for op in graph.ops if op.name == "dynamic_update_slice"}
@@ -133,12 +133,12 @@ def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
 
 
 def footprint(op: Op, producer: Mapping[Value, Op]) -> int:
-    """The least that one operation needs: its operands and results, and what its body holds."""
+    """The least bytes that an operation needs: its operands, results and body's temporaries."""
     return sum(value.nbytes for value in (*sources(op, producer), *op.outputs)) + held_inside(op)
 
 
 def with_stored_casts(graph: Graph) -> int:
-    """The most that one of the graph's products needs. XLA stores the casts that those read."""
+    """The peak bytes of any matrix product with upcast operands, since XLA stores those casts."""
     producer, most = graph.producers(), 0
     for op in graph.ops:
         if op.name == "dot_general" and _sums(op):
@@ -149,7 +149,7 @@ def with_stored_casts(graph: Graph) -> int:
 
 
 def held_inside(op: Op) -> int:
-    """The most that a loop or a branch holds beside its operands and results."""
+    """The peak bytes of the temporaries inside a loop or a branch."""
     if op.name not in CONTROL:
         return 0
     needs = []
@@ -161,7 +161,7 @@ def held_inside(op: Op) -> int:
 
 
 def largest_product(graph: Graph) -> int:
-    """The largest result of a matrix product or a convolution, which XLA does not fuse away.
+    """The bytes of the largest result of a matrix product or convolution, which XLA must store.
 
     If that exceeds the budget, the function cannot run whole, so need not be compiled to find out.
     The compiler would mislead too: on CPU it does not report what its matrix library takes.
@@ -178,7 +178,7 @@ def largest_product(graph: Graph) -> int:
 
 
 def half_products(graph: Graph) -> list[Op]:
-    """Its products of matrices of 16-bit numbers, at any depth."""
+    """The graph's matrix products and convolutions of 16-bit operands, at any depth."""
     found = list[Op]()
     for op in without_calls(graph).ops:
         if op.name in CONTROL:
@@ -189,7 +189,7 @@ def half_products(graph: Graph) -> list[Op]:
 
 
 def widening(products: Sequence[Op]) -> int:
-    """The most that one takes more if bfloat16 has to be multiplied as float32, as on a T4."""
+    """The most extra bytes that a product needs where bfloat16 is upcast to float32, as on a T4."""
     arrays = (op.inputs + op.outputs for op in products if op.inputs[0].dtype.name == "bfloat16")
     narrow = ([value for value in each if value.dtype.itemsize == 2] for each in arrays)
     return max((sum(2 * value.type.device_bytes for value in each) for each in narrow), default=0)

@@ -1,4 +1,4 @@
-"""The usual ways for tiles to combine."""
+"""The common folds, which merge tiles' partial results: reductions, and compensated sums."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ Arrays = Sequence[Any]
 
 
 def accumulator(dtype: Any) -> Any:
-    """Sums of narrow floats accumulate in float32, as they do inside XLA."""
+    """The dtype to accumulate in: float32 for narrower floats, as inside XLA, or else `dtype`."""
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
@@ -25,9 +25,10 @@ def reducing(
     combine: Callable[[Arrays, Arrays], Arrays],
     finish: Callable[[list[Any]], Arrays] = list,
 ) -> Fold:
-    """Each tile gives a `partial` state: arrays shaped like the values, of the dtypes beside them.
+    """A fold that merges each tile's `partial` state into the running one with `combine`.
 
-    The first tile's replaces the start, so no neutral element is needed.
+    `state` pairs a value, for the shape, with a dtype for each array of the state. The first tile's
+    state replaces the initial one, so no neutral element is needed.
     """
 
     def merge(tile: Tile, old: list[Any]) -> tuple[Arrays, Arrays]:
@@ -38,10 +39,10 @@ def reducing(
 
 
 def summing(op: Op, dtype: Any, partial: Callable[[Tile], Arrays], *, exactly: bool) -> Fold:
-    """The one result is the sum of the tiles', which is kept as `dtype` and rounded once.
+    """A fold that sums the tiles' partial results in `dtype`, and rounds once at the end.
 
-    If it is added up `exactly`, the state is twice the size, and its error does not grow with the
-    number of tiles.
+    With `exactly` the sum is compensated: the state is twice the size, and the error does not grow
+    with the number of tiles.
     """
     (result,) = op.outputs
     count = 1 + (exactly and jnp.issubdtype(dtype, np.inexact))
@@ -58,7 +59,7 @@ def summing(op: Op, dtype: Any, partial: Callable[[Tile], Arrays], *, exactly: b
 
 
 def added(total: Arrays, term: Any) -> list[Any]:
-    """Adds to a total that is kept as a rounded sum and what rounding lost: Knuth's TwoSum."""
+    """Adds a term to a compensated total, a pair of sum and rounding error (Knuth's TwoSum)."""
     high, low = total
     rounded = high + term
     taken = rounded - high
@@ -67,7 +68,7 @@ def added(total: Arrays, term: Any) -> list[Any]:
 
 
 def zeros_for(op: Op) -> Callable[[], Arrays]:
-    """The start of a state that has the types of the operation's results."""
+    """A function that makes a fold's initial state: zeros like the operation's results."""
     return lambda: [jaxprs.zeros(value) for value in op.outputs]
 
 

@@ -2,7 +2,7 @@
 
 Away from its ends, a stencil does the same at every position, from neighbours within a bounded
 distance. At the ends it may do anything with what lies near either end: wrap round, hold a value,
-or pad. So it can run with a stretch of the middle taken out, and is wrong only near that seam.
+or pad. So it can run with a stretch of the middle taken out, and is wrong only near the gap.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from accelbuf.planning.rules.updates import update_of
 
 _SHIFTING = frozenset({"concatenate", "conv_general_dilated", "pad", "slice"})
 _SHIFTING |= {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
-_NEAR = 8  # what lies within this share of the length is near an end
+_NEAR = 8  # boundary handling may reach at most 1 / _NEAR of the grid's length from an end
 
 
 class NoStencil(Exception):  # noqa: N818 (caught inside the package, never seen by users)
@@ -25,24 +25,24 @@ class NoStencil(Exception):  # noqa: N818 (caught inside the package, never seen
 
 
 class _Grid(NamedTuple):
-    """Position `i` of the value comes from `i + low` to `i + high` of the carries."""
+    """Position `i` of a value depends on positions `i + low` to `i + high` of the carried grids."""
 
-    axis: int | None  # None for a short value that was taken from near an end
+    axis: int | None  # the grid axis; None for a short value that was sliced from near an end
     low: int = 0
     high: int = 0
-    margin: int = 0  # how far from an end it may be otherwise
+    margin: int = 0  # within this distance of an end, boundary handling may break the pattern
 
 
 class Stencil:
-    """`grids` gives the axis of each carry that is a grid. Raises `NoStencil` if it is not one."""
+    """A loop body as a stencil, or else `NoStencil`. `grids` maps each carried grid to its axis."""
 
     def __init__(self, body: Graph, grids: dict[Value, int], varying: Sequence[Value]) -> None:
         self.body, self.length = body, next(v.shape[axis] for v, axis in grids.items())
         self.known = {value: _Grid(axis) for value, axis in grids.items()}
-        # Long operands that no iteration changes.
+        # Grid-sized operands that no iteration changes, each with its grid axis.
         self.fields: dict[tuple[Value, int], None] = {}
         self._producer, self._varying = body.producers(), set(varying)
-        # How each long value is made.
+        # The tiling along the grid axis of each operation that produces a grid-sized value.
         self._tilings: dict[tuple[Op, int | None], Tiling | None] = {}
         for op in body.ops:
             if not self._varying.isdisjoint(op.inputs):
@@ -51,7 +51,7 @@ class Stencil:
                 self._follow(op)
 
     def run(self, known: dict[tuple[Value, int | None], Any], length: int) -> list[Any]:
-        """The body's outputs on a grid of that length, from its inputs and the `fields`."""
+        """Evaluates the body on a grid of `length`. `known` holds its inputs and the `fields`."""
         cut = self.length - length
 
         def get(value: Value, axis: int | None) -> Any:
@@ -63,13 +63,13 @@ class Stencil:
                 known.update(((v, key[1]), x) for v, x in zip(op.outputs, made, strict=True))
             return known[key]
 
-        for op in self.body.ops:  # in order, so that `get` never goes deep
+        for op in self.body.ops:  # in order, so that `get` never recurses deeply
             if op.outputs and op.outputs[0] in self.known:
                 get(op.outputs[0], None)
         return [get(value, None) for value in self.body.outputs]
 
     def whole_inputs(self) -> set[Value]:
-        """The body's inputs that are needed as they are, and not as grids or fields."""
+        """The body's inputs that are used whole, and are not shortened along the grid axis."""
         stack: list[tuple[Value, int | None]] = [(value, None) for value in self.body.outputs]
         seen = set()
         while stack:
@@ -145,7 +145,7 @@ class Stencil:
         return tiling
 
     def _update(self, op: Op, at: int, axis: int) -> tuple[Tiling, int]:
-        """For one window at a constant place. Also gives its depth, if it is short."""
+        """The tiling for an update of one window at a constant place, and its depth from an end."""
         target, is_scatter = op.inputs[0], op.name != "dynamic_update_slice"
         given, starts = (
             (op.inputs[2], op.inputs[1:2]) if is_scatter else (op.inputs[1], op.inputs[2:])
@@ -163,7 +163,7 @@ class Stencil:
         return Tiling(target.shape[axis], tuple(reaches), (axis,), True, None), depth
 
     def _lengthen(self, value: Value, axis: int) -> None:
-        """For a long operand that does not come from the carried grids."""
+        """Records how to shorten a grid-sized operand that does not depend on the carried grids."""
         op = self._producer.get(value)
         tilings = (tiling for tiling in true_tilings(op) if tiling.outputs[0] == axis) if op else ()
         tiling = next(
@@ -210,12 +210,12 @@ class Stencil:
 
 
 def _depth(start: int, size: int, length: int) -> int:
-    """How far a short stretch reaches in from the nearer end."""
+    """How far a short slice of an axis extends inwards from the nearer end."""
     return int(min(start + size, length - start))
 
 
 def _is_even(tiling: Tiling) -> bool:
-    """Whether it does the same at each position."""
+    """Whether a tiling computes the same thing at every position, with a stride of 1."""
     is_plain = tiling.run is not None and not (tiling.fold or tiling.counts or tiling.grain > 1)
     return (
         is_plain

@@ -1,7 +1,7 @@
-"""What a splitting rule can say of an operation, and the table that the rules are entered in.
+"""The types in which splitting rules describe an operation, and the registry of those rules.
 
-A rule gives *tilings*. A tiling divides a range of indices into tiles, and says what a tile of that
-range reads of each operand, and gives of each result.
+A rule gives *tilings*. A tiling divides a range of indices into tiles, and says which part of each
+operand a tile reads, and which part of each result it produces.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from jax import lax
 from accelbuf.dtypes import Shape
 from accelbuf.planning.ir.graph import Op, Value
 
-# Positions are int32. One that wraps round counts as outside its array, as it should.
+# The longest axis that int32 positions can index. A position that overflows is out of bounds.
 _LONGEST_COUNTED = 2**31 - 1
 
 
@@ -27,15 +27,16 @@ Ratio = int | Fraction
 
 
 def ratio(top: Ratio, bottom: Ratio) -> Ratio:
-    """An int where it can be, since nearly all are 1 and fractions are slow."""
+    """`top / bottom`, as an int where possible, since most ratios are 1 and fractions are slow."""
     found = top if bottom == 1 else Fraction(top) / bottom
     return found.numerator if found.denominator == 1 else found
 
 
 class Reach(NamedTuple):
-    """Index `i` reads `window` elements along `axis`, from `offset + stride * i`.
+    """Index `i` of a tiling reads an operand's `window` elements from `offset + stride * i`.
 
-    Those may lie outside the operand. They then hold arbitrary values, which the rule must mask.
+    Those along `axis` may lie outside the operand. They are then arbitrary, and the rule masks
+    them.
     """
 
     axis: int
@@ -48,46 +49,50 @@ class Reach(NamedTuple):
         return self.stride if self.stride >= 0 else -self.stride
 
     def of(self, start: Any, size: int) -> tuple[Any, int]:
-        """Where the elements that `size` indices from `start` read begin, and how many they are."""
+        """The start and length of the operand slice that `size` indices from `start` read."""
         lowest = start if self.stride > 0 else start + size - 1
         begin = self.offset + lowest * self.stride.numerator // self.stride.denominator
         return begin, int((size - 1) * self.pace + self.window)
 
 
 def scaled(axis: int, each: Ratio) -> Reach:
-    """Each index stands for that many elements, as across a reshape."""
+    """A `Reach` in which each index covers `each` elements of the operand, as across a reshape."""
     return Reach(axis, ratio(each, 1), 0, ratio(each, 1))
 
 
 class Fold(NamedTuple):
-    """How tiles combine: through a state, which is a list of arrays, from each to the next."""
+    """How tiles' results merge: through a state, a list of arrays carried from tile to tile."""
 
-    start: Callable[..., Sequence[Any]]  # the first state, from the operands in `Tiling.seeds`
-    merge: Callable[[Tile, list[Any]], tuple[Sequence[Any], Sequence[Any]]]  # state, tiles
-    finish: Callable[[list[Any]], Sequence[Any]] = list  # the results that have no axis
+    start: Callable[..., Sequence[Any]]  # makes the initial state from the `Tiling.seeds` operands
+    # Runs one tile on the state. Returns the new state, and the tiles of the results that are
+    # split.
+    merge: Callable[[Tile, list[Any]], tuple[Sequence[Any], Sequence[Any]]]
+    finish: Callable[[list[Any]], Sequence[Any]] = (
+        list  # from the last state to the unsplit results
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    """Made by `tiling`."""
+    """One way to run an operation in tiles, over `length` indices. Rules build it with `tiling`."""
 
     length: int
-    inputs: tuple[Reach | None, ...]  # None for an operand that is used whole
-    outputs: tuple[int | None, ...]  # an axis of that length, or None for a result of the fold
-    shifts: bool  # whether some operand is not simply divided as the indices are
-    run: Callable[[Tile], Sequence[Any]] | None  # all results of a tile, if it needs no state
+    inputs: tuple[Reach | None, ...]  # what a tile reads of each operand; None if used whole
+    outputs: tuple[int | None, ...]  # each result's tiled axis; None if the fold makes it
+    shifts: bool  # whether some operand is read at an offset, with overlap, or only in part
+    run: Callable[[Tile], Sequence[Any]] | None  # computes a tile's results, if that needs no state
     fold: Fold | None = None
-    seeds: tuple[int, ...] = ()  # operands that only start the fold
+    seeds: tuple[int, ...] = ()  # positions of the operands that only initialise the fold
     order: int = 0  # 1 or -1 if the fold needs the tiles first to last, or last to first
     exact: bool = False  # whether tiles must not overlap, nor reach outside the range
     counts: bool = False  # whether a tile needs to know where it starts
-    adds: bool = False  # whether `run` gives only a term of some results, for the fold to add up
-    grain: int = 1  # tiles are multiples of this
+    adds: bool = False  # whether some results of `run` are partial sums, for the fold to add up
+    grain: int = 1  # tile sizes must be multiples of this
     least: int = 1  # the first tile has at least this many indices
 
     @property
     def alignment(self) -> int:
-        """So many indices share an element of an operand. A tile is widened to a multiple of it."""
+        """How many indices share one operand element. Tiles are widened to a multiple of it."""
         return math.lcm(*(reach.stride.denominator for reach in self.inputs if reach))
 
     @property
@@ -106,7 +111,10 @@ def tiling(
     length: int | None = None,
     **options: Any,
 ) -> Tiling:
-    """An operand given as a number is divided along that axis; so are all results."""
+    """Builds a `Tiling` of `op`.
+
+    An int in `inputs` tiles that operand along that axis. A single `outputs` serves every result.
+    """
     reaches = tuple(Reach(int(x)) if isinstance(x, int | np.integer) else x for x in inputs)
     given = outputs if isinstance(outputs, Iterable) else [outputs] * len(op.outputs)
     axes = tuple(None if axis is None else int(axis) for axis in given)
@@ -123,14 +131,14 @@ def tiling(
 
 
 class Tile(NamedTuple):
-    """What a rule is given to run one tile."""
+    """The operands and position of one tile, which a rule is given to compute that tile."""
 
     op: Op
     tiling: Tiling
     operands: Sequence[Any]
-    start: Any  # its first index: a number, or a traced int32
+    start: Any  # the tile's first index: an int, or a traced int32
     size: int
-    first: Any = False  # whether no tile has run before it: a bool, or a traced one
+    first: Any = False  # whether this is the first tile to run: a bool, possibly traced
 
     def shape(self, result: int = 0) -> Shape:
         full, axis = self.op.outputs[result].shape, self.tiling.outputs[result]
@@ -141,7 +149,7 @@ class Tile(NamedTuple):
         return self.op.apply(operands or self.operands, {**self.op.params, **changes})
 
     def inside(self, operand: int) -> Any:
-        """A mask of the elements of that operand's tile which exist."""
+        """A mask that is true where an operand's tile lies within the operand's bounds."""
         reach, shape = self.tiling.inputs[operand], self.op.inputs[operand].shape
         assert reach is not None
         begin, size = reach.of(self.start, self.size)
@@ -149,7 +157,7 @@ class Tile(NamedTuple):
         return (at >= 0) & (at < shape[reach.axis])
 
     def masked(self, operand: int, fill: Any) -> Any:
-        """That operand's tile, with `fill` where it reaches outside the operand."""
+        """An operand's tile, with `fill` wherever it reaches outside the operand."""
         values = self.operands[operand]
         if not self.tiling.shifts:
             return values
@@ -157,7 +165,7 @@ class Tile(NamedTuple):
 
 
 def positions(begin: Any, size: int, axis: int, rank: int) -> Any:
-    """`size` numbers from `begin`, along one axis of an array whose other axes broadcast."""
+    """An iota of `size` from `begin` along `axis`, with length 1 on the other axes."""
     return lax.broadcasted_iota(np.int32, changed((1,) * rank, axis, size), axis) + begin
 
 
@@ -166,7 +174,7 @@ def changed(items: Sequence[Any], at: int, item: Any) -> tuple[Any, ...]:
 
 
 def untouched(op: Op, touched: Iterable[int] = (), **options: Any) -> Iterator[Tiling]:
-    """Along each other axis, operands and results line up, but for operands that broadcast."""
+    """Elementwise tilings along each axis not in `touched`. Broadcast operands are used whole."""
     skipped = set(touched)
     for axis, size in enumerate(op.outputs[0].shape):
         if axis not in skipped:
@@ -179,7 +187,7 @@ Tilings = Callable[[Op], Iterable[Tiling]]
 
 class Rule(NamedTuple):
     tilings: Tilings
-    params: frozenset[str]  # those that it understands
+    params: frozenset[str]  # the parameters that the rule understands; any other prevents splitting
 
 
 RULES: dict[str, Rule] = {}
@@ -194,7 +202,7 @@ def rule(*names: str, params: str = "") -> Callable[[Tilings], Tilings]:
 
 
 def true_tilings(op: Op) -> list[Tiling]:
-    """None at all for an operation that has no rule, or a parameter that its rule does not know."""
+    """All the tilings that `op`'s rule gives. Empty with no rule, or with an unknown parameter."""
     found = RULES.get(op.name)
     if found is None or not found.params.issuperset(op.params):
         return []
@@ -202,8 +210,8 @@ def true_tilings(op: Op) -> list[Tiling]:
 
 
 def tilings_of(op: Op) -> list[Tiling]:
-    """Those that a loop can follow."""
-    if op.effectful and op.name != "scan":  # whose iterations keep their order
+    """The tilings of `op` that a loop can use, given its effects, sizes and shardings."""
+    if op.effectful and op.name != "scan":  # a tiled scan keeps its effects in order
         return []
     return [tiling for tiling in true_tilings(op) if _is_usable(op, tiling)]
 
@@ -226,7 +234,7 @@ def _is_usable(op: Op, tiling: Tiling) -> bool:
 
 
 def along(op: Op, value: Value, axis: int) -> Tiling | None:
-    """The tiling of `op` that splits the value there, if it takes each index by itself."""
+    """The tiling of `op` that splits `value` along `axis` with no offset or overlap, if any."""
     for tiling in tilings_of(op):
         axes = (*(reach and reach.axis for reach in tiling.inputs), *tiling.outputs)
         own = {a for v, a in zip(op.inputs + op.outputs, axes, strict=True) if v is value}
@@ -237,7 +245,7 @@ def along(op: Op, value: Value, axis: int) -> Tiling | None:
 
 
 def run_alone(op: Op, tiling: Tiling, operands: Sequence[Any], start: Any, size: int) -> Any:
-    """The one result of a tile, which is not merged with any other."""
+    """Computes one tile of a single-result operation, without merging it with other tiles."""
     with op.traced():
         if tiling.run is None:
             return op.apply(operands)[0]

@@ -1,4 +1,4 @@
-"""Every update of a part of an array, in one form: windows of one shape, and where each starts."""
+"""One common form for scatters and `dynamic_update_slice`: equal windows, and their starts."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _COMBINING = {"scatter": "set", "scatter-sub": "add"}
 
 
 class Update(NamedTuple):
-    """`parts` takes the operation's other operands, and gives the starts and the windows.
+    """An update of windows. `parts` maps the operands after the target to starts and windows.
 
     The starts have a row for each window, and a column for each of `axes`. They are in bounds, or
     else negative, for a window that is dropped.
@@ -48,7 +48,7 @@ def update_of(op: Op) -> Update | None:
 
 
 def applied(axes: tuple[int, ...], combine: str, table: Any, starts: Any, windows: Any) -> Any:
-    """The update, as XLA makes it."""
+    """Applies an `Update`'s windows to `table` as one XLA scatter."""
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, windows.ndim)), (), axes)
     scatter = lax.scatter if combine == "set" else getattr(lax, f"scatter_{combine}")
     return scatter(table, starts, windows, numbers, mode=Mode.FILL_OR_DROP)

@@ -1,4 +1,4 @@
-"""Opens the primitives that have no rule, but whose own implementation is JAX code."""
+"""Inlines the primitives that have no splitting rule, but are themselves implemented in JAX."""
 
 import contextlib
 import functools
@@ -14,13 +14,13 @@ from accelbuf.planning.rules.tilings import RULES
 
 
 def unwrapped(op: Op) -> list[Op] | None:
-    """The operations that a primitive's own implementation comes to, if that is JAX code."""
+    """The operations that a primitive's implementation traces to. None if it is not JAX code."""
     is_known = op.name in RULES or op.name in primitives.LIMITS or jaxprs.is_sparse(op.primitive)
     if op.primitive is None or op.effectful or is_known:
         return None
     if any(value.opaque for value in op.inputs + op.outputs):
         return None
-    if op.name == "device_put":  # to other devices
+    if op.name == "device_put":  # one that is still here moves data to other devices
         return None
     # Any failure means only that the implementation needs real arrays, so is not JAX code.
     with contextlib.suppress(Exception):
@@ -33,7 +33,7 @@ def unwrapped(op: Op) -> list[Op] | None:
 
 
 def _repeats(found: Op, op: Op) -> bool:
-    """Whether the implementation only binds its primitive again, as a built-in one does."""
+    """Whether tracing `op`'s implementation only gave `op` back, as for a built-in primitive."""
     return found.primitive is op.primitive and found.params == op.params
 
 

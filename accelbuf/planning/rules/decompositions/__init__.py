@@ -1,7 +1,7 @@
 """Plain JAX functions that equal a primitive, made of operations that can be split.
 
-Each is entered in a table beside the code that chooses its sizes. One that is still too large is
-decomposed again, so most only halve their problem.
+Each is registered by a function that chooses its sizes. A part that is still too large is
+decomposed again, so most decompositions only halve their problem.
 """
 
 from accelbuf.planning.rules.decompositions import (  # noqa: F401

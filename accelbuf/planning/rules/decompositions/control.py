@@ -1,4 +1,4 @@
-"""Loops in another order."""
+"""Decompositions of loops: a batched `while`, and a `map` that is better vectorised."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from accelbuf.planning.rules.splits.batches import is_default_key
 
 @decomposition("while", params=" ".join(RULES["while"].params))
 def _batched_while(op: Op, costs: Costs) -> Function | None:
-    """A loop with a flag for each example, as one that runs until all have stopped."""
+    """Rewrites a `while` with a batched predicate as one that runs until all examples stop."""
     loop = While.of(op)
 
     def run(*operands: Any) -> list[Any]:
@@ -31,7 +31,7 @@ def _batched_while(op: Op, costs: Costs) -> Function | None:
 
 @decomposition("scan", params=" ".join(RULES["scan"].params))
 def _map(op: Op, costs: Costs) -> Function | None:
-    """A `map` whose constants do not fit, with each operation done for all iterations at once.
+    """Turns a `lax.map` whose constants do not fit into a `vmap` over its iterations.
 
     A weight that has been uploaded then serves many iterations, rather than one.
     """
@@ -39,7 +39,7 @@ def _map(op: Op, costs: Costs) -> Function | None:
     constants, carry, stacked = scan.parts(op.inputs)
     body = without_calls(scan.body)
     keys = (v for each in body.ops for v in each.inputs if v.type.element.is_key)
-    # Under `vmap`, other generators draw other bits, and a branch runs whether it is taken or not.
+    # `vmap` changes the bits that non-default generators draw, and runs both sides of a `cond`.
     is_plain = all(map(is_repeatable, body.ops)) and all(is_default_key(v.dtype) for v in keys)
     if carry or not stacked or scan.length < 2 or not is_plain or op.inputs[0].type.is_sharded:
         return None

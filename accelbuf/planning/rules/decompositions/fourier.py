@@ -1,4 +1,4 @@
-"""FFTs over several axes, and along an axis that is too long."""
+"""Decompositions of FFTs over several axes, and of FFTs along an axis that is too long to fit."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ def _along(x: Any, axis: int, kind: Kind) -> Any:
 
 
 def by_axes(x: Any, kind: Kind, lengths: tuple[int, ...]) -> Any:
-    """One axis at a time. The real transform is always of the last."""
+    """A multidimensional FFT, one axis at a time. A real transform is always of the last axis."""
     is_inverse = kind in (Kind.IFFT, Kind.IRFFT)
     x = x if kind == Kind.IRFFT else lax.fft(x, kind, lengths[-1:])
     for axis in range(-len(lengths), -1):
@@ -47,7 +47,7 @@ def _turns(fraction: Any, kind: Kind) -> Any:
 
 
 def _four_step(x: Any, kind: Kind, rows: int) -> Any:
-    """Cooley and Tukey's: the vector as a matrix, transformed by columns and then by rows."""
+    """Cooley and Tukey's FFT: views the vector as a matrix, and transforms columns, then rows."""
     shape = rows, x.shape[-1] // rows
     row, column = (lax.broadcasted_iota(np.uint32, shape, axis) for axis in (0, 1))
     twiddle = _turns((row * column).astype(x.real.dtype) / x.shape[-1], kind)
@@ -57,7 +57,7 @@ def _four_step(x: Any, kind: Kind, rows: int) -> Any:
 
 
 def _chirp(x: Any, kind: Kind) -> Any:
-    """Bluestein's, for a prime length: a convolution, which any longer transform can do."""
+    """Bluestein's FFT, for a prime length: a convolution, done by FFTs of a power-of-two length."""
     length = x.shape[-1]
     size = 2 ** (2 * length - 1).bit_length()
 
@@ -74,7 +74,7 @@ def _chirp(x: Any, kind: Kind) -> Any:
 
 
 def _square_modulo(k: Any, modulus: int) -> Any:
-    """By as many bits at a time as keep every product within 32."""
+    """`k * k % modulus`, taking a few bits of `k` at a time so that no product overflows uint32."""
     width, limit = 31 - modulus.bit_length(), np.uint32(modulus)
     k, total = k % limit, np.uint32(0)
     for shift in reversed(range(0, modulus.bit_length(), width)):

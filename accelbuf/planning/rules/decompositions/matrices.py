@@ -1,4 +1,4 @@
-"""Factorisations and solves of one large matrix."""
+"""Block decompositions of the factorisations and solves of one large matrix."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def cholesky(a: Any) -> list[Any]:
-    """By halves. Like the primitive it reads the lower triangle, and gives NaN if it fails."""
+    """Cholesky in 2x2 blocks. Like the primitive, reads the lower triangle and fails with NaN."""
     half = len(a) // 2
     top = linalg.cholesky(a[:half, :half], symmetrize_input=False)
     below = linalg.triangular_solve(
@@ -35,7 +35,7 @@ def cholesky(a: Any) -> list[Any]:
 
 
 def triangular_solve(a: Any, b: Any, **params: Any) -> list[Any]:
-    """Solves for one half, takes its part out of the other, and solves for that."""
+    """Solves for half of the unknowns, substitutes them, and solves for the other half."""
     half, is_left = len(a) // 2, params["left_side"]
     corner = a[half:, :half] if params["lower"] else a[:half, half:]
     corner = corner.T if params["transpose_a"] else corner
@@ -51,7 +51,7 @@ def triangular_solve(a: Any, b: Any, **params: Any) -> list[Any]:
 
 
 def lu(a: Any) -> list[Any]:
-    """By halves of the columns, so each pivot is still chosen from its whole column."""
+    """LU of the left half of the columns, then the rest. Pivots still come from whole columns."""
     rows, columns = a.shape
     half = rows if columns > rows else columns // 2
     left, pivots, order = linalg.lu(a[:, :half])
@@ -77,16 +77,17 @@ def _rows(a: Any, order: Any) -> Any:
 
 
 def tall_qr(a: Any, height: int) -> list[Any]:
-    """Factors blocks of `height` rows, and then their stacked triangles. Also gives Q's top square.
+    """Tall-skinny QR: factors blocks of `height` rows, and then their stacked triangles.
 
-    Zeros fill the last block. It must have a row of `a` for each column, or Q would reach them.
+    Returns Q, R and Q's top square. The last block is padded with zeros, and must have at least as
+    many real rows as `a` has columns, or Q would extend into the padding.
     """
     rows, columns = a.shape
     blocks = jnp.pad(a, ((0, -rows % height), (0, 0))) if rows % height else a
     inner, triangles = linalg.qr(blocks.reshape(-1, height, columns), full_matrices=False)
     outer, r = linalg.qr(triangles.reshape(-1, columns), full_matrices=False)
     outer = outer.reshape(-1, columns, columns)
-    # The loop over the blocks takes the top of each, so R does not need the rest of them.
+    # Slice each block's top inside the loop over blocks, so that R alone need not store the rest.
     top = _product(lax.optimization_barrier(inner[:, :columns])[0], outer[0])
     signs = _householder_signs(top)
     q = _product(inner, outer * signs[None, None]).reshape(-1, columns)[:rows]
@@ -94,7 +95,7 @@ def tall_qr(a: Any, height: int) -> list[Any]:
 
 
 def _householder_signs(top: Any) -> Any:
-    """The signs that turn any Q, by its top square, into the one that reflections would give.
+    """The column signs that turn a Q, given its top square, into the Q of Householder's method.
 
     Each reflection maps its column to the side away from the diagonal element that elimination has
     left there (Ballard and others, 2015).
@@ -129,7 +130,7 @@ def tall_reflectors(a: Any, height: int) -> list[Any]:
 
 
 def reflected(a: Any, scales: Any, c: Any, *, left: bool, transpose: bool) -> list[Any]:
-    """The product of `c` and the reflectors, which together are `I - Y T Y*`."""
+    """Multiplies `c` by the product of the Householder reflectors, written as `I - Y T Y*`."""
     y, t = _compact_form(a, scales)
     t = t.T.conj() if transpose else t
     if left:
@@ -146,7 +147,7 @@ def householder_product(a: Any, scales: Any) -> list[Any]:
 
 
 def _compact_form(a: Any, scales: Any) -> tuple[Any, Any]:
-    """The reflectors as the columns of Y, and the triangle T (Schreiber and Van Loan, 1989)."""
+    """The compact WY form `(Y, T)` of Householder reflectors (Schreiber and Van Loan, 1989)."""
     a = a[:, : len(scales)]
     row, column = (positions(0, size, axis, 2) for axis, size in enumerate(a.shape))
     y = jnp.where(row > column, a, (row == column).astype(a.dtype))
@@ -157,7 +158,7 @@ def _compact_form(a: Any, scales: Any) -> tuple[Any, Any]:
 
 
 def tall_svd(a: Any, *, compute_uv: bool, algorithm: Any) -> list[Any]:
-    """That of the triangle from QR. The results are in the primitive's order."""
+    """The SVD of a tall or wide matrix, from that of its R factor, in the primitive's order."""
     if a.shape[0] < a.shape[1]:
         values, *vectors = tall_svd(a.T.conj(), compute_uv=compute_uv, algorithm=algorithm)
         return [values, *(each.T.conj() for each in reversed(vectors))]
@@ -169,7 +170,7 @@ def tall_svd(a: Any, *, compute_uv: bool, algorithm: Any) -> list[Any]:
 
 
 def _for_one(op: Op, function: Callable[..., Sequence[Any]], least: int = 2) -> Function | None:
-    """Batches are split first, so any batch axes that are left have one element."""
+    """Adapts a function of one matrix to `op`. None for a batch, which is split first instead."""
     shape = op.inputs[0].shape
     if math.prod(shape[:-2]) != 1 or min(shape[-2:]) < least:
         return None
@@ -197,7 +198,7 @@ def _lu(op: Op, costs: Costs) -> Function | None:
 
 
 def _block_height(op: Op, costs: Costs) -> int | None:
-    """None unless the matrix is so much longer than wide that blocks of it fit."""
+    """The rows in each block of a tall-skinny QR. None if the matrix is too square, or too wide."""
     width, length = sorted(op.inputs[0].shape[-2:])
     row = max(width, 1) * op.inputs[0].dtype.itemsize
     height = max(min(costs.large // 2 // row, length // 2), 2 * width)

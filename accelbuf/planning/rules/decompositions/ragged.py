@@ -1,4 +1,4 @@
-"""`lax.ragged_dot` and its gradients, a group at a time. An empty group's matrix is never read."""
+"""Runs `lax.ragged_dot` and its gradients by groups. An empty group's matrix is never read."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.decompositions.table import decomposition
 from accelbuf.planning.rules.folds import accumulator
 
-_LEAST_TILE = 64  # rows; a product of fewer takes about as long
+_LEAST_TILE = 64  # the least rows worth a tile, since a product of fewer takes about as long
 
 
 @decomposition(
@@ -50,7 +50,7 @@ def _bounds(sizes: Any, rows: int) -> tuple[Any, Any]:
 def _over_tiles(
     rows: int, tile: int, start: Any, end: Any, work: Callable[[Any, Any, Any], Any], state: Any
 ) -> Any:
-    """Gives `work` the state, where a tile begins, and which of its rows are newly in the group."""
+    """Folds `work(state, first row, mask of new rows)` over tiles of rows `start` to `end`."""
 
     def iteration(carry: tuple[Any, Any]) -> tuple[Any, Any]:
         at, first = carry[0], jnp.minimum(carry[0], rows - tile)
@@ -66,7 +66,7 @@ def _product(op: Op, left: Any, right: Any, axes: tuple[int, int], dtype: Any) -
 
 
 def _by_groups(op: Op, tile: int, axis: int, x: Any, matrices: Any, sizes: Any) -> list[Any]:
-    """Each group of rows times its own matrix. Rows after the last group are zero."""
+    """Multiplies each group of rows by its own matrix. Rows after the last group are zero."""
     (result,), (starts, ends) = op.outputs, _bounds(sizes, len(x))
     order, count = jnp.argsort(ends <= starts, stable=True), (ends > starts).sum()
     rows = functools.partial(lax.dynamic_slice_in_dim, slice_size=tile)
@@ -88,7 +88,7 @@ def _by_groups(op: Op, tile: int, axis: int, x: Any, matrices: Any, sizes: Any) 
 
 
 def _for_each_group(op: Op, tile: int, x: Any, y: Any, sizes: Any) -> list[Any]:
-    """For each group, the product of its rows of the two. That is the matrices' gradient."""
+    """Computes `x.T @ y` over each group's rows, which is the gradient of the groups' matrices."""
     (result,), wide = op.outputs, accumulator(op.outputs[0].dtype)
 
     def work(total: Any, first: Any, inside: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Draws from the default generator. Element `i` depends on the key and on `i` alone."""
+"""Decomposes threefry draws elementwise: element `i` depends only on the key and on `i`."""
 
 import math
 from typing import Any
@@ -34,7 +34,7 @@ def counters(indices: list[Any], shape: Shape) -> tuple[Any, Any]:
 
 
 def _high_word(x: Any, factor: int) -> Any:
-    """Of the 64-bit product, from halves whose products fit 32 bits."""
+    """The high 32 bits of `x * factor`, from 16-bit halves so that no product overflows."""
     (x1, x0), (f1, f0) = (x >> 16, x & 0xFFFF), map(np.uint32, divmod(factor, 2**16))
     first = x1 * f0 + (x0 * f0 >> 16)
     second = x0 * f1 + (first & 0xFFFF)

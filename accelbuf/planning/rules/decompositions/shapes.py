@@ -1,4 +1,4 @@
-"""Rearrangements along the very axis that is too long, in terms of simpler ones."""
+"""Decomposes rearrangements that act on the axis to be tiled into simpler operations."""
 
 import itertools
 from typing import Any
@@ -40,7 +40,7 @@ def _tile(op: Op, costs: Costs) -> Function | None:
 
 
 def spaced(x: Any, fill: Any, axis: int, between: int) -> Any:
-    """With `between` fill values after each element of `axis`, but for the last."""
+    """Inserts `between` copies of `fill` between neighbouring elements of `x` along `axis`."""
     wide = lax.expand_dims(x, [axis + 1])
     wide = lax.pad(wide, fill, changed(((0, 0, 0),) * wide.ndim, axis + 1, (0, between, 0)))
     length = x.shape[axis] * (between + 1)
@@ -75,7 +75,7 @@ def _transposed_convolution(op: Op, costs: Costs) -> Function | None:
 
 @decomposition("dynamic_update_slice")
 def _large_update(op: Op, costs: Costs) -> Function | None:
-    """Slides the padded update into line with the target, where it can be split with it."""
+    """Pads and shifts a large update to line up with its target, so that both tile alike."""
 
     def update(target: Any, new: Any, *starts: Any) -> list[Any]:
         gaps = [full - size for full, size in zip(target.shape, new.shape, strict=True)]
@@ -102,5 +102,5 @@ def _large_update(op: Op, costs: Costs) -> Function | None:
 
 @decomposition("unmerged", params="merged along")
 def _merged_again(op: Op, costs: Costs) -> Function:
-    """The operation that it holds has decompositions of its own."""
+    """Unwraps an `unmerged` operation, so that the one inside can use its own decomposition."""
     return lambda *arrays: op.apply(arrays)

@@ -35,7 +35,7 @@ def merge_sort(operands: Sequence[Any], keys: int, run: int, block: int) -> list
     blocks = [x.reshape(-1, block).at[order].get(mode="promise_in_bounds") for x in sorted_runs]
 
     def merge(waiting: list[Any], read: list[Any]) -> tuple[list[Any], list[Any]]:
-        # The number of its block is an element's last key, so equal ones keep their first order.
+        # Ties are broken by block number, as an extra last key, which keeps the sort stable.
         *columns, numbers = read
         numbers = jnp.broadcast_to(numbers[:, None], (each, block)).reshape(-1)
         new = [*columns[:keys], numbers, *columns[keys:]]
@@ -51,7 +51,7 @@ def merge_sort(operands: Sequence[Any], keys: int, run: int, block: int) -> list
 
 
 def _extreme(dtype: Any, *, last: bool) -> Any:
-    """A value that sorts no earlier, or no later, than any other."""
+    """A value of `dtype` that sorts after all others if `last`, and otherwise before them."""
     if dtype.kind == "b":
         return np.array(last)
     if is_integer(dtype):
@@ -72,7 +72,7 @@ def _sort(op: Op, costs: Costs) -> Function | None:
     shape, length = op.inputs[0].shape, op.inputs[0].type.size
     width = 4 + sum(value.dtype.itemsize for value in op.inputs)
     fitting = min(costs.large // 2 // width, length // 4)
-    # With many runs, they have to be longer than fits, and are themselves sorted in this way.
+    # For a very long vector the runs must be longer than fits, and are decomposed in turn.
     run = 2 ** max(int(math.log2(max(fitting, 1))), math.ceil(math.log2(length * 16) / 2))
     block = 2 ** int(math.log2(max(run * run // length // 4, 1)))
     block = min(block, run // 8)
@@ -96,7 +96,7 @@ def descending(x: Any) -> Any:
 
 @decomposition("top_k", params="k axis is_stable")
 def _top_k(op: Op, costs: Costs) -> Function | None:
-    """For a `k` too large to carry from tile to tile."""
+    """`top_k` as a full sort and a slice, for a `k` too large to carry from tile to tile."""
     axis, k = op.params.get("axis", len(op.inputs[0].shape) - 1), op.params["k"]
 
     def top_k(x: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from accelbuf.planning.rules.decompositions.table import decomposition
 
 
 def _entries(dense: Any, axes: Sequence[int], positions: Sequence[Any]) -> Any:
-    """A row for each entry: `dense` at its `positions` on `axes`."""
+    """Gathers a row of `dense` for each sparse entry, at the entry's `positions` on `axes`."""
     moved = jnp.moveaxis(dense, axes, range(len(axes)))
     return moved.at[tuple(positions)].get(mode="fill", fill_value=0) if axes else moved[None]
 
@@ -62,7 +62,7 @@ def _compressed_rows(op: Op, costs: Costs) -> Function | None:
 
 @decomposition("bcoo_dot_general_sampled", params="dimension_numbers")
 def _sampled(op: Op, costs: Costs) -> Function | None:
-    """Some entries of a dense product: the gradient of a sparse product for its data."""
+    """Computes only some entries of a dense product, as the gradient of sparse data needs."""
     contracted, batch = op.params["dimension_numbers"]
 
     def run(left: Any, right: Any, indices: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The table of decompositions."""
+"""The registry of decompositions, by primitive name."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ Chooser = Callable[[Op, Costs], Function | None]
 
 class Decomposition(NamedTuple):
     choose: Chooser
-    params: frozenset[str]  # those that it understands
+    params: frozenset[str]  # the primitive's parameters that the decomposition understands
 
 
 DECOMPOSITIONS: dict[str, Decomposition] = {}

@@ -1,4 +1,4 @@
-"""Operations on windows that overlap or straddle tiles, element by element."""
+"""Decomposes gathers and pooling gradients whose windows overlap or straddle tiles."""
 
 import itertools
 import math
@@ -15,12 +15,12 @@ from accelbuf.planning.rules.splits import RULES
 from accelbuf.planning.rules.splits.indexing import MODES, Mode, as_int32
 from accelbuf.planning.rules.tilings import changed, positions
 
-_MOST_OFFSETS = 32  # in a pooling window; each takes a few operations
+_MOST_OFFSETS = 32  # the most elements in a pooling window, since each adds a few operations
 
 
 @decomposition("gather", params=" ".join(RULES["gather"].params))
 def _gather_by_element(op: Op, costs: Costs) -> Function | None:
-    """What `vmap` makes of a dynamic slice, with an index for each element of the long axis."""
+    """Rewrites a gather of slices, such as a vmapped dynamic slice, to index single elements."""
     numbers, sizes, mode = (op.params[key] for key in ("dimension_numbers", "slice_sizes", "mode"))
     indexed, collapsed = numbers.start_index_map, numbers.collapsed_slice_dims
     shape = op.inputs[0].shape
@@ -30,7 +30,7 @@ def _gather_by_element(op: Op, costs: Costs) -> Function | None:
     if mode not in MODES or max(shape) > np.iinfo(np.int32).max:
         return None
     window, offsets = axis - sum(other < axis for other in collapsed), list(numbers.offset_dims)
-    at = offsets.pop(window) - window  # among the indices' own axes
+    at = offsets.pop(window) - window  # where the new axis goes among the indices' batch axes
     params = {
         **op.params,
         "dimension_numbers": numbers._replace(
@@ -56,7 +56,7 @@ def _gather_by_element(op: Op, costs: Costs) -> Function | None:
     "select_and_scatter_add", params="select_prim window_dimensions window_strides padding"
 )
 def _pooling_gradient(op: Op, costs: Costs) -> Function | None:
-    """Finds the offset that each window chose, and adds up one strided array for each offset."""
+    """Finds the offset that each pooling window chose, and sums one strided array per offset."""
     window, strides = op.params["window_dimensions"], op.params["window_strides"]
     select, (source, operand) = op.params["select_prim"], op.inputs
     if math.prod(window) > _MOST_OFFSETS or select.name not in ("ge", "le") or not source.type.size:

@@ -1,4 +1,4 @@
-"""The splitting rules. Importing a file enters its rules in the table."""
+"""The splitting rules, which give primitives' tilings. Importing a file registers its rules."""
 
 from accelbuf.planning.rules.splits import (  # noqa: F401
     batches,

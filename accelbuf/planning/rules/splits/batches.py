@@ -1,4 +1,4 @@
-"""Operations that treat some axes as a batch: elementwise ones, sorts, FFTs, matrices and keys."""
+"""Tilings along batch axes, for elementwise operations, sorts, FFTs, linear algebra and keys."""
 
 from collections.abc import Iterator
 
@@ -59,7 +59,7 @@ def _fft(op: Op) -> Iterator[Tiling]:
     return _leading(op, len(op.inputs[0].shape) - len(op.params["fft_lengths"]))
 
 
-# Their tiles must not reach outside the array: an iteration might never converge on padding.
+# Linear algebra needs exact tiles: an iterative algorithm might never converge on padding.
 
 
 @rule("cholesky", "geqrf", "hessenberg", "householder_product", "lu")
@@ -85,7 +85,7 @@ def _vectors(op: Op) -> Iterator[Tiling]:
 @rule("triangular_solve", params="left_side lower transpose_a conjugate_a unit_diagonal")
 def _triangular_solve(op: Op) -> Iterator[Tiling]:
     yield from _matrices(op)
-    each = len(op.inputs[1].shape) - (1 if op.params["left_side"] else 2)  # right-hand side
+    each = len(op.inputs[1].shape) - (1 if op.params["left_side"] else 2)  # indexes the systems
     yield tiling(op, [None, each], each)
 
 
@@ -98,7 +98,7 @@ def is_default_key(dtype: object) -> bool:
 @rule("random_gamma", params="log_space out_sharding")
 @rule("random_poisson", params="dtype out_sharding")
 def _draws(op: Op) -> Iterator[Tiling]:
-    """Each default key gives its own bits. A batch of `rbg` keys draws from the first alone."""
+    """Tiles draws over a batch of threefry keys. A batch of `rbg` keys uses only its first."""
     keys, is_iterative = op.inputs[0], op.name in ("random_gamma", "random_poisson")
     if is_default_key(keys.dtype):
         yield from _leading(op, len(keys.shape), exact=is_iterative)

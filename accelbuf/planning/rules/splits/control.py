@@ -1,4 +1,4 @@
-"""Loops and branches: a `scan` by its iterations, and any by an axis that its body keeps apart."""
+"""Tilings of control flow: a `scan` by iterations, and any loop or `cond` along a batch axis."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ from accelbuf.planning.rules.tilings import (
 from accelbuf.planning.rules.wrappers import unwrapped
 
 Axis = int | None
-_PARTIAL = -1  # in place of an axis: the value is a sum over the batch, and each tile has a term
+_PARTIAL = -1  # stands for an axis when the value is a sum over the batch, with a term per tile
 
 _SUMS = frozenset({"conv_general_dilated", "dot_general", "reduce_sum"})
 _LINEAR = frozenset({"add", "add_any", "broadcast_in_dim", "neg", "reshape", "squeeze", "sub"})
@@ -35,7 +35,7 @@ _LINEAR |= {"concatenate", "reduce_sum", "rev", "slice", "transpose", IDENTITY}
 
 
 def is_repeatable(op: Op) -> bool:
-    """Whether running it again gives the same bits and does nothing else. Callbacks may not."""
+    """Whether rerunning `op` gives the same bits and has no effects. Callbacks may not."""
     if op.name == "scan" and not op.effectful:
         return _is_repeatable_body(graphs_in(op)[0])
     is_plain = op.name in RULES and op.name not in CONTROL and op.name not in KERNELS
@@ -48,7 +48,7 @@ def _is_repeatable_body(graph: Graph) -> bool:
 
 
 class _Body:
-    """A graph that an operation holds, and which of the operation's operands its inputs are."""
+    """The body of a loop or branch, and which operand feeds each of the body's inputs."""
 
     def __init__(self, graph: Graph, operands: Sequence[int]) -> None:
         self.graph = without_calls(graph).rewritten(unwrapped)
@@ -66,7 +66,7 @@ class _Body:
         return next((tiling for tiling in self._tilings[op] if tiling.outputs[at] == axis), None)
 
     def tiling_to_terms(self, value: Value, length: int) -> Tiling | None:
-        """A tiling that makes one tile's term of `value`, for a batch of that length."""
+        """A tiling that gives one tile's partial sum of `value`, over a batch of `length`."""
         op = self.producer[value]
         reaches = (_summed(op, length) if op.name in _SUMS else ()) or _linear(op)
         if not (reaches and is_float(value.dtype)):
@@ -77,7 +77,7 @@ class _Body:
     def evaluate(
         self, batch: "_Batch", tile: Tile, arrays: Sequence[Any], axes: Sequence[Axis]
     ) -> list[Any]:
-        """The graph's outputs, along `axes`, for one tile of the batch."""
+        """Evaluates the body for one tile of the batch, with its outputs tiled along `axes`."""
         pairs = zip(self.graph.inputs, arrays, strict=True)
         known = {(v, batch.operands.get(self.operand[v])): array for v, array in pairs}
 
@@ -97,7 +97,7 @@ class _Body:
 
 
 def _summed(op: Op, length: int) -> tuple[Reach | None, ...]:
-    """The axes of a sum's operands that it runs over, if one has that length."""
+    """The operands' axes that a sum or a product contracts, if it contracts one of `length`."""
     if op.name == "conv_general_dilated":
         image, kernel, _ = op.params["dimension_numbers"]
         is_plain = op.params["feature_group_count"] == 1 and op.inputs[0].shape[image[1]] == length
@@ -108,7 +108,7 @@ def _summed(op: Op, length: int) -> tuple[Reach | None, ...]:
 
 
 def _linear(op: Op) -> tuple[Reach | None, ...]:
-    """For an operation whose result is the sum of its results on the terms of these operands."""
+    """Marks the operands in which `op` is linear, so that partial sums can pass through it."""
     term, literals = Reach(_PARTIAL), [value.literal for value in op.inputs]
     if op.name in _LINEAR or (op.name == "convert_element_type" and is_float(op.inputs[0].dtype)):
         return (term,) * len(op.inputs)
@@ -122,21 +122,22 @@ def _input_axes(op: Op, chosen: Tiling | None) -> list[Axis]:
 
 
 class _Batch(NamedTuple):
-    """One axis, followed through an operation's bodies. Axes are those inside the bodies."""
+    """A batch axis, traced through a loop's or a branch's bodies. Axes are numbered as inside."""
 
     length: int
     operands: dict[int, Axis]
     results: dict[int, Axis]
-    tilings: dict[Op, tuple[Tiling | None, ...]]  # None to run it whole
+    tilings: dict[Op, tuple[Tiling | None, ...]]  # for each inner operation; None runs it whole
 
 
 Wanted = tuple[_Body, Value, Axis]
 
 
 class _Follower:
-    """`carries` gives the operand that each carried result becomes on the next iteration.
+    """Finds the batch axes of a loop or a branch, by tracing result axes back to the operands.
 
-    If it `adds`, a result may be a sum over the batch, as the gradient of a weight is.
+    `carries` maps each carried result to the operand that it becomes in the next iteration. With
+    `adds`, a result may be a sum over the batch, as the gradient of a weight is.
     """
 
     def __init__(
@@ -146,10 +147,10 @@ class _Follower:
         self._carried = {operand: result for result, operand in carries.items()}
 
     def batches(self, test: _Body | None = None) -> list[_Batch]:
-        """One for each axis of the largest result that can be followed. `test` ends a `while`."""
+        """The axes of the largest result that are batch axes. `test` is a `while`'s predicate."""
         outputs = self._bodies[0].graph.outputs
         by_size = sorted(range(len(outputs)), key=lambda at: -outputs[at].type.size)
-        # The largest result may be such a sum, so then the largest carry is tried too.
+        # The largest result may be a sum over the batch, so the carries are tried too, by size.
         carried = (at for at in by_size if at in self._carries and self._adds)
         for first in dict.fromkeys([*by_size[:1], *carried]):
             order = [first, *(at for at in by_size if at != first)]
@@ -160,7 +161,7 @@ class _Follower:
 
     def _batch(self, results: Sequence[int], axis: int, test: _Body | None) -> _Batch | None:
         shapes = [value.shape for value in self._bodies[0].graph.outputs]
-        # Where each example stops by itself, the axes of the flags lead every carried value.
+        # With a batched predicate, the predicate's axes are the leading axes of every carry.
         leading = len(test.graph.outputs[0].shape) if test else 0
         batch: _Batch | None = _Batch(length := shapes[results[0]][axis], {}, {}, {})
         for at in results:
@@ -178,7 +179,7 @@ class _Follower:
     def _extended(
         self, batch: _Batch, stack: list[Wanted], result: int | None = None, axis: Axis = None
     ) -> _Batch | None:
-        """With `result` along `axis`, and the values in `stack`; or None if that is a conflict."""
+        """Extends `batch` to tile `result` on `axis`, and `stack`'s values. None on conflict."""
         batch = _Batch(batch.length, dict(batch.operands), dict(batch.results), dict(batch.tilings))
         if result is not None and not self._decide(batch, stack, result, axis):
             return None
@@ -190,7 +191,7 @@ class _Follower:
                 holds = batch.operands.setdefault(at, axis) == axis
                 if holds and at in self._carried:
                     holds = self._decide(batch, stack, self._carried[at], axis)
-                elif axis == _PARTIAL:  # every tile would add it
+                elif axis == _PARTIAL:  # an uncarried operand would be added once for each tile
                     holds = False
             else:
                 op, chosen = body.producer[value], None
@@ -219,7 +220,7 @@ class _Follower:
 def _batch_tiling(
     op: Op, batch: _Batch, run: Callable[[Tile], Arrays], stacked: tuple[int, int] | None = None
 ) -> Tiling:
-    """`stacked` gives the first operand and result that have one more axis outside the body."""
+    """The tiling for a batch axis. `stacked` locates a scan's first scanned operand and result."""
 
     def outside(axes: Mapping[int, Axis], count: int, first: int) -> list[Axis]:
         found = (axes.get(at) for at in range(count))
@@ -235,7 +236,7 @@ def _batch_tiling(
 
 
 def _collecting(op: Op, batch: _Batch, run: Callable[[Tile], Arrays]) -> Fold:
-    """A result with no axis is a sum of the tiles', or else the same for all, as a counter is."""
+    """The fold for untiled results: each sums over tiles, or is the same in all, like a counter."""
     axes = _result_axes(batch)
     whole = [at for at, axis in enumerate(axes) if axis in (None, _PARTIAL)]
     values = [op.outputs[at] for at in whole]
@@ -246,7 +247,7 @@ def _collecting(op: Op, batch: _Batch, run: Callable[[Tile], Arrays]) -> Fold:
         return [jaxprs.zeros(v, accumulator(v.dtype) if s else None) for v, s in pairs]
 
     def merge(tile: Tile, old: list[Any]) -> tuple[Arrays, Arrays]:
-        # What a carried sum starts from counts once.
+        # A carried sum's initial value must count once, so only the first tile gets it.
         operands = [
             jnp.where(tile.first, x, jnp.zeros_like(x)) if batch.operands.get(at) == _PARTIAL else x
             for at, x in enumerate(tile.operands)
@@ -327,7 +328,7 @@ def _while(op: Op) -> Iterator[Tiling]:
 
 @rule("cond", params="branches")
 def _cond(op: Op) -> Iterator[Tiling]:
-    if op.odds:  # its tiles would be read whole, with all that it is there to skip
+    if op.odds:  # this `cond` skips masked work, and tiling it would read what it skips
         return
     bodies = [_Body(graph, range(1, len(op.inputs))) for graph in graphs_in(op)]
     for batch in _Follower(bodies, {}).batches():

@@ -1,4 +1,4 @@
-"""Gathers, scatters, and slices at positions that are operands."""
+"""Tilings of gathers, scatters, dynamic slices and dynamic updates."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min
 
 
 def as_int32(indices: Any) -> Any:
-    """Indices of any integer type. One that int32 cannot hold stays out of bounds, on its side."""
+    """Casts indices to int32, saturating so that one that is out of bounds stays so."""
     own, wanted = ml_dtypes.iinfo(indices.dtype), np.iinfo(np.int32)
     low, high = max(own.min, wanted.min), min(own.max, wanted.max)
     bounds = (np.array(bound, indices.dtype) for bound in (low, high))
@@ -38,7 +38,7 @@ def as_int32(indices: Any) -> Any:
 
 
 def _shifted(indices: Any, indexed: Sequence[int], axis: int, tile: Tile) -> tuple[Any, Any]:
-    """The index vectors within a tile of `axis`, and which of them point into it."""
+    """Rebases index vectors to a tile of `axis`. Also returns a mask of those inside the tile."""
     at = list(indexed).index(axis)
     row = indices[..., at]
     hit = (row >= tile.start) & (row - tile.start < tile.size)
@@ -47,7 +47,7 @@ def _shifted(indices: Any, indexed: Sequence[int], axis: int, tile: Tile) -> tup
 
 
 def _resizing(tile: Tile) -> list[Any]:
-    """For a slice that takes all of the operand's axis that is split."""
+    """Runs one tile of a slice or gather that takes the whole of the tiled axis."""
     reach = tile.tiling.inputs[0]
     assert reach is not None
     return tile.bind(slice_sizes=changed(tile.op.params["slice_sizes"], reach.axis, tile.size))
@@ -118,7 +118,7 @@ def _is_countable(op: Op) -> bool:
 
 
 def _gather_from_tile(tile: Tile, state: list[Any]) -> tuple[Arrays, Arrays]:
-    """Each tile of the table answers the indices that point into it."""
+    """Gathers from one tile of the table, filling in the results whose indices point into it."""
     op, (table, indices), reach = tile.op, tile.operands, tile.tiling.inputs[0]
     assert reach is not None
     indexed, indices = op.params["dimension_numbers"].start_index_map, as_int32(indices)
@@ -128,7 +128,7 @@ def _gather_from_tile(tile: Tile, state: list[Any]) -> tuple[Arrays, Arrays]:
     local, hit = _shifted(indices, indexed, reach.axis, tile)
     mode = Mode.CLIP if op.params["mode"] == Mode.PROMISE_IN_BOUNDS else op.params["mode"]
     (found,) = tile.bind(table, local, mode=mode, **_UNORDERED)
-    # The first tile also gives the fill value to the indices that no tile will answer.
+    # The first tile also writes the fill value for the indices that fall in no tile.
     taken = lax.broadcast_in_dim(hit | tile.first, found.shape, _batch_axes(op))
     return [jnp.where(taken, found, state[0])], []
 
@@ -151,7 +151,7 @@ def _scatter(op: Op) -> Iterator[Tiling]:
 
 
 def _window_axes(op: Op) -> dict[int, int]:
-    """The axis of the updates for each axis of the target along which they are a window."""
+    """Maps each window axis of a scatter's target to the matching axis of the updates."""
     numbers = op.params["dimension_numbers"]
     gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = [axis for axis in range(len(op.inputs[0].shape)) if axis not in gone]
@@ -164,7 +164,7 @@ def _by_updates(op: Op) -> Iterator[Tiling]:
     paired = dict(pairs)
     batch = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
     fold = Fold(lambda target: [target], lambda p, old: (p.bind(*old, *p.operands[1:]), []))
-    # Of several updates that set one place the last wins, and only the outermost axis keeps that.
+    # When updates set the same place the last wins. Only tiling the outermost axis preserves that.
     is_commutative, is_outermost = op.name != "scatter" or op.params["unique_indices"], True
     for index, axis in enumerate(batch):
         if index in paired:
@@ -175,7 +175,7 @@ def _by_updates(op: Op) -> Iterator[Tiling]:
 
 
 def _known_start(op: Op, axis: int) -> int | None:
-    """Where the one window starts on `axis`, if that is a constant, and in bounds."""
+    """The start on `axis` of a scatter's only window, if that is constant and in bounds."""
     indices = op.inputs[1]
     indexed = list(op.params["dimension_numbers"].scatter_dims_to_operand_dims)
     if indices.literal is None or len(indices.shape) != 1:
@@ -195,7 +195,7 @@ def _scatter_window(axis: int, tile: Tile) -> list[Any]:
 
 
 def _scatter_into_tile(tile: Tile) -> list[Any]:
-    """Each tile of the target sees every update, and drops those of other tiles."""
+    """Scatters into one tile of the target, dropping the updates that belong to other tiles."""
     op, (target, indices, updates) = tile.op, tile.operands
     indexed = op.params["dimension_numbers"].scatter_dims_to_operand_dims
     indices = as_int32(jnp.asarray(indices))

@@ -1,4 +1,4 @@
-"""Other people's kernels, along the axes that `vmap` gave them. Of the rest nothing is known."""
+"""Tilings of callbacks, FFI calls and Pallas kernels, only along the axes that `vmap` added."""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from accelbuf.planning.rules.tilings import Tile, Tiling, rule, tiling
     legacy_backend_config output_layouts result_avals target_name vmap_method""",
 )
 def _foreign(op: Op) -> Iterator[Tiling]:
-    """Its `vmap_method` promises that it takes a batch of any size in front of each operand."""
+    """Tiles a callback or FFI call whose `vmap_method` promises to take any leading batch size."""
 
     def run(tile: Tile) -> list[Any]:
         avals = enumerate(op.params["result_avals"])

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Tilings of matrix products and convolutions."""
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -14,21 +14,21 @@ from accelbuf.planning.rules.folds import accumulator, summing
 from accelbuf.planning.rules.tilings import Fold, Reach, Tile, Tiling, changed, rule, scaled, tiling
 
 _PRECISION = "precision preferred_element_type out_sharding"
-_SMALL_RESULT = 1024  # elements, which cost nothing to hold twice
+_SMALL_RESULT = 1024  # results of up to this many elements get a compensated sum, at twice the size
 
 
 def _contracting(op: Op, run: Callable[..., list[Any]] = Tile.bind) -> Fold | None:
-    """Adds up the tiles' products. None if that might not be what the product itself does."""
+    """The fold that sums tiles along a contracted axis. None if that might change the result."""
     (left, right), dtype = (value.dtype for value in op.inputs), op.outputs[0].dtype
     if is_float(left) and is_float(right) and is_integer(dtype):
-        dtype = max(left, right, key=lambda each: each.itemsize)  # only the total is truncated
+        dtype = max(left, right, key=lambda each: each.itemsize)  # truncate only the total
     elif jnp.issubdtype(dtype, np.inexact) < any(
         jnp.issubdtype(t, np.inexact) for t in (left, right)
     ):
         return None
     dtype = accumulator(dtype)
     if (own := getattr(op.params["precision"], "accumulation_type", None)) and is_float(dtype):
-        dtype = max(dtype, canonical(own), key=lambda each: each.itemsize)  # an algorithm's
+        dtype = max(dtype, canonical(own), key=lambda each: each.itemsize)  # if precision sets one
     is_small = op.outputs[0].type.size <= _SMALL_RESULT
     return summing(op, dtype, partial(run, preferred_element_type=dtype), exactly=is_small)
 
@@ -89,7 +89,7 @@ def _by_groups(op: Op, axis: int, kind: str) -> Tiling:
 
 
 def _along_space(op: Op, at: int) -> Iterator[Tiling]:
-    """By positions of the result; and, as a kernel's gradient needs, by those of the kernel."""
+    """Tiles a spatial axis by result position, and by kernel position as its gradient needs."""
     image, kernel, result = (spec[2 + at] for spec in op.params["dimension_numbers"])
     stride, dilation = int(op.params["window_strides"][at]), int(op.params["rhs_dilation"][at])
     before, taps = int(op.params["padding"][at][0]), op.inputs[1].shape[kernel]
@@ -105,7 +105,7 @@ def _along_space(op: Op, at: int) -> Iterator[Tiling]:
 
 
 def _along_dilated_space(op: Op, at: int) -> Tiling:
-    """For a transposed convolution, in which several positions of the result share an element."""
+    """Tiles a spatial axis of a transposed convolution, where result positions share an input."""
     image, kernel, result = (spec[2 + at] for spec in op.params["dimension_numbers"])
     spacing, before = int(op.params["lhs_dilation"][at]), int(op.params["padding"][at][0])
     span = (op.inputs[1].shape[kernel] - 1) * int(op.params["rhs_dilation"][at])

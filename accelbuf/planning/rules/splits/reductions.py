@@ -1,4 +1,4 @@
-"""Reductions, cumulative operations and `top_k`."""
+"""Tilings of reductions, cumulative operations and `top_k`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +21,7 @@ from accelbuf.planning.rules.folds import (
 from accelbuf.planning.rules.splits.shapes import remaining
 from accelbuf.planning.rules.tilings import Fold, Tile, Tiling, rule, tiling, untouched
 
-_LONG_SUM = 256  # terms; a shorter sum gains too little from compensation, which doubles its state
+_LONG_SUM = 256  # sums of fewer terms gain too little from compensation, which doubles the state
 _COMBINE: dict[str, Any] = {
     "sum": lax.add,
     "prod": lax.mul,
@@ -65,13 +65,13 @@ def _reduction(op: Op) -> Iterator[Tiling]:
 
 @rule("reduce", params="computation jaxpr dimensions")
 def _any_reduction(op: Op) -> Iterator[Tiling]:
-    """Nothing says that the user's start is neutral, so the reduced axes stay whole."""
+    """Tiles only the axes that are not reduced, since the initial value may not be neutral."""
     return remaining(op, op.params["dimensions"], len(op.outputs))
 
 
 @rule("argmax", "argmin", params="axes index_dtype")
 def _position_of_extreme(op: Op) -> Iterator[Tiling]:
-    """Across the tiles, the extreme value goes along with its index."""
+    """Tiles `argmax` or `argmin`, carrying the best value and its index from tile to tile."""
     (result,), (axis,) = op.outputs, op.params["axes"]
     extreme, beats = (jnp.max, jnp.greater) if op.name == "argmax" else (jnp.min, jnp.less)
 
@@ -93,7 +93,7 @@ def _position_of_extreme(op: Op) -> Iterator[Tiling]:
 
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", params="axis reverse")
 def _cumulative(op: Op) -> Iterator[Tiling]:
-    """Each tile starts from the last element of the one before."""
+    """Tiles a cumulative operation. Each tile starts from the previous tile's last element."""
     (result,), dtype = op.outputs, _working_dtype(op)
     axis, reverse = int(op.params["axis"]), op.params["reverse"]
     combine = _COMBINE[op.name.removeprefix("cum")]
@@ -121,7 +121,7 @@ def _cumulative(op: Op) -> Iterator[Tiling]:
 
 @rule("top_k", params="k axis is_stable")
 def _top_k(op: Op) -> Iterator[Tiling]:
-    """The best so far come before a tile's own, so that the first of equal values wins."""
+    """Tiles `top_k` by merging each tile into the best so far, which come first and so win ties."""
     k, axis = int(op.params["k"]), int(op.params.get("axis", len(op.inputs[0].shape) - 1))
 
     def merge(tile: Tile, old: list[Any]) -> tuple[Arrays, Arrays]:

@@ -1,4 +1,4 @@
-"""Operations that move elements without changing them."""
+"""Tilings of the operations that move elements without changing them."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ def _broadcast(op: Op) -> Iterator[Tiling]:
 
 @rule("optimization_barrier")
 def _barrier(op: Op) -> Iterator[Tiling]:
-    if len(op.inputs) == 1:  # opening a graph gives each value a barrier of its own
+    if len(op.inputs) == 1:  # `without_calls` has already given each value a barrier of its own
         yield from untouched(op)
 
 
@@ -62,7 +62,7 @@ def _transpose(op: Op) -> Iterator[Tiling]:
 
 @rule("reshape", params="new_sizes dimensions sharding")
 def _reshape(op: Op) -> Iterator[Tiling]:
-    """Two axes correspond if equally many elements lie outside each."""
+    """Tiles a reshape along axes whose preceding axes have the same total size before and after."""
     old, new = op.inputs[0].shape, op.outputs[0].shape
     if op.params.get("dimensions") or 0 in old:
         return
@@ -74,7 +74,7 @@ def _reshape(op: Op) -> Iterator[Tiling]:
 
 
 def remaining(op: Op, gone: Any, operands: int = 1) -> Iterator[Tiling]:
-    """For an operation that removes the axes `gone` from its first `operands`."""
+    """Tilings along the axes that survive when `op` removes `gone` from its first `operands`."""
     kept = [axis for axis in range(len(op.inputs[0].shape)) if axis not in np.atleast_1d(gone)]
     for axis, source in enumerate(kept):
         yield tiling(op, [source] * operands + [None] * (len(op.inputs) - operands), axis)

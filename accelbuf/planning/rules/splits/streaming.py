@@ -1,7 +1,7 @@
-"""Reductions that would need an earlier one over the same axis, in forms that need only one pass.
+"""One-pass forms of softmax sums and variance, which normally need a maximum or a mean first.
 
-`passes/streaming.py` finds where they apply. Each gives the statistic that it is taken about, so
-that tiles can be merged, and so that the result can be moved to any other.
+`passes/streaming.py` finds where they apply. Each also returns the maximum or mean that it used, so
+that tiles can be merged, and so that the result can be shifted to any other reference.
 """
 
 import math
@@ -20,12 +20,12 @@ from accelbuf.planning.rules.tilings import Fold, Tile, Tiling, rule, tiling
 
 
 def finite(peak: Any) -> Any:
-    """What is subtracted before `exp`: the maximum, unless that would give `inf - inf`."""
+    """The shift to subtract before `exp`: the maximum, or 0 where that would give `inf - inf`."""
     return jnp.where(jnp.isfinite(peak), peak, 0)
 
 
 def rescaling(peak: Any, wanted: Any) -> Any:
-    """Turns sums of `exp(x - finite(peak))` into sums of `exp(x - wanted)`."""
+    """The factor that turns sums of `exp(x - finite(peak))` into sums of `exp(x - wanted)`."""
     return jnp.where(jnp.isneginf(peak) & ~jnp.isneginf(wanted), 0, jnp.exp(finite(peak) - wanted))
 
 
@@ -41,7 +41,7 @@ def shifted_sum(x: Any, *, axes: Sequence[int]) -> list[Any]:
 
 
 def shifted_dot(x: Any, values: Any, **params: Any) -> list[Any]:
-    """The product is of weights that sum to one, so it is no larger than the largest value."""
+    """The maximum, the sum of exponentials, and `softmax(x) @ values`, which cannot overflow."""
     (axes, _), _ = params["dimension_numbers"]
     peak, weights = _exponentials(x, axes)
     total = weights.sum(axes)
@@ -51,12 +51,15 @@ def shifted_dot(x: Any, values: Any, **params: Any) -> list[Any]:
 
 
 def _divisor(total: Any) -> Any:
-    return jnp.where(total == 0, 1, total)  # where every weight is masked
+    return jnp.where(total == 0, 1, total)  # the total is 0 where every weight is masked
 
 
 def centred_squares(x: Any, *, axes: Sequence[int]) -> list[Any]:
-    """The mean in two parts, since its rounding may be large beside the spread, and the squares."""
-    # It is rounded explicitly, or XLA would subtract the unrounded mean with a fused multiply-add.
+    """The mean, as a rounded part and a remainder, and the sum of squared deviations from it.
+
+    The mean is in two parts because its rounding error may be large compared with the spread.
+    """
+    # Round the mean explicitly, or XLA would subtract the unrounded one with a fused multiply-add.
     form = jnp.finfo(x.dtype)
     pivot = lax.reduce_precision(x.mean(axes), form.nexp, form.nmant - 1)
     deviations = x - lax.expand_dims(pivot, axes)
@@ -65,7 +68,7 @@ def centred_squares(x: Any, *, axes: Sequence[int]) -> list[Any]:
 
 
 def beside_product(peak: Any, numbers: Any, rank: int) -> Any:
-    """A statistic of the left operand's uncontracted axes, as it broadcasts with the product."""
+    """Aligns a statistic on the left operand's uncontracted axes to broadcast with the product."""
     (contracted, _), (batch, _) = numbers
     kept = [axis for axis in range(peak.ndim + len(contracted)) if axis not in contracted]
     order = [kept.index(axis) for axis in (*batch, *(a for a in kept if a not in batch))]
@@ -73,13 +76,13 @@ def beside_product(peak: Any, numbers: Any, rank: int) -> Any:
 
 
 def _common_peak(old: Arrays, new: Arrays) -> tuple[Any, Any, Any]:
-    """The greater of two tiles' peaks, and what turns each one's sums into sums about it."""
+    """The greater of two tiles' maxima, and the factors that rescale each tile's sums to it."""
     peak = jnp.maximum(old[0], new[0])
     return peak, rescaling(old[0], finite(peak)), rescaling(new[0], finite(peak))
 
 
 def _with_remainder(op: Op) -> Callable[[], Arrays]:
-    """A state of the results, and then of what rounding has lost of the last one."""
+    """Makes a fold's initial state: zeros for each result, and for the last's rounding error."""
     return lambda: [jaxprs.zeros(value) for value in (*op.outputs, op.outputs[-1])]
 
 
@@ -116,7 +119,7 @@ def _dot(op: Op) -> Iterator[Tiling]:
 
 @rule("centred_squares", params="axes")
 def _squares(op: Op) -> Iterator[Tiling]:
-    """Merged as by Chan, Golub and LeVeque, which never subtracts two large sums.
+    """Tiles a variance, merging as Chan, Golub and LeVeque do, so no large sums are subtracted.
 
     The mean stays in two parts, or a slow drift would be rounded away a tile at a time.
     """

@@ -1,6 +1,6 @@
-"""An operation that can only take two axes as one, with the reshapes on either side of it.
+"""Tilings of `unmerged`: a reshape that merges two axes, an operation, and the reshape back.
 
-`passes/canonical/merged_axes.py` makes it. Each tile merges its own part of the two axes.
+`passes/canonical/merged_axes.py` creates it. Each tile merges its own part of the two axes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ def parted_shape(array: Any, axis: int, outer: int) -> tuple[int, ...]:
 
 
 def unmerged(*arrays: Any, merged: Op, along: Tiling) -> list[Any]:
-    """`along` is the tiling of the operation `merged` by the merged axis."""
+    """Merges two axes, runs `merged`, and splits them again. `along` tiles the merged axis."""
     array, axis = next((x, r.axis) for x, r in zip(arrays, along.inputs, strict=True) if r)
     outer, inner = array.shape[axis : axis + 2]
     assert along.run is not None

@@ -1,4 +1,4 @@
-"""Pooling, and its derivatives."""
+"""Tilings of pooling (`reduce_window`) and its derivatives."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -16,7 +16,7 @@ _DILATED = f"{_WINDOW} base_dilation window_dilation"
 
 
 def _reaches(op: Op) -> Iterator[Reach]:
-    """What each position of the pooled array reads, on the axes where the input is not dilated."""
+    """The input window that each pooled position reads, for each axis with no base dilation."""
     params = op.params
     ones = (1,) * len(params["window_dimensions"])
     for axis, size in enumerate(params["window_dimensions"]):
@@ -31,7 +31,7 @@ def _is_padded(op: Op, axis: int) -> bool:
 
 
 def _neutral(op: Op) -> Any:
-    """What the operation pads with, or None if that is not known here."""
+    """The neutral value that a pooling operation pads with, or None if it is not known."""
     dtype, is_max = op.inputs[0].dtype, op.name.endswith("max")
     if op.name.endswith("sum"):
         return 0
@@ -46,7 +46,7 @@ def _neutral(op: Op) -> Any:
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min", params=_DILATED)
 @rule("reduce_window", params=f"{_DILATED} jaxpr consts")
 def _pooling(op: Op) -> Iterator[Tiling]:
-    count = len(op.outputs)  # the general form takes a start for each array too
+    count = len(op.outputs)  # the general `reduce_window` also takes an initial value per array
 
     def run(tile: Tile) -> list[Any]:
         axis = tile.tiling.outputs[0] or 0
@@ -55,7 +55,7 @@ def _pooling(op: Op) -> Iterator[Tiling]:
         padding = changed(op.params["padding"], axis, (0, 0))
         return tile.bind(tile.masked(0, _neutral(op)), padding=padding)
 
-    # Whether the general form applies the user's function to its padding is up to the backend.
+    # Backends differ on whether the general `reduce_window` applies its function to padding.
     can_pad = op.name != "reduce_window" and _neutral(op) is not None
     for reach in _reaches(op):
         if can_pad or not _is_padded(op, reach.axis):
@@ -71,7 +71,7 @@ def _pooling_tangent(op: Op) -> Iterator[Tiling]:
 
 @rule("select_and_scatter_add", params=f"{_WINDOW} select_prim")
 def _pooling_gradient(op: Op) -> Iterator[Tiling]:
-    """Along a batch axis, or one whose windows neither overlap nor leave a remainder."""
+    """Tiles a pooling gradient along axes whose windows neither overlap nor leave a remainder."""
     pooled, whole = (value.shape for value in op.inputs)
     for axis, stride, _, window in _reaches(op):
         if window <= stride and pooled[axis] * stride == whole[axis] and not _is_padded(op, axis):
