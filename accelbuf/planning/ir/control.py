@@ -46,8 +46,8 @@ class Scan(NamedTuple):
 
     @staticmethod
     def of(op: Op) -> "Scan":
-        # Scanned arrays are told by having one more axis outside the body than inside, because
-        # JAX's own record of them differs between versions.
+        # A scanned array is recognised by having one more axis outside the body than inside,
+        # because JAX's own record of which operands are scanned differs between versions.
         (body,) = graphs_in(op)
         carried = sum(a.shape == b.shape for a, b in zip(op.outputs, body.outputs, strict=True))
         whole = sum(a.shape == b.shape for a, b in zip(op.inputs, body.inputs, strict=True))

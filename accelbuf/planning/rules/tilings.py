@@ -64,12 +64,9 @@ class Fold(NamedTuple):
     """How tiles' results merge: through a state, a list of arrays carried from tile to tile."""
 
     start: Callable[..., Sequence[Any]]  # makes the initial state from the `Tiling.seeds` operands
-    # Runs one tile on the state. Returns the new state, and the tiles of the results that are
-    # split.
+    # Runs one tile on the state. Returns the new state, and a tile of each result that is split.
     merge: Callable[[Tile, list[Any]], tuple[Sequence[Any], Sequence[Any]]]
-    finish: Callable[[list[Any]], Sequence[Any]] = (
-        list  # from the last state to the unsplit results
-    )
+    finish: Callable[[list[Any]], Sequence[Any]] = list  # turns the last state into unsplit results
 
 
 @dataclass(frozen=True, eq=False)
