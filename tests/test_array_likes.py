@@ -231,6 +231,30 @@ def test_a_disk_that_fails_late_in_a_large_write_changes_nothing(make_pool, monk
     assert pool.stats().disk_bytes == values.nbytes
 
 
+def test_a_write_that_cannot_be_undone_says_that_the_buffer_is_lost(make_pool, monkeypatch):
+    from accelbuf.memory.tiers.spill import Extent
+
+    pool, write = make_pool(host_budget=0), Extent.write_run
+    buffer = pool.put(random(4 * 2**20), residency="disk")
+
+    def broken(*args):
+        raise ab.StorageError("The disk has gone.")
+
+    def failing(self, start, part):
+        write(self, start, part)
+        if self is buffer._storage.disk and start:
+            monkeypatch.setattr(Extent, "read_run", broken)
+            monkeypatch.setattr(Extent, "write_run", broken)
+
+    monkeypatch.setattr(Extent, "write_run", failing)
+    with pytest.raises(ab.StorageError):
+        buffer[:] = 1
+    monkeypatch.undo()
+    with pytest.raises(ab.BufferFreedError, match="could not undo"):
+        buffer.to_host()
+    assert pool.stats().disk_bytes == 0
+
+
 def test_out_takes_views_keys_and_other_dtypes(pool, tier):
     buffer = pool.put(random(5, 3), residency=tier)
     assert_same_bits(buffer.T.to_host(out=np.empty((3, 5))), random(5, 3).T.astype("f8"))

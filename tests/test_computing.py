@@ -14,6 +14,7 @@ EXPRESSIONS = {
     "a scalar buffer": lambda x: x.max() - x * x.var(),
     "arrays on the left": lambda x: X[:5, :48] @ x.T + X[:5, :1] * x[:, 0],
     "a JAX array on the left": lambda x: jnp.ones(48) - x,
+    "a list of axes": lambda x: x.max(axis=[0, 1] if isinstance(x, ab.TPUTensorBuffer) else None),
     "masks": lambda x: ((x > 0) & ~(abs(x) >= 1) | (x < -2)).sum(axis=1),
     "powers": lambda x: (-x) ** 3 + 2**x + abs(x) ** 0.5,
     "integers": lambda x: (x * 9).astype("int32") // 2 % 3,

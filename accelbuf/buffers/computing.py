@@ -100,6 +100,10 @@ def _unary(name: str) -> Callable[[Any], Any]:
     return lambda self: self._jit(getattr(operator, name))(self)
 
 
+def _hashable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
 def _method(name: str) -> Callable[..., Any]:
     def call(x: Any, args: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> Any:
         return getattr(jnp.asarray(x), name)(*args, **dict(options))
@@ -108,8 +112,8 @@ def _method(name: str) -> Callable[..., Any]:
         # NumPy's functions, such as `np.mean`, pass `out` or `order`. Those calls run in NumPy.
         if "out" in options or "order" in options:
             return getattr(self.to_host(), name)(*args, **options)
-        args = tuple(tuple(x) if isinstance(x, list) else x for x in args)
-        return self._jit(call, static_argnums=(1, 2))(self, args, tuple(options.items()))
+        keywords = tuple((key, _hashable(value)) for key, value in options.items())
+        return self._jit(call, static_argnums=(1, 2))(self, tuple(map(_hashable, args)), keywords)
 
     call.__name__ = method.__name__ = name
     method.__doc__ = f"`jax.Array.{name}`, as one `ab.jit` call."

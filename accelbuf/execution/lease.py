@@ -4,7 +4,7 @@ In between it holds its arguments exclusively, and has its peak charged as one r
 arguments' records then say where their copies were, and the slots say where they are.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from accelbuf.compat.backend import Device
 from accelbuf.execution.hot import SLAB, slabs_for
@@ -15,6 +15,7 @@ from accelbuf.memory.allocator import filing, holds
 from accelbuf.memory.allocator.state import Memory
 from accelbuf.memory.allocator.storage import Place, Storage
 from accelbuf.memory.device.admission import Needs, admit, check_usable
+from accelbuf.memory.tiers.journal import Replacements
 from accelbuf.memory.tiers.media import Medium
 from accelbuf.scheduling.cells import Standing
 from accelbuf.scheduling.commands import Register, Tier
@@ -182,7 +183,7 @@ class Lease:
             self._charge -= type.device_bytes
         return storage
 
-    def replace_lower(self, replaced: Mapping[Medium, Medium]) -> None:
+    def replace_lower(self, replaced: Replacements) -> None:
         for storage in self._storages if replaced else ():
             self._memory.replace_lower(storage, replaced)
 

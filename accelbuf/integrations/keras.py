@@ -162,8 +162,7 @@ class _Trainer:
         model = self._model
 
         def generate(*args: Any, **options: Any) -> Any:
-            stops = options.get("stop_token_ids")
-            static = (tuple(stops) if isinstance(stops, list) else stops,) * bool(options)
+            static = tuple((k, tuple(x) if isinstance(x, list) else x) for k, x in options.items())
             values = [_move(variable, self._pool)._value for variable in model.variables]
             seeds = keras_steps.seeds_of(model)
             found = run(values, list(map(np.asarray, seeds)), args, static)

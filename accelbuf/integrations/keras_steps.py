@@ -60,11 +60,11 @@ def generating(model: Any) -> Callable[..., Any]:
     """KerasHub's step of `generate`. It also gives the new seeds of the model's sampler."""
     import keras
 
-    def keras_generate(values: Any, seeds: Any, args: Any, stops: Any) -> Any:
+    def keras_generate(values: Any, seeds: Any, args: Any, options: Any) -> Any:
         own = seeds_of(model)
         mapping = [*zip(model.variables, values, strict=True), *zip(own, seeds, strict=True)]
         with keras.StatelessScope(state_mapping=mapping) as scope:
-            outputs = model.generate_step(*args, *stops)
+            outputs = model.generate_step(*args, **dict(options))
         return outputs, list(map(scope.get_current_value, own))
 
     return keras_generate

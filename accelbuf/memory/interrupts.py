@@ -53,11 +53,12 @@ class _Deferral:
     def sealed(self) -> Iterator[None]:
         """Disables `check` around work that would lose data if Ctrl-C stopped it halfway."""
         is_main = threading.get_ident() == self._main
-        self._is_sealed |= is_main
+        seals = is_main and not self._is_sealed
+        self._is_sealed |= seals
         try:
             yield
         finally:
-            self._is_sealed &= not is_main
+            self._is_sealed &= not seals
 
     def _note(self, *signal: object) -> None:
         self.is_pending = True

@@ -44,9 +44,10 @@ def write(name: str, candidate: Candidate) -> None:
     fields = candidate._asdict() | {"microbatches": candidate.microbatches.name}
     with contextlib.suppress(OSError):  # the folder may be read-only, or full
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump({"candidate": fields, "checksum": _checksum(name, fields)}, file)
-        Path(file.name).replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            record = {"candidate": fields, "checksum": _checksum(name, fields)}
+            (new := Path(folder, path.name)).write_text(json.dumps(record), "utf-8")
+            new.replace(path)
 
 
 def _path(name: str) -> Path | None:

@@ -213,7 +213,7 @@ def _with_rows(scheduler: Scheduler, start: Start, buffers: dict[int, TPUTensorB
 
 def _estimate(scheduler: Scheduler, first: Clock) -> Estimate:
     """Estimates a repeated call from the third one, by when each tier's contents have settled."""
-    clocks = first, (second := repeated(scheduler, first, 1)), repeated(scheduler, second, 1)
+    clocks = first, (second := repeated(scheduler, first)), repeated(scheduler, second)
     last = clocks[-1]
     streams, busy = last.streams, last.streams.busy
     return Estimate(

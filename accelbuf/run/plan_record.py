@@ -58,7 +58,7 @@ class Estimate(NamedTuple):
 class Plan(Tabular):
     """The steps of one call, and its figures. Arguments that are not buffers start off the device.
 
-    A `cond` counts as its longest branch, and a `while_loop` up to the bound on its counter. If it
+    Your `cond` counts as its longest branch, and a `while_loop` up to its counter's bound. If it
     has none, the figures are per iteration. Times are estimates, from the rates in `hardware`.
     """
 

@@ -247,7 +247,7 @@ class Programs:
         standings, count = tuple(self.imagined(self._host_room)), len(self.inputs)
         arrays, layouts = tuple(range(count)), (None,) * count
         start = Start(budget, self._host_room, tuple(self.inputs), standings, arrays, layouts)
-        return repeated(scheduler, Clock(scheduler, scheduler.schedule(start)), 1)
+        return repeated(scheduler, Clock(scheduler, scheduler.schedule(start)))
 
     def scheduler(self, program: Program, slice_growth: SliceGrowth | None = None) -> Scheduler:
         trace, hardware = self.trace, self.budgets.hardware

@@ -330,13 +330,10 @@ class Clock:
         return self._has_link and not (_is_run(part) and tier not in _ON_DISK)
 
 
-def repeated(scheduler: Scheduler, first: Clock, calls: int) -> Clock:
-    """The clock of a later call, which starts from what the calls before it left behind."""
-    for _ in range(calls):
-        if (start := first.next_start()) == first.schedule.start:
-            break
-        first = Clock(scheduler, scheduler.schedule(start))
-    return first
+def repeated(scheduler: Scheduler, first: Clock) -> Clock:
+    """The clock of the next call, which starts from what `first` left behind."""
+    start = first.next_start()
+    return first if start == first.schedule.start else Clock(scheduler, scheduler.schedule(start))
 
 
 def _each(type: TensorType) -> float:

@@ -62,7 +62,7 @@ class Ledger:
         return account.used if account else 0
 
     def most_used(self) -> int:
-        return max([account.used for account in self.accounts.values()], default=0)
+        return max([account.used for account in tuple(self.accounts.values())], default=0)
 
     def count_upload(self, devices: Sequence[Device], each: int) -> None:
         for account in self.accounts_of(tuple(devices)):

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import jax
@@ -25,6 +25,7 @@ from accelbuf.memory.allocator.storage import Place, Storage
 from accelbuf.memory.budgets import Budgets
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.tiers.host import HostTier
+from accelbuf.memory.tiers.journal import Replacements
 from accelbuf.memory.tiers.media import Medium, Source
 from accelbuf.memory.tiers.spill import SpillFile
 from accelbuf.memory.transports.base import Transport
@@ -185,11 +186,16 @@ class Memory:
             self.host.order.pop(storage, None)
         storage.drop_lower(host=host, disk=disk)
 
-    def replace_lower(self, storage: Storage, replaced: Mapping[Medium, Medium]) -> None:
-        """Replaces a storage's copy on a failed disk with one in memory, ignoring host_budget."""
-        if storage.lower is not None and (medium := replaced.get(storage.lower)) is not None:
-            self.drop_lower(storage)
+    def replace_lower(self, storage: Storage, replaced: Replacements) -> None:
+        """Drops a storage's copy whose undo failed. A replacement may exceed host_budget."""
+        if storage.lower is None or storage.lower not in replaced:
+            return
+        medium = replaced[storage.lower]
+        self.drop_lower(storage, disk=storage.host is None)
+        if medium is not None:
             self.add_lower(storage, medium, host=False)
+        elif storage.lower is None and storage.array is None:
+            self.end(storage, "was lost when a write failed, and the disk could not undo it")
 
     def disown_lower(self, storage: Storage) -> None:
         """Detaches a storage's host and disk copies, which the caller now has to release."""
@@ -282,9 +288,8 @@ class Memory:
     def others_pin(self) -> bool:
         return bool(self.pinners.keys() - {threading.get_ident()})
 
-    def wait(self) -> float:
-        """Releases the lock until notified, or for 50 ms at most. Returns the seconds waited."""
-        start = time.monotonic()
+    def wait(self) -> None:
+        """Releases the lock until notified, or for 50 ms at most."""
         self.waiting += 1
         try:
             self._changed.wait(0.05)
@@ -292,7 +297,6 @@ class Memory:
             self.waiting -= 1
         deferred.check()
         self.settle()
-        return time.monotonic() - start
 
     def notify(self) -> None:
         if self.waiting:
@@ -341,8 +345,7 @@ class Memory:
         for storage in self.orphans.pop(call, ()):
             self.end(storage, DROPPED)
         call.arrays = call.outputs = ()
-        if call.heir is not None:
-            call.heir = None
+        call.heir = None
 
     def lose(self, storage: Storage, call: Call) -> None:
         storage.reusable = False

@@ -135,18 +135,18 @@ def _all_or_none(storage: Storage, may_fail: bool) -> Iterator[Journal | None]:
     storage.check()
     if storage.lower is not None and not storage.lower.writable:
         moves.copy_down(storage)
-    journal, replaced = Journal(memory.spill, memory.host.budget), None
+    journal = Journal(memory.spill, memory.host.budget)
     try:
         # Journal only a write that reads or writes a file, since a file can fail halfway.
         yield journal if may_fail or storage.host is None else None
     except BaseException:
         replaced = journal.undo()
+        with memory:
+            memory.replace_lower(storage, replaced)
         raise
     finally:
         with memory:
             journal.clear()
-            if replaced is None:
-                storage.version += 1
-                memory.drop_lower(storage, host=False, disk=storage.host is not None)
-            else:
-                memory.replace_lower(storage, replaced)
+    with memory:
+        storage.version += 1
+        memory.drop_lower(storage, host=False, disk=storage.host is not None)

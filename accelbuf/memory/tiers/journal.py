@@ -1,5 +1,7 @@
 """Keeps the old values of what is overwritten off the device, so that a failure can be undone."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +18,9 @@ from accelbuf.tensor_type import TensorType
 _LEAST_ROOM = 2 * CHUNK
 _HOST_SHARE = 32  # old values may take 1/32 of host_budget in memory, on top of that budget
 
+Replacements = dict[Medium, Medium | None]
+"""For each medium whose disk failed, its old values in memory; None if they could not be read."""
+
 
 class _Part(NamedTuple):
     layout: Layout
@@ -28,6 +33,7 @@ class _Part(NamedTuple):
 class _Entry:
     type: TensorType
     parts: list[_Part] = field(default_factory=list)
+    held: int = 0  # bytes of `parts` that are in memory
     spilled: int = 0  # bytes of `parts` that are in the spill file
     whole: Medium | None = None  # a copy of all the old values, which replaces `parts`
 
@@ -42,8 +48,7 @@ class Journal:
     def __init__(self, spill: SpillFile, host_budget: int) -> None:
         self._spill, self._room = spill, max(host_budget // _HOST_SHARE, _LEAST_ROOM)
         self._entries: dict[Medium, _Entry] = {}
-        self._held = 0  # bytes in memory
-        self._extents: list[Medium] = []
+        self._held = 0  # bytes in memory, for all entries
 
     def keep(
         self,
@@ -57,42 +62,61 @@ class Journal:
         entry = self._entries.setdefault(medium, _Entry(type))
         if entry.whole is not None:
             return
-        self._held += 0 if rows is None else rows.nbytes
         old: Medium = InMemory(values.reshape(-1))
-        if self._held + values.nbytes <= self._room:
-            self._held += values.nbytes
-        elif entry.spilled + values.nbytes <= type.nbytes and self._held <= 2 * self._room:
-            old = self._extent(values.nbytes, type)
-            old.write(Layout.dense(values.shape), values)
+        held = 0 if rows is None else rows.nbytes
+        if self._held + held + values.nbytes <= self._room:
+            held += values.nbytes
+        elif entry.spilled + values.nbytes <= type.nbytes and entry.held + held <= 2 * self._room:
+            with self._extent(values.nbytes, type) as old:
+                old.write(Layout.dense(values.shape), values)
             entry.spilled += values.nbytes
         else:
-            _copy(medium, whole := self._extent(type.nbytes, type), type)
-            _restore(entry, whole)
-            entry.whole, entry.parts = whole, []
+            with self._extent(type.nbytes, type) as whole:
+                _copy(medium, whole, type)
+                _restore(entry, whole)
+            self._held -= entry.held
+            _release(entry)
+            entry.whole = whole
             return
         entry.parts.append(_Part(layout, rows, values.shape, old))
+        entry.held, self._held = entry.held + held, self._held + held
 
-    def undo(self) -> dict[Medium, Medium]:
-        """Restores the old values. Returns in-memory replacements for media whose disk failed."""
-        replaced: dict[Medium, Medium] = {}
+    def undo(self) -> Replacements:
+        """Restores the old values, and says which media could not take them back."""
+        replaced: Replacements = {}
         for medium, entry in self._entries.items():
             try:
                 _restore(entry, medium)
             except StorageError:
-                flat = np.empty(entry.type.raw_layout.size, entry.type.raw_dtype)
-                medium.read(Layout.dense(flat.shape), flat)
-                _restore(entry, replaced.setdefault(medium, InMemory(flat)))
+                replaced[medium] = None
+                with contextlib.suppress(StorageError, MemoryError):
+                    flat = np.empty(entry.type.raw_layout.size, entry.type.raw_dtype)
+                    medium.read(Layout.dense(flat.shape), flat)
+                    _restore(entry, copy := InMemory(flat))
+                    replaced[medium] = copy
         return replaced
 
     def clear(self) -> None:
-        """Discards the log, and releases its disk space. Called under the pool's lock."""
-        while self._extents:
-            self._extents.pop().release(reuse=False)
-        self._entries.clear()
+        """Discards the log, and releases its disk space."""
+        while self._entries:
+            _release(self._entries.popitem()[1])
 
-    def _extent(self, nbytes: int, type: TensorType) -> Medium:
-        self._extents.append(self._spill.allocate(nbytes, type.raw_dtype))
-        return self._extents[-1]
+    @contextlib.contextmanager
+    def _extent(self, nbytes: int, type: TensorType) -> Iterator[Medium]:
+        """Space in the spill file, which is released if filling it fails."""
+        extent = self._spill.allocate(nbytes, type.raw_dtype)
+        try:
+            yield extent
+        except BaseException:
+            extent.release(reuse=False)
+            raise
+
+
+def _release(entry: _Entry) -> None:
+    while entry.parts:
+        entry.parts.pop().old.release(reuse=False)
+    if entry.whole is not None:
+        entry.whole.release(reuse=False)
 
 
 def _restore(entry: _Entry, medium: Medium) -> None:

@@ -1,10 +1,9 @@
 """Decompositions of loops: a batched `while`, and a `map` that is better vectorised."""
 
-from typing import Any
 
 import jax
 
-from accelbuf.planning.ir.control import Scan, While, while_loop
+from accelbuf.planning.ir.control import Scan, While, graphs_in, with_graphs
 from accelbuf.planning.ir.graph import Function, Op
 from accelbuf.planning.ir.opening import without_calls
 from accelbuf.planning.rules.costs import Costs
@@ -16,17 +15,7 @@ from accelbuf.planning.rules.splits.batches import is_default_key
 @decomposition("while", params=" ".join(RULES["while"].params))
 def _batched_while(op: Op, costs: Costs) -> Function | None:
     """Rewrites a `while` with a batched predicate as one that runs until all examples stop."""
-    loop = While.of(op)
-
-    def run(*operands: Any) -> list[Any]:
-        tested, shared, carry = loop.parts(operands)
-        return while_loop(
-            lambda carry: loop.test.evaluate(*tested, *carry)[0],
-            lambda carry: loop.body.evaluate(*shared, *carry),
-            carry,
-        )
-
-    return run if loop.test.outputs[0].shape else None
+    return with_graphs(op, graphs_in(op)) if While.of(op).test.outputs[0].shape else None
 
 
 @decomposition("scan", params=" ".join(RULES["scan"].params))
