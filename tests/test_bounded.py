@@ -1,6 +1,7 @@
 """`ab.bounded`, against plain `jax.jit` and XLA's own analysis of memory."""
 
 import functools
+import re
 
 import jax
 import jax.export
@@ -184,7 +185,7 @@ def test_random_programs_agree_or_are_refused(seed):
     try:
         found = ab.bounded(function, "384KiB")(*args)
     except ab.OutOfBudgetError as error:
-        assert "ab.jit" in str(error)
+        assert "budget=" in str(error)
     else:
         assert_close(found, jax.jit(function)(*args), 2e-3)
 
@@ -390,8 +391,15 @@ def test_under_ab_jit(make_pool):
 
 
 def test_refusals_say_what_to_do(pool):
-    with pytest.raises(ab.OutOfBudgetError, match=r"eigh.*test_bounded.py.*whole matrix.*ab\.jit"):
-        ab.bounded(lambda x: jnp.linalg.eigvalsh(x @ x.T), BUDGET)(X)
+    def spectrum(x):
+        return jnp.linalg.eigvalsh(x @ x.T)
+
+    with pytest.raises(
+        ab.OutOfBudgetError, match=r"eigh.*test_bounded.py.*whole matrix"
+    ) as refusal:
+        ab.bounded(spectrum, BUDGET)(X)
+    enough = re.search(r"budget=.(\w+)", str(refusal.value))[1]
+    assert_close(ab.bounded(spectrum, enough)(X), spectrum(X), 1e-3)
     with pytest.raises(ab.OutOfBudgetError, match=r"within 512 KiB.*test_bounded.py.*ab\.jit"):
         ab.bounded(lambda x: jnp.sort((x @ x.T).ravel())[::1000], BUDGET)(X)
     with pytest.raises(ValueError, match=r"given a buffer.*ab\.jit"):

@@ -108,3 +108,8 @@ def test_values_show(pool):
 def test_jaxs_refusal_gives_the_remedy(pool, function):
     with pytest.raises(TypeError, match=r"ab\.jit\(function\)\(buffer\)"):
         function(pool.put(np.float32(1)))
+
+
+def test_at_says_what_to_write_instead(pool):
+    with pytest.raises(AttributeError, match=r"buffer\[index\] = value"):
+        pool.zeros(3).at[0].set(1)

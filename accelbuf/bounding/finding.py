@@ -97,17 +97,18 @@ class Finder:
 
     def _refusal(self, graph: Graph, judge: ByDeviceTime) -> str:
         refusals = (x for x in judge.tried.values() if isinstance(x, Unfit) and x.remedy)
-        if unfit := next((x for x in refusals if x.need > self._costs.budget), None):
-            cause = (
-                f"{unfit.op} needs {format_size(unfit.need)}, and {unfit.reason}. To run it in "
-                f"this budget, {unfit.remedy}. Otherwise raise the budget"
-            )
-        else:
-            budget, found = self._least(graph, judge)
-            cause = f"It needs most at {found.culprit}. Use budget={suggest_size(budget)}"
+        unfit = next((x for x in refusals if x.need > self._costs.budget), None)
+        budget, found = self._least(graph, judge)
+        cause = (
+            f"{unfit.op} needs {format_size(unfit.need)}, and {unfit.reason}. To run it in this "
+            f"budget, {unfit.remedy}. Otherwise use budget={suggest_size(budget)}"
+            if unfit
+            else f"It needs most at {found.culprit}. Use budget={suggest_size(budget)}, or use "
+            "ab.jit, which can move values to the host"
+        )
         return (
             f"{self._name} cannot keep its temporaries within {format_size(self._costs.budget)} "
-            f"on the device. {cause}, or use ab.jit, which can move values to the host."
+            f"on the device. {cause}."
         )
 
     def _least(self, graph: Graph, judge: ByDeviceTime) -> tuple[int, Fitted]:

@@ -157,6 +157,13 @@ class Computing(NumberLike):
     def dtype(self) -> Any:
         raise NotImplementedError
 
+    @property
+    def at(self) -> Any:
+        raise AttributeError(
+            "A buffer has no `at`. Write `buffer[index] = value`, or use `at` in a function that "
+            "is given to ab.inplace or ab.jit."
+        )
+
     def tolist(self) -> Any:
         return self.to_host().tolist()
 

@@ -123,10 +123,12 @@ class Jitted:
         name = self.binding.name
         buffers = [leaf for leaf in leaves if isinstance(leaf, TPUTensorBuffer)]
         if not intake.tracing.get() and not any(isinstance(x, jax.core.Tracer) for x in leaves):
-            raise UsageError(
-                f"{name} was given no buffer, so it has no pool to run in. Put an argument "
-                f"in one with pool.put, or write ab.jit({name}, pool=pool)."
+            remedy = (
+                "Put its state in one with pool.put"
+                if self.binding.inplace
+                else f"Put an argument in one with pool.put, or write ab.jit({name}, pool=pool)"
             )
+            raise UsageError(f"{name} was given no buffer, so it has no pool to run in. {remedy}.")
         if buffers:
             raise buffers[0]._closed_over() if intake.tracing.get() else UsageError(TRANSFORMED)
         if self.binding.inplace:

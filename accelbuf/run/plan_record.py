@@ -154,9 +154,10 @@ class Plan(Tabular):
         ]
         estimate = self._estimate()
         notes = [
-            f"Peak {format_size(self.peak_device_bytes)}; {format_size(self.bytes_to_device)} to "
-            f"the device, {format_size(self.bytes_from_device)} from it; at most "
-            f"{format_size(self.peak_spilled_bytes)} spilled.",
+            f"The first call uploads {format_size(self.bytes_to_device)} and downloads "
+            f"{format_size(self.bytes_from_device)}. It peaks at "
+            f"{format_size(self.peak_device_bytes)}, and {format_size(self.peak_spilled_bytes)} "
+            "spilled.",
             f"A repeated call uploads {format_size(estimate.to_device)} and downloads "
             f"{format_size(estimate.from_device)}. It reads {format_size(estimate.from_disk)} from "
             f"disk and writes {format_size(estimate.to_disk)}.",
@@ -172,9 +173,8 @@ class Plan(Tabular):
             for line in self._filling_lines()[:1]
         ]
         known = vars(self).get("min_budget")
-        notes.append(
-            f"Smallest budget: {format_size(known, round_up=True) if known else 'see .min_budget'}."
-        )
+        least = format_size(known, round_up=True) if known else ".min_budget finds it"
+        notes.append(f"Smallest budget: {least}.")
         steps = "1 step" if len(work) == 1 else f"{len(work):,} steps"
         return Table(
             f"Plan for {self._name} in a budget of {format_size(self.budget)}: {steps}",

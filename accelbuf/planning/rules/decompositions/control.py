@@ -1,6 +1,5 @@
 """Decompositions of loops: a batched `while`, and a `map` that is better vectorised."""
 
-
 import jax
 
 from accelbuf.planning.ir.control import Scan, While, graphs_in, with_graphs
