@@ -268,8 +268,9 @@ def test_a_plan_starts_with_a_verdict(weights, rows, options, limit, remedy):
     assert f"{limit} is the limit" in lines[1] and remedy in lines[2]
 
 
-def test_a_functions_own_host_budget_is_passed_on():
-    plan = ab.plan(lambda x, host_budget: x * host_budget, X, host_budget=3, hardware="T4")
+def test_a_functions_own_host_budget_is_given_by_partial():
+    scaled = functools.partial(lambda x, host_budget: x * host_budget, host_budget=3)
+    plan = ab.plan(scaled, X, host_budget="1GiB", hardware="T4")
     assert plan.bytes_from_disk == plan.peak_disk_bytes == 0
 
 
