@@ -31,8 +31,8 @@ class Test(NamedTuple):
 
     def level(self, mask: Any, axes: Any) -> Any:
         """Reduces over `axes`: to whether any element is visible, or to the greatest bias."""
-        if isinstance(self.hiding, bool):
-            return (mask != self.hiding).any(axes)
+        if isinstance(self.hiding, bool):  # on a CPU, `any` can be ten times slower than this
+            return (mask != self.hiding).astype(np.uint8).max(axes) > 0
         return (self.hiding * mask).max(axes)
 
     def is_visible(self, level: Any) -> Any:
