@@ -6,6 +6,7 @@ NEWER_PYTHON = $(shell .venv-uv/bin/uv python find --system '>=3.12' 2>/dev/null
 	ls -d $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python 2>/dev/null | tail -n 1)
 PYTEST := -m pytest -n 2 --dist worksteal
 QUICK := -m 'not slow'
+LONG := slow
 GPU_COMPILER_JAX := 0.10.2
 # Many tests start a process, and without bytecode each would compile JAX's source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -23,7 +24,7 @@ test: .venv/test
 	.venv/bin/python $(PYTEST) $(QUICK) $(ARGS)
 
 test-long: .venv/test
-	.venv/bin/python $(PYTEST) -m slow $(ARGS)
+	.venv/bin/python $(PYTEST) -m '$(LONG)' $(ARGS)
 
 lint: .venv/lint
 	.venv/bin/ruff check .

@@ -55,7 +55,9 @@ class Finder:
             return None
         if whole <= 2 * budget and (self._temporaries(plain) or whole * _MARGINS[1]) <= budget:
             return None
-        found, judge = self._searched(graph, budget)
+        found, judge = self._searched(graph, budget, skips=True)
+        if found is None and judge.candidates.has_masks:  # skipping takes memory of its own
+            found, judge = self._searched(graph, budget, skips=False)
         if found is None:
             raise OutOfBudgetError(self._refusal(graph, judge))
         return self._function(found.graph)
@@ -69,12 +71,15 @@ class Finder:
         is_small = sum(value.type.nbytes for value in graph.outputs) <= self._costs.large
         return typed((apart if is_small else emitted)(graph, self._costs.shards), graph)
 
-    def _searched(self, graph: Graph, budget: int) -> tuple[Fitted | None, ByDeviceTime]:
+    def _searched(
+        self, graph: Graph, budget: int, *, skips: bool
+    ) -> tuple[Fitted | None, ByDeviceTime]:
         has_compiler = self._target.device is not None
         for margin in (1,) if has_compiler else _MARGINS:
             costs = replace(self._costs, budget=budget // margin)
-            judge = ByDeviceTime(graph, costs, self._checked if has_compiler else None, self._plans)
-            if found := search.chosen(judge, self._target):
+            checked = self._checked if has_compiler else None
+            judge = ByDeviceTime(graph, costs, checked, self._plans, skips=skips)
+            if found := search.chosen(judge, (self._target, skips)):
                 break
         return found and found[1], judge
 
@@ -117,7 +122,7 @@ class Finder:
         while found is None:
             needs = (plan.need for plan in judge.tried.values())
             budget = _round_above(max(budget, min(needs) * 3 // 4))
-            found, judge = self._searched(graph, budget)
+            found, judge = self._searched(graph, budget, skips=not judge.candidates.has_masks)
         return budget, found
 
 

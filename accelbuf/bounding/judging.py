@@ -15,6 +15,7 @@ from accelbuf.planning.search import Trial
 
 _DOUBT = 1.5  # a plan estimated at more than this many budgets is rejected without compiling
 _OVERRUN = 100  # penalty factor in the price of a plan that is likely to exceed the budget
+_MOST_SKIPPING = 2  # plans that skip masks compile slowly, so only this many may prove too large
 
 Plans = dict[Candidate, Fitted | Unfit]
 
@@ -26,6 +27,8 @@ class ByDeviceTime:
         costs: Costs,
         temporaries: Callable[[Graph], int] | None,
         plans: Plans,
+        *,
+        skips: bool,
     ) -> None:
         """`temporaries` gives a graph's compiled bytes. `plans` is a cache that judges share."""
         self.candidates = Candidates(graph, costs)
@@ -34,22 +37,20 @@ class ByDeviceTime:
         self._costs, self._temporaries, self._plans = costs, temporaries, plans
         self._seconds = functools.cache(functools.partial(device_seconds, costs=costs))
         self._has_batch_axis = functools.cache(has_batch_axis)
-        self._refuted: set[int] = set()  # estimates of plans that compiled to over the budget
-        # Bytes by which the last compiled plan exceeded its estimate, keyed by `Candidate.skips`.
-        self._excess = {True: 0, False: 0}
-        self._failures = 0  # plans that skip masked work and compiled to over the budget
+        self._refuted: list[int] = []  # estimates of plans that compiled to over the budget
+        self._excess = 0  # bytes by which the last compiled plan exceeded its estimate
+        self._skips = skips
 
     def first(self) -> list[Candidate]:
-        return [self.candidates.plain]
+        return [self.candidates.plain._replace(skips=self._skips)]
 
     def trial(self, candidate: Candidate) -> Trial:
         found, budget, price = self._fitted(candidate), self._costs.budget, math.inf
-        excess = self._excess[candidate.skips]
-        may_be_less = self._temporaries is not None and not excess
-        if candidate.skips and self._failures > 1 and self.candidates.has_masks:
+        may_be_less = self._temporaries is not None and not self._excess
+        if self._skips and len(self._refuted) >= _MOST_SKIPPING and self.candidates.has_masks:
             found = None
         if found is not None and found.need <= budget * (_DOUBT if may_be_less else 1):
-            price, overrun = self.price(found), (found.need + excess) / budget
+            price, overrun = self.price(found), (found.need + self._excess) / budget
             price = price if overrun <= 1 else price + self.least * overrun * _OVERRUN
         size = len(self.candidates.form(candidate).graph.ops)
         effort = size if found is None or found.blocks else 4 * size
@@ -59,9 +60,8 @@ class ByDeviceTime:
         if (found := self._fitted(candidate)) is None or self._temporaries is None:
             return found
         need = self._temporaries(found.graph)
-        self._failures += candidate.skips and need > self._costs.budget
-        self._excess[candidate.skips] = min(max(need - found.need, 0), self._costs.budget // 2)
-        self._refuted.update([found.need] * (need > self._costs.budget))
+        self._excess = min(max(need - found.need, 0), self._costs.budget // 2)
+        self._refuted += [found.need] * (need > self._costs.budget)
         return found if need <= self._costs.budget else None
 
     def price(self, found: Fitted) -> float:
@@ -82,11 +82,9 @@ class ByDeviceTime:
         may_span = self._has_batch_axis(found.blocks) if found and found.blocks else bool(found)
         others = set(Microbatches) if may_span or not self.candidates.is_deep else ()
         near = list(self.candidates.near(candidate, others))
-        if self._failures and candidate.skips and self.candidates.has_masks:
-            near.insert(0, self.candidates.plain._replace(skips=False))
         if found is None or not self._may_gain_by_less(candidate, found):
-            return [x for x in near if x.budget == candidate.budget or x.skips != candidate.skips]
-        overrun = found.need + self._excess[candidate.skips] - budget
+            return [x for x in near if x.budget == candidate.budget]
+        overrun = found.need + self._excess - budget
         aim = (min(budget, found.need) - overrun) * 31 // 32
         just_less = [candidate._replace(budget=aim)] * (candidate.budget == budget < 2 * aim)
         return [*just_less, candidate._replace(wary=True), *near]
@@ -96,7 +94,8 @@ class ByDeviceTime:
         budget = self._costs.budget
         if (found.blocks or candidate.budget < budget) and found.need > budget * _DOUBT:
             return False
-        kind = candidate.microbatches, candidate.skips
-        alike = (x for other, x in self.tried.items() if (other.microbatches, other.skips) == kind)
-        needs = {x.need for x in alike if isinstance(x, Fitted)} - self._refuted
-        return all(need + self._excess[candidate.skips] > budget for need in needs)
+        alike = (
+            x for other, x in self.tried.items() if other.microbatches == candidate.microbatches
+        )
+        needs = {x.need for x in alike if isinstance(x, Fitted)} - set(self._refuted)
+        return all(need + self._excess > budget for need in needs)
