@@ -185,6 +185,30 @@ def test_plain_descent_touches_only_its_rows(make_pool, rate):
     check(make_pool("256KiB"), step, (TABLE, sgd.init(TABLE)), IDS[:3].repeat(3), most=16 * KiB)
 
 
+@pytest.mark.parametrize("place", ["host", "disk", "T4", "resident", "in a loop"])
+def test_a_rate_that_is_not_finite_reaches_every_row(make_pool, place):
+    def step(table, other, at, rate, count):
+        def descend(table):
+            gradient = jax.grad(_lookup_loss)
+            return table - (rate * gradient(table, at) + gradient(table, at[:4] + 9) / count)
+
+        if place == "in a loop":
+            return lax.fori_loop(0, 2, lambda _, table: descend(table), table), None
+        return descend(table), other.sum()
+
+    budget = "3MiB" if place == "resident" else "256KiB"
+    pool = make_pool(budget, **({"hardware": "T4"} if place == "T4" else {}))
+    tier = {"disk": "disk", "resident": "device"}.get(place, "host")
+    other = random(*((4 * ROWS, 16) if place == "resident" else (4,)))
+    for rate, count in np.float32([(0.01, 100), (np.inf, 100), (np.nan, 100), (0.01, 0)]):
+        table, args = pool.put(TABLE, residency=tier), (other, IDS[:3].repeat(3), rate, count)
+        pool.reset_stats()
+        ab.inplace(step)(table, *args)
+        assert place == "resident" or pool.stats().bytes_from_device < 16 * KiB
+        np.testing.assert_allclose(table.to_host(), jax.jit(step)(TABLE, *args)[0], 1e-4, 1e-5)
+        table.free()
+
+
 def test_the_plan_names_the_line_that_changes_every_row():
     def step(state, at):
         table, momentum = state

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 
 from accelbuf.hardware import CPU
 from accelbuf.planning.ir import importing, primitives
-from accelbuf.planning.ir.graph import Graph, operands, read
+from accelbuf.planning.ir.graph import Graph, Op, operands, read
 from accelbuf.planning.passes.canonical import canonical
 from accelbuf.planning.passes.simplifying import with_known_starts
 from accelbuf.planning.passes.splitting.agenda import Agenda
@@ -26,6 +26,7 @@ from accelbuf.planning.passes.streaming import streamed
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.decompositions import DECOMPOSITIONS
 from accelbuf.planning.rules.splits import RULES, tilings_of
+from accelbuf.planning.rules.updates import nan_if
 from cutting import graph_for, interpret
 from generators import GENERATORS, Draw
 from support import assert_close, host, run_python
@@ -37,7 +38,7 @@ REFUSED = TypeError, ValueError, NotImplementedError, ZeroDivisionError, Depreca
 RICH = ("gather", "scatter", "scatter-add", "conv_general_dilated", "scan", "while", "dot_general")
 
 # A sweep is right only away from its ends, so test_parts.py checks it with them, as a whole loop.
-GENERATED = set(RULES) - {"sweep"}
+GENERATED = set(RULES) - {"sweep", primitives.NAN_IF}
 MADE_BY = {"streaming": streamed, "unmerged": canonical}  # the passes that make our own operations
 
 
@@ -80,6 +81,19 @@ def in_tiles(op, draw):
             assembled=draw.pick([choice.assembled, frozenset()]),
         )
         yield Graph(alone.inputs, loop_of(uneven, agenda.producer), alone.outputs)
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_tiles_of_nan_if(flag):
+    """No JAX function traces to it, so it has no generator."""
+    table = np.float32([[1, np.inf, -0.0], [-np.inf, np.nan, 2]] * 3)
+    graph = graph_for(lambda table, flag: -table, table, np.bool_(flag))
+    op = Op(primitives.NAN_IF, tuple(graph.inputs), tuple(graph.outputs), function=nan_if)
+    loops = list(in_tiles(op, Draw(0)))
+    assert loops
+    for loop in loops:
+        wanted = np.where(flag & np.isfinite(table), np.nan, table)
+        np.testing.assert_array_equal(interpret(loop, table, np.bool_(flag))[0], wanted)
 
 
 @pytest.mark.slow

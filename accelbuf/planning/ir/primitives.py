@@ -16,7 +16,8 @@ TRANSCENDENTAL = _names("""
 PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "shifted_dot"})
 HASHES = _names("threefry2x32")
 COPIES = _names("copy name random_clone stop_gradient") | {IDENTITY}
-ELEMENTWISE = (TRANSCENDENTAL | HASHES | COPIES) | _names("""
+NAN_IF = "nan_if"  # our own; see `rules.updates.nan_if`
+ELEMENTWISE = (TRANSCENDENTAL | HASHES | COPIES | {NAN_IF}) | _names("""
     abs add add_any and ceil clamp clz complex conj convert_element_type div eq eq_to floor fma
     fmuladd ge gt imag integer_pow is_finite le le_to lt lt_to max min mul mulhi ne neg nextafter
     not one_minus_square or polynomial population_count real reduce_precision rem reshard round

@@ -86,7 +86,7 @@ def _is_lookup(op: Op, costs: Costs) -> bool:
 def _is_small_update(op: Op, costs: Costs) -> bool:
     if update_of(op) is None:
         return False
-    nbytes = op.inputs[1 if op.name == "dynamic_update_slice" else 2].type.nbytes
+    nbytes = op.inputs[2 if op.name.startswith("scatter") else 1].type.nbytes
     return nbytes <= costs.segment and costs.is_part(nbytes, op.inputs[0].nbytes)
 
 

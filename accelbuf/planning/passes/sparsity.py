@@ -1,7 +1,8 @@
 """Keeps a gradient sparse: `table - rate * zeros.at[ids].add(g)` updates only those rows.
 
 The updates of a repeated row are summed first, as in the dense gradient. Added to the table one by
-one, small ones would each be rounded away.
+one, small ones would each be rounded away. A rate that is not finite would make NaNs of the dense
+gradient's zeros, so the other rows get those too.
 """
 
 import functools
@@ -15,11 +16,13 @@ import numpy as np
 from jax import lax
 
 from accelbuf.dtypes import is_float
+from accelbuf.layout.element import Element
 from accelbuf.planning.ir.graph import IDENTITY, Graph, Op, Value
-from accelbuf.planning.ir.primitives import ELEMENTWISE
+from accelbuf.planning.ir.primitives import ELEMENTWISE, NAN_IF
 from accelbuf.planning.passes.splicing import spliced
 from accelbuf.planning.rules.costs import Costs
-from accelbuf.planning.rules.updates import Update, update_of
+from accelbuf.planning.rules.updates import Update, nan_if, update_of
+from accelbuf.tensor_type import tensor_type
 
 _SUMS = ("add", "add_any", "sub")
 
@@ -30,6 +33,8 @@ class _Sparse(NamedTuple):
     axes: tuple[int, ...]  # the axes of the dense array that `places` indexes
     places: Value
     rows: Value
+    factors: tuple[Value, ...] = ()  # scalars that may have turned the zeros into NaNs
+    divisors: tuple[Value, ...] = ()
 
 
 def with_sparse_sums(graph: Graph, costs: Costs) -> Graph:
@@ -70,7 +75,7 @@ class _Follower:
         elif (at := self._scaled(op)) is not None:
             old = self.sparse[op.inputs[at]]
             rows = Value(op.outputs[0].type.shaped(old.rows.shape))
-            self.sparse[op.outputs[0]] = old._replace(rows=rows)
+            self.sparse[op.outputs[0]] = _with_scale(old._replace(rows=rows), op, at)
             return [replace(op.reading({op.inputs[at]: old.rows}), outputs=(rows,)), op]
         return [op]
 
@@ -100,7 +105,7 @@ class _Follower:
         count = updates.type.size // math.prod(shape)
         places = Value(table.type.counting((count, len(axes))))
         new = _Sparse(axes, places, Value(table.type.shaped((count, *shape))))
-        ops = spliced(functools.partial(_as_rows, update), op.inputs[1:], new[1:], op)
+        ops = spliced(functools.partial(_as_rows, update), op.inputs[1:], [places, new.rows], op)
         return ops + self._merged([new] if earlier is None else [earlier, new], op)
 
     def _summed(self, op: Op) -> list[Op]:
@@ -113,14 +118,42 @@ class _Follower:
             return [op]
         self.is_used = True
         add = functools.partial(_added, sparse.axes, op.name == "sub")
-        return spliced(add, [dense, *sparse[1:]], op.outputs, op)
+        scales = sparse.factors + sparse.divisors
+        total = op.outputs[0].fresh() if scales else op.outputs[0]
+        ops = spliced(add, [dense, sparse.places, sparse.rows], [total], op)
+        if scales:
+            flag = Value(tensor_type((), Element(np.dtype(bool)), op.base))
+            ops += spliced(functools.partial(_makes_nan, len(sparse.factors)), scales, [flag], op)
+            ops.append(Op(NAN_IF, (total, flag), op.outputs, source=op.source, function=nan_if))
+        return ops
 
     def _merged(self, terms: Sequence[_Sparse], op: Op) -> list[Op]:
         """Makes the sum of `terms` the sparse form of the operation's result."""
         count = sum(term.places.shape[0] for term in terms)
-        places, rows = (Value(value.type.resized(0, count)) for value in terms[0][1:])
-        self.sparse[op.outputs[0]] = _Sparse(terms[0].axes, places, rows)
-        return spliced(_distinct, [v for term in terms for v in term[1:]], [places, rows], op)
+        places, rows = (Value(value.type.resized(0, count)) for value in terms[0][1:3])
+        factors = tuple(value for term in terms for value in term.factors)
+        divisors = tuple(value for term in terms for value in term.divisors)
+        self.sparse[op.outputs[0]] = _Sparse(terms[0].axes, places, rows, factors, divisors)
+        return spliced(_distinct, [v for term in terms for v in term[1:3]], [places, rows], op)
+
+
+def _with_scale(sparse: _Sparse, op: Op, at: int) -> _Sparse:
+    """Notes the scalar by which `op` scales its operand `at`, unless that surely keeps zeros."""
+    if op.name not in ("mul", "div"):
+        return sparse
+    scale = op.inputs[1 - at]
+    if scale.literal is not None and 0 < abs(scale.literal) < np.inf:
+        return sparse
+    if op.name == "mul":
+        return sparse._replace(factors=(*sparse.factors, scale))
+    return sparse._replace(divisors=(*sparse.divisors, scale))
+
+
+def _makes_nan(count: int, *scales: Any) -> list[Any]:
+    """Whether zero becomes NaN, times the first `count` scalars or divided by the others."""
+    flags = [~jnp.isfinite(x) for x in scales[:count]]
+    flags += [jnp.isnan(x) | (x == 0) for x in scales[count:]]
+    return [functools.reduce(jnp.logical_or, flags)]
 
 
 def _as_rows(update: Update, *operands: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from jax import lax
 
 from accelbuf.dtypes import Shape, is_float, is_integer
 from accelbuf.planning.ir.graph import Op
+from accelbuf.planning.ir.primitives import NAN_IF
 from accelbuf.planning.rules.splits import RULES
 from accelbuf.planning.rules.splits.indexing import MODES, SCATTERS, Mode, as_int32
 
@@ -26,12 +27,20 @@ class Update(NamedTuple):
     axes: tuple[int, ...]
     window: Shape
     count: int  # type: ignore[assignment]
-    combine: str  # "set", "add", "mul", "min" or "max"
+    combine: str  # "set", "add", "mul", "min", "max" or `NAN_IF`
     parts: Callable[..., list[Any]]
 
 
+def nan_if(table: Any, flag: Any) -> list[Any]:
+    """Turns every finite element into NaN if the scalar `flag` is set, which it seldom is.
+
+    As an `Update` it is one window, which is dropped unless the flag is set.
+    """
+    return [jnp.where(jnp.where(flag, jnp.isfinite(table), False), np.nan, table)]
+
+
 def update_of(op: Op) -> Update | None:
-    if op.name != "dynamic_update_slice" and op.name not in SCATTERS:
+    if op.name not in ("dynamic_update_slice", NAN_IF) and op.name not in SCATTERS:
         return None
     table = op.inputs[0].type
     is_plain = table.kind is table and not table.is_sharded and max(table.shape, default=0) < 2**31
@@ -39,6 +48,8 @@ def update_of(op: Op) -> Update | None:
         return None
     if op.name == "dynamic_update_slice":
         return _window(op)
+    if op.name == NAN_IF:
+        return _rare(op)
     is_known = RULES[op.name].params.issuperset(op.params) and op.params["mode"] in MODES
     is_real = table.raw_dtype.itemsize > 1 and (
         is_float(table.raw_dtype) or is_integer(table.raw_dtype)
@@ -49,6 +60,9 @@ def update_of(op: Op) -> Update | None:
 
 def applied(axes: tuple[int, ...], combine: str, table: Any, starts: Any, windows: Any) -> Any:
     """Applies an `Update`'s windows to `table` as one XLA scatter."""
+    if combine == NAN_IF:  # XLA runs a loop in place, where a `cond` would copy the table
+        start = table, starts[0, 0] >= 0
+        return lax.while_loop(lambda s: s[1], lambda s: (*nan_if(*s), False), start)[0]
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, windows.ndim)), (), axes)
     scatter = lax.scatter if combine == "set" else getattr(lax, f"scatter_{combine}")
     return scatter(table, starts, windows, numbers, mode=Mode.FILL_OR_DROP)
@@ -62,6 +76,16 @@ def _window(op: Op) -> Update:
         return [found.clip(0, np.subtract(full, window, dtype=np.int32))[None], values[None]]
 
     return Update(tuple(range(len(full))), window, 1, "set", parts)
+
+
+def _rare(op: Op) -> Update:
+    window = (1,) * len(op.inputs[0].shape)
+
+    def parts(flag: Any) -> list[Any]:
+        start = jnp.where(flag, np.int32([[0]]), np.int32([[-1]]))
+        return [start, jnp.full((1, *window), np.nan, op.inputs[0].dtype)]
+
+    return Update((0,), window, 1, NAN_IF, parts)
 
 
 def _scatter(op: Op) -> Update | None:
