@@ -18,6 +18,8 @@ from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.buffers.packed_shape import PackedShape
 
 _STAND_INS = TPUTensorBuffer, PackedShape, jax.ShapeDtypeStruct
+# Every node of every call is tested for NNX's classes, whose `isinstance` is slow Python code.
+_COMMON = frozenset({TPUTensorBuffer, dict, list, tuple, np.ndarray, int, float})
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -45,7 +47,9 @@ def nnx() -> Any:
 
 
 def is_object(value: Any) -> bool:
-    return (module := nnx()) is not None and isinstance(value, (module.Pytree, module.Variable))
+    if type(value) in _COMMON or (module := nnx()) is None:
+        return False
+    return isinstance(value, (module.Pytree, module.Variable))
 
 
 def is_split(value: Any) -> bool:

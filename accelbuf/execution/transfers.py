@@ -195,16 +195,23 @@ class Transfers:
         self.record.waited += end - before
 
     def _fetch(self, target: Register, source: Part, position: int) -> None:
-        read = self.reader(self._slots[source.array], source.type)
-        self._slots[target].fetched = read(self.place(source)[0])
+        slot, layout = self._slots[source.array], self.place(source)[0]
+        if slot.lower is None and layout == slot.type.raw_layout:
+            self._slots[target].fetched = self._downloaded(slot)
+        else:
+            self._slots[target].fetched = self.reader(slot, source.type)(layout)
 
     def _on_host(self, slot: Slot) -> Medium:
+        return InMemory(self._downloaded(slot).reshape(-1))
+
+    def _downloaded(self, slot: Slot) -> HostArray:
         type, start = slot.type, time.perf_counter()
-        medium = InMemory(np.empty(type.raw_layout.size, type.raw_dtype))
-        self._transport.store(self.arrived(slot), Region(medium, type.raw_layout, type))
+        values = np.empty(type.raw_shape, type.raw_dtype)
+        for box, shard in self._transport.shards(type, self.arrived(slot)):
+            values[box] = shard
         self.record.downloaded += type.nbytes
         self.log("download", slot.label, start, type.nbytes)
-        return medium
+        return values
 
     def _blank(self, target: Register, type: TensorType, tier: Tier) -> None:
         self._slots[target].lower = self.shelf.new(type, tier)

@@ -66,19 +66,20 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tree = self.binding.tree(args, kwargs) if self._has_statics else (args, kwargs)
-        if not objects.objects_in(tree):
-            return self._call(tree, tree, None)
-        with objects.updating() as tag:
-            return self._call(tree, objects.split(tree, tag), tag)
+        return self._call(tree, tree, None)
 
     def _call(self, given: Tree, tree: Tree, tag: Hashable) -> Any:
-        """Finds or traces the call, and runs it. `tree` is `given` with NNX objects split."""
-        leaves, structure = _flatten(tree)
+        """Finds or traces the call, and runs it. `tree` is `given`, or that split under `tag`."""
+        seeks_objects = tag is None and objects.nnx() is not None
+        leaves, structure = _flatten(tree, objects.is_object if seeks_objects else None)
         pool: Any = self._pool
         signatures: list[Hashable] = []
         for leaf in leaves:
             if type(leaf) is TPUTensorBuffer and leaf._layout is None:
                 signatures.append(leaf._storage.type)
+            elif seeks_objects and objects.is_object(leaf):
+                with objects.updating() as tag:
+                    return self._call(given, objects.split(tree, tag), tag)
             else:
                 signatures.append(signature(leaf, structure, len(signatures)))
         if pool is None:

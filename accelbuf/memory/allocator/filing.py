@@ -4,8 +4,6 @@ These functions are called under the pool's lock. `Memory.settle` later retires 
 """
 
 from collections.abc import Sequence
-from itertools import repeat
-from operator import attrgetter
 
 import jax
 
@@ -15,8 +13,6 @@ from accelbuf.memory.allocator.state import Memory
 from accelbuf.memory.allocator.storage import Storage
 from accelbuf.tensor_type import TensorType
 
-_array_of = attrgetter("array")
-_bytes_of = attrgetter("device_bytes")
 
 
 def begin(memory: Memory, call: Call, inputs: list[Storage], unclaimed: int) -> None:
@@ -33,7 +29,7 @@ def begin(memory: Memory, call: Call, inputs: list[Storage], unclaimed: int) -> 
     else:
         memory.last_inputs = inputs
     if not call.missing:
-        call.given = list(map(_array_of, inputs))
+        call.given = [storage.array for storage in inputs]
     memory.running.append(call)
 
 
@@ -52,7 +48,7 @@ def commit(
             memory.delist(storage)
             call.charge += storage.type.device_bytes
         storage.detach()
-    outputs = list(map(Storage, repeat(memory), types, repeat(None), arrays, repeat(call)))
+    outputs = [Storage(memory, type, None, arrays[at], call) for at, type in enumerate(types)]
     new = outputs
     if into:
         new = [made for made, target in zip(outputs, into, strict=True) if target is None]
@@ -70,7 +66,7 @@ def commit(
     else:
         for account in call.accounts:
             account.policy.add_all(new)
-    call.charge -= sum(map(_bytes_of, types))
+    call.charge -= sum([type.device_bytes for type in types])
     call.arrays, call.outputs, call.given, call.dispatched = arrays, outputs, (), True
     for storage in donated:
         if storage.array is None and (fate or storage.lower is None):

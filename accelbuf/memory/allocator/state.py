@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -51,9 +51,7 @@ class Memory:
         self.history = History(self.ledger, self.host, spill)
         self.live: set[Storage] = set()
         self.running: deque[Call] = deque()  # retired strictly oldest first
-        self.orphans: dict[
-            Dispatch, list[Storage]
-        ] = {}  # freed storages whose memory the call still uses
+        self.orphans: dict[Dispatch, list[Storage]] = {}  # freed, but still used by that call
         self.dropped: deque[Storage] = deque()  # finalisers touch only this and `abandoned_pins`
         self.abandoned_pins: deque[tuple[Storage, int]] = deque()
         self.holders: Counter[int] = Counter()  # the number of holds, by thread id
@@ -260,18 +258,16 @@ class Memory:
     def _end_dropped(self) -> None:
         """Frees the storages that finalisers queued. Small, unused results are freed in bulk."""
         dropped, smallest = self.dropped, ledger.SMALLEST_REUSED
-        small: dict[TensorType, list[Storage]] = {}
+        small: defaultdict[TensorType, list[Storage]] = defaultdict(list)
         while dropped:
             s = dropped.popleft()
-            call = s.call
-            is_held = s.busy or s.readers or s.pins or s.shared or s.fate or s.host or s.disk
-            is_plain = not (is_held or s.rows) and s.references == 1
-            is_plain = is_plain and s.type.device_bytes < smallest
-            if not is_plain or call is None or not call.done or s.array is None:
+            is_held = s.busy or s.readers or s.pins or s.shared or s.references != 1
+            has_more = s.fate or s.host or s.disk or s.rows or s.type.device_bytes >= smallest
+            if is_held or has_more or s.call is None or not s.call.done or s.array is None:
                 self.unreference(s)
             else:
                 s.fate, s.array, s.call, s.references = DROPPED, None, None, 0
-                small.setdefault(s.type, []).append(s)
+                small[s.type].append(s)
         for type, storages in small.items():
             self.live.difference_update(storages)
             for account in self.ledger.accounts_of(type.devices):

@@ -27,10 +27,9 @@ class Crew:
 
     def __init__(self, most_held: int) -> None:
         """`most_held` limits the bytes of host memory that queued writes may hold."""
-        self._reader = ThreadPoolExecutor(1, "accelbuf-read")
+        self._workers: dict[str, ThreadPoolExecutor] = {}
         # One disk reader keeps the disk busy while the other stages what it has just read.
-        self._disk_readers = deque(ThreadPoolExecutor(1, "accelbuf-disk") for _ in range(2))
-        self._writer = ThreadPoolExecutor(1, "accelbuf-write")
+        self._disk_readers = deque(["disk-0", "disk-1"])
         self._reads: deque[_Job] = deque()
         self._writes: deque[_Job] = deque()
         self._room = most_held
@@ -49,7 +48,7 @@ class Crew:
         while self._reads and self._reads[0].future.done():
             self._reads.popleft()
         self._disk_readers.rotate(is_far)
-        reader = self._disk_readers[0] if is_far else self._reader
+        reader = self._worker(self._disk_readers[0] if is_far else "read")
         future = reader.submit(_work, job, _last_with(self._writes, media))
         self._reads.append(_Job(future, media))
         return future
@@ -61,7 +60,7 @@ class Crew:
         writes = self._writes
         while writes and (writes[0].future.done() or 0 < held_bytes > self._room):
             self._retire()
-        future = self._writer.submit(_work, job, None)
+        future = self._worker("write").submit(_work, job, None)
         writes.append(_Job(future, media, held_bytes))
         self._room -= held_bytes
         return future
@@ -82,12 +81,16 @@ class Crew:
 
     def close(self) -> None:
         """Cancels what has not begun, and waits for the rest."""
-        workers = [self._reader, *self._disk_readers, self._writer]
         for wait in (False, True):
-            for worker in workers:
+            for worker in self._workers.values():
                 worker.shutdown(wait, cancel_futures=True)
         self._reads.clear()
         self._writes.clear()
+
+    def _worker(self, name: str) -> ThreadPoolExecutor:
+        if name not in self._workers:
+            self._workers[name] = ThreadPoolExecutor(1, f"accelbuf-{name}")
+        return self._workers[name]
 
     def _retire(self) -> None:
         result(self._writes[0].future)
