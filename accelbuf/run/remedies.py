@@ -23,6 +23,7 @@ from accelbuf.sizes import suggest_size
 
 _WORTH_SAYING = 0.9  # a change is suggested only if it cuts the time to this fraction or less
 _MOST_OF_CARD = 0.95  # the largest fraction of a device's memory that JAX can be told to take
+_NEARLY_ALL = 0.95  # a larger budget is not tried if the current one is this fraction of it
 _FEWEST_WEIGHTS = 3  # matrices needed to suggest quantising; fewer are more likely data
 
 
@@ -107,7 +108,7 @@ def _larger_budgets(job: Job, enough: int, least: float) -> Iterator[_Change]:
         larger = replace(hardware, allocator_share=max(hardware.allocator_share, _MOST_OF_CARD))
         budget = min(limits.default_budget_on(larger), enough)
         how = f", with {backend.memory_fraction_variable()}={_MOST_OF_CARD} set before JAX starts"
-    if job.budgets.device < budget * _MOST_OF_CARD:
+    if job.budgets.device < budget * _NEARLY_ALL:
         yield _Change(f"budget={suggest_size(budget)}{how}", job.changed(device=budget), least)
 
 

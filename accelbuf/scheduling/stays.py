@@ -12,6 +12,7 @@ from typing import NamedTuple
 from accelbuf.scheduling.cells import Cell
 
 _BRIEF = 16  # a stay off the device is brief if it lasts at most 1/16 of the program's steps
+_FEW = 16  # up to this many large spilled values are not worth a prefetch reserve
 _AHEAD = 3  # how many of the largest spilled values the prefetch reserve has room for
 
 Key = tuple[int, int]  # the step at which a value leaves the device, and its size
@@ -47,6 +48,6 @@ class Stays:
                 spared += nbytes * is_on_disk
         brief = max(itertools.accumulate(changes[moment] for moment in sorted(changes)), default=0)
         brief = min(brief, host_room) * (bool(lasting) and spared > 2 * brief)
-        is_worth_it = len(large) > _BRIEF and 2 * brief <= host_room
+        is_worth_it = len(large) > _FEW and 2 * brief <= host_room
         ahead = min(_AHEAD * max(large), host_room // 4) if is_worth_it else 0
         return Reserve(brief, frozenset(lasting), ahead) if brief or ahead else None
