@@ -19,6 +19,7 @@ class Tile(NamedTuple):
     cell: Cell
     target: Cell
     position: int
+    step: int  # `Flights.count` when the tile was produced
 
     def download(self) -> Download:
         target = self.target
@@ -36,7 +37,6 @@ class Flight:
     sends: list[Tile] = field(default_factory=list)  # downloads to start once it is dispatched
     frees: list[Cell] = field(default_factory=list)  # cells to free once the step has finished
     drops: list[Cell] = field(default_factory=list)
-    freed: int = 0  # the bytes of `frees`
 
 
 class Flights:
@@ -100,7 +100,7 @@ class Flights:
         self.dispatch(leaving)
         while len(self._flights) > leaving:
             flight = self._flights.popleft()
-            self.draining -= flight.temporaries + flight.freed
+            self.draining -= flight.temporaries + sum(x.type.device_bytes for x in flight.frees)
             self._listing.add(
                 Wait(len(flight.work), len(self._flights) == len(self._held)), -flight.temporaries
             )
@@ -128,7 +128,6 @@ class Flights:
                 self._cells.depart(cell)
                 if flight := self.using(cell):
                     flight.frees.append(cell)
-                    flight.freed += cell.type.device_bytes
                     self.draining += cell.type.device_bytes
                 else:
                     self._free([cell])

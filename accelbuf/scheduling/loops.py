@@ -189,7 +189,7 @@ class Iterations:
                     state.append((command.step, tuple(map(number, command.inputs)), growth))
                 else:
                     state.append((number(command.target), command.growth, growth))
-        state += [(names(p.tile[:2]), flights.count - p.step) for p in device.outbox.posted]
+        state += [(names(tile[:2]), flights.count - tile.step) for tile in device.outbox.posted]
         return (flights.held, *state, *described.values()), tuple(numbers)
 
 
