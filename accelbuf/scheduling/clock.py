@@ -142,8 +142,16 @@ class Clock:
                     self._finish(slots[ticket], durable=durable)
                 case c.Fetch():
                     self._fetch(*command)
-                case c.Repeat() | c.While() | c.Branch() | c.Rename():
-                    self._control(command)
+                case c.Rename(sources, targets):
+                    moved = [slots.pop(register, _Slot()) for register in sources]
+                    slots.update(zip(targets, moved, strict=True))
+                case c.While(test, _, body, counted):
+                    self._follow(test)
+                    self._repeat([*body, *test], counted)
+                case c.Branch(_, branches, usual):
+                    self._take_longest(branches, usual)
+                case c.Repeat(body, times, between):
+                    self._repeat(body, times, [between])
                 case _:
                     self._record(command)
 
@@ -154,19 +162,6 @@ class Clock:
             self.streams.wait(self.streams.download(_each(source.type), slot.ready_at))
         elif slot.tier in _ON_DISK:
             self.streams.wait(self._disk("read", slot, source.type.nbytes, slot.written_at))
-
-    def _control(self, command: Command) -> None:
-        match command:
-            case c.Rename(sources, targets):
-                moved = [self._slots.pop(source, _Slot()) for source in sources]
-                self._slots.update(zip(targets, moved, strict=True))
-            case c.While(test, _, body, counted):
-                self._follow(test)
-                self._repeat([*body, *test], counted)
-            case c.Branch(_, branches, usual):
-                self._take_longest(branches, usual)
-            case c.Repeat(body, times, between):
-                self._repeat(body, times, [between])
 
     def _repeat(self, body: Sequence[Command], times: int, between: Sequence[Command] = ()) -> None:
         for _ in range(min(times, _SAMPLED) - 1):

@@ -40,10 +40,12 @@ def with_early_downloads(lines: list[Line], most_bytes: int, host_room: int) -> 
         match line.command:
             case c.Rename() | c.Repeat() | c.While() | c.Branch() | c.Patch():
                 floor = at
-            case c.Run() | c.Slice() | c.Upload():
-                made.update(dict.fromkeys(_written(line.command), at))
-            case c.Drop(targets):
+            case c.Run(outputs=targets) | c.Drop(targets):
                 made.update(dict.fromkeys(targets, at))
+            case c.Slice(target=register):
+                made[register] = at
+            case c.Upload(loads):
+                made.update((load.target, at) for load in loads)
             case c.Download(source, target, _, tier) if tier is not None:
                 weight = target.type.nbytes * (1 if tier is c.Tier.HOST else _OUTSIDE_BUDGETS)
                 ahead += weight
@@ -117,12 +119,6 @@ def _divided(lines: list[Line]) -> tuple[list[Line], list[Line]]:
 def _leveled(lines: list[Line], original: list[Line]) -> list[Line]:
     level = original[0].level - original[0].change if original else 0
     return [Line(x, change, level := level + change, on_host) for x, change, _, on_host in lines]
-
-
-def _written(command: c.Run | c.Slice | c.Upload) -> Iterable[Register]:
-    if isinstance(command, c.Upload):
-        return [load.target for load in command.loads]
-    return command.outputs if isinstance(command, c.Run) else [command.target]
 
 
 def _touched(command: Command) -> Iterable[Register]:
