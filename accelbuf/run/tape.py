@@ -120,7 +120,7 @@ class Tape:
             )
         if not jnp.issubdtype(seed.type.element.dtype, jnp.floating):
             raise DTypeError(f"backward needs a floating-point loss, not {seed.type}.")
-        path = self._path(loss.index)
+        path, _ = self._upstream([loss.index], lambda tensor: tensor.tracked)
         saved = {node: self._saved(node) for node in path}
         self._restore([at for node in path for at in saved[node]])
         for node in path:
@@ -213,14 +213,16 @@ class Tape:
             if tensor.buffer is not None:
                 tensor.buffer, tensor.fate = None, fate
 
-    def _path(self, loss: int) -> list[_Node]:
-        """The functions that a gradient flows through, last first."""
-        reached, path = {loss} if self._tensors[loss].tracked else set(), []
+    def _upstream(
+        self, ends: list[int], is_followed: Callable[[_Tensor], bool]
+    ) -> tuple[list[_Node], set[int]]:
+        """The functions, last first, and the tensors that lead to `ends` by followed tensors."""
+        reached, path = {at for at in ends if is_followed(self._tensors[at])}, []
         for node in reversed(self._nodes()):
             if not reached.isdisjoint(node.outputs):
                 path.append(node)
-                reached.update(at for at in node.inputs if self._tensors[at].tracked)
-        return path
+                reached.update(at for at in node.inputs if is_followed(self._tensors[at]))
+        return path, reached
 
     def _derivative(self, node: _Node) -> tuple[list[int], list[int], Callable[..., list[Any]]]:
         """Returns a node's differentiable inputs, its differentiable outputs, and its VJP."""
@@ -292,12 +294,7 @@ class Tape:
 
     def _restore(self, wanted: list[int]) -> None:
         """Recomputes the `wanted` values that an earlier backward pass freed."""
-        missing = {at for at in wanted if self._tensors[at].buffer is None}
-        replay = []
-        for node in reversed(self._nodes()):
-            if not missing.isdisjoint(node.outputs):
-                replay.append(node)
-                missing.update(at for at in node.inputs if self._tensors[at].buffer is None)
+        replay, missing = self._upstream(wanted, lambda tensor: tensor.buffer is None)
         for node in reversed(replay):
             self._check_unchanged(node, node.inputs)
             inputs = [self[TensorId(at, self._owner)] for at in node.inputs]
