@@ -102,8 +102,7 @@ class ByScheduling:
             return estimated_cost(graph, donatable)
 
         def measure(graph: Graph, donatable: tuple[int, ...]) -> Cost:
-            executable = finish(request(graph, donatable))
-            return cost_of(executable)
+            return cost_of(finish(request(graph, donatable)))
 
         with self._compiler.side_by_side() as (start, finish):
             with contextlib.suppress(Unfit):  # the compiler may find that it fits after all

@@ -81,6 +81,7 @@ class Programs:
         given = [*trace.updated, *reused]
         order = {at: position for position, at in enumerate(trace.stored)}
         self.given = tuple(order[at] for at in given if at in order)
+        self._state = self.given[: len(trace.updated)]
         self.inputs = [value.type for value in trace.graph.inputs]
         self.plain_forms = tuple(map(Form, self.inputs[: len(trace.stored)]))
         self.has_views = any(leaves[at].role is Role.VIEW for at in trace.stored)
@@ -133,7 +134,7 @@ class Programs:
         if self.least_whole(forms) > budget or self._largest_product > budget:
             return None
         trace, count = self.trace, len(self.inputs)
-        moving = [(form.type, form.view) for form in forms if form.view and form.view.moves]
+        moving = {at: (type, view) for at, (type, view) in enumerate(forms) if view and view.moves}
 
         def function(*arrays: Any) -> list[Any]:
             inputs, starts = list(arrays[:count]), iter(arrays[count:])
@@ -142,10 +143,9 @@ class Programs:
                     inputs[position] = view.read(
                         inputs[position], next(starts) if view.moves else None
                     )
-            sliced = [at for at, form in enumerate(forms) if form.view and form.view.moves]
-            return trace.graph.evaluate_raw(*shielded(trace.graph, inputs, sliced))
+            return trace.graph.evaluate_raw(*shielded(trace.graph, inputs, list(moving)))
 
-        plain = self.inputs[len(forms) :] + [kernels.starts_type(*pair) for pair in moving]
+        plain = self.inputs[len(forms) :] + [kernels.starts_type(*pair) for pair in moving.values()]
         key, name = (self._key, trace.name, forms), f"the call of {trace.name}"
         types = [form.type for form in forms], self.outputs
         request = Request(
@@ -210,8 +210,7 @@ class Programs:
 
         If the host cannot hold them all, state is taken to have spilled, and the rest to be files.
         """
-        stored, hardware = len(self.trace.stored), self.budgets.hardware
-        state = self.given[: len(self.trace.updated)]
+        stored, hardware, state = len(self.trace.stored), self.budgets.hardware, self._state
         sizes = [type.nbytes for type in self.inputs[:stored]]
         is_crowded = (
             hardware.accelerator and sum(sizes) + sum(sizes[at] for at in state) > host_room
@@ -251,8 +250,6 @@ class Programs:
 
     def scheduler(self, program: Program, slice_growth: SliceGrowth | None = None) -> Scheduler:
         trace, hardware = self.trace, self.budgets.hardware
-        positions = {at: position for position, at in enumerate(trace.stored)}
-        state = [positions[at] for at in trace.updated]
         transport = transport_for(hardware, local_devices(trace.base)[0])
         slice_growth = slice_growth or functools.partial(slicing.slice_growth, transport)
         stored, bands = self.inputs[: len(trace.stored)], list[Row]()
@@ -260,24 +257,26 @@ class Programs:
             bands = [
                 x for at in range(len(stored)) for x in bands_of(program, at, self.budgets.device)
             ]
-        return Scheduler(program, state, self.given, hardware, transport, slice_growth, bands)
+        return Scheduler(program, self._state, self.given, hardware, transport, slice_growth, bands)
 
     def min_budget(self, forms: tuple[Form, ...]) -> int:
         """Finds the smallest budget, by retrying with what each failed plan says that it needed."""
         with waiting(f"Finding the least budget for {self.trace.name}"):
             budget = self._climb(1)
             while (whole := self._whole(forms, budget)) is None:
-                try:
-                    self._plan_plainly(budget, self._compiler)
-                except Unfit as unfit:
-                    budget = _after(unfit, budget)
-                else:
+                if (larger := self._larger(budget, self._compiler)) is None:
                     return budget
+                budget = larger
         return whole.peak_bytes
 
-    def _plan_plainly(self, budget: int, compiler: Compiler | None) -> None:
-        judge = self._judge(budget, compiler)
-        judge.program(judge.candidates.plain)
+    def _larger(self, budget: int, compiler: Compiler | None) -> int | None:
+        """The next budget to try, or None if the plain candidate fits this one."""
+        try:
+            judge = self._judge(budget, compiler)
+            judge.program(judge.candidates.plain)
+        except Unfit as unfit:
+            return _after(unfit, budget)
+        return None
 
     @functools.cached_property
     def _opened(self) -> Graph:
@@ -289,13 +288,9 @@ class Programs:
 
     def _climb(self, budget: int) -> int:
         """Raises `budget` until the plain candidate fits, going by estimates alone."""
-        while True:
-            try:
-                self._plan_plainly(budget, None)
-            except Unfit as unfit:
-                budget = _after(unfit, budget)
-            else:
-                return budget
+        while (larger := self._larger(budget, None)) is not None:
+            budget = larger
+        return budget
 
     def _refusal(self, unfit: Unfit, budget: int, *, is_branch: bool = False) -> str:
         """The `OutOfBudgetError` text, with a budget that works. Compiles only unsplittable ops."""
