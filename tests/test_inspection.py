@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import accelbuf as ab
+from accelbuf.selftest.check import check
 from support import random, run_python
 
 HOSTILE = "<script>alert('&')</script>\x1b[2J\n$x$"
@@ -200,6 +201,18 @@ def test_a_wait_that_reports_no_progress_is_shown_too(capsys, monkeypatch):
 
     ab.plan(slow_to_trace, random(4))
     assert "Tracing slow_to_trace" in "".join(shown) and threading.active_count() <= threads
+
+
+@pytest.mark.parametrize("metadata", [None, "Name: jax\nVersion: 0.0.1\n"])
+def test_the_self_test_ignores_broken_and_shadowed_packages(
+    metadata, tmp_path, monkeypatch, capsys
+):
+    (folder := tmp_path / "jax-0.0.1.dist-info").mkdir()
+    if metadata:
+        (folder / "METADATA").write_text(metadata)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    monkeypatch.setattr(jax, "local_devices", list)
+    assert check() and f"jax {jax.__version__}" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A short check of accelbuf on the devices at hand, printed for a bug report."""
 
+import contextlib
 import importlib.metadata
 import platform
 import time
@@ -23,9 +24,11 @@ _VALUES = (2048, 4096)  # the shape of the test array: 32 MiB of float32
 def check() -> bool:
     """Prints versions, each check's outcome and the devices' rates. Returns whether all passed."""
     print(f"Python {platform.python_version()} on {platform.platform()}")
-    wanted = ("accelbuf", "jax", "jaxlib", "libtpu", "numpy")
-    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
-    print(", ".join(f"{name} {installed[name]}" for name in wanted if name in installed))
+    versions = []
+    for name in ("accelbuf", "jax", "jaxlib", "libtpu", "numpy"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    print(", ".join(versions))
     passed = True
     for device in jax.local_devices():
         print(f"{device} ({device.device_kind}): {_default_budget(device)}")
