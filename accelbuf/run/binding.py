@@ -49,9 +49,9 @@ class Binding:
         tree: Tree,
         base: Sharding,
         budgets: Budgets,
-        compiler: Compiler,
         *,
         spill_dir: Path | None,
+        is_rehearsed: bool = False,
     ) -> Programs:
         """Traces the function for the devices of `base`, wherever its arguments are now.
 
@@ -88,6 +88,8 @@ class Binding:
         count = len(tree[0])
         chosen = (at for at, leaf in enumerate(leaves) if self.donate.has(leaf.argument, count))
         donated = [at for at in chosen if at not in trace.kept]
+        is_for_plan = spill_dir is None
+        compiler = Compiler(budgets.hardware, is_for_plan=is_for_plan, is_rehearsed=is_rehearsed)
         return Programs(trace, donated, compiler, budgets, atomic=self.atomic, has_out=self.has_out)
 
     def _as_called(self, tree: Tree, leaves: list[Leaf]) -> list[Leaf]:

@@ -19,7 +19,6 @@ from accelbuf.pool import MemoryPool
 from accelbuf.run.arguments import Chosen, Role, name_of, signature, without_statics
 from accelbuf.run.binding import Binding, Tree
 from accelbuf.run.call import Specialised
-from accelbuf.run.compiler import Compiler
 from accelbuf.run.out import check_out
 from accelbuf.run.variables import Unpooled, settled, variables_in
 
@@ -107,12 +106,10 @@ class Jitted:
         return specialised(pool, leaves, self.out, lambda made: settled(made, leaves, tag))
 
     def _specialise(self, pool: MemoryPool, tree: Tree) -> Specialised | Unpooled:
-        pool._memory.check_open()
+        memory = pool._memory
+        memory.check_open()
         base = self.binding.base(tree, pool._placement)
-        compiler, folder = Compiler(pool.hardware), pool._memory.spill.folder
-        programs = self.binding.programs(
-            tree, base, pool._memory.budgets, compiler, spill_dir=folder
-        )
+        programs = self.binding.programs(tree, base, memory.budgets, spill_dir=memory.spill.folder)
         trace = programs.trace
         changed = variables_in(tree).keys() & trace.changed if trace.changed else ()
         if plain := sorted(at for at in changed if trace.leaves[at].role is Role.PLAIN):

@@ -15,7 +15,6 @@ from accelbuf.layout.blocks import FORMATS
 from accelbuf.memory import limits
 from accelbuf.memory.budgets import Budgets
 from accelbuf.run.binding import Binding, Tree
-from accelbuf.run.compiler import Compiler
 from accelbuf.run.plan_record import Estimate, duration
 from accelbuf.run.programs import Programs
 from accelbuf.run.tracing import Trace
@@ -38,8 +37,9 @@ class Job:
     has_pool: bool
 
     def programs(self) -> Programs:
-        compiler = Compiler(self.budgets.hardware, is_for_plan=True, is_rehearsed=self.has_pool)
-        return self.binding.programs(self.tree, self.base, self.budgets, compiler, spill_dir=None)
+        return self.binding.programs(
+            self.tree, self.base, self.budgets, spill_dir=None, is_rehearsed=self.has_pool
+        )
 
     def changed(self, **budgets: Any) -> "Job":
         return replace(self, budgets=self.budgets._replace(**budgets))

@@ -14,7 +14,6 @@ from accelbuf.memory.allocator.storage import Storage
 from accelbuf.tensor_type import TensorType
 
 
-
 def begin(memory: Memory, call: Call, inputs: list[Storage], unclaimed: int) -> None:
     """Queues an admitted call, and charges the `unclaimed` bytes that no idle block covers."""
     is_repeat = inputs == memory.last_inputs  # if so, the LRU order is already right
