@@ -40,6 +40,9 @@ RICH = ("gather", "scatter", "scatter-add", "conv_general_dilated", "scan", "whi
 # A sweep is right only away from its ends, so test_parts.py checks it with them, as a whole loop.
 GENERATED = set(RULES) - {"sweep", primitives.NAN_IF}
 MADE_BY = {"streaming": streamed, "unmerged": canonical}  # the passes that make our own operations
+# Primitives that are implemented in JAX code, or that only wrap a jaxpr.
+WRAPPERS = {"call", "composite", "compute_on", "custom_linear_solve", "custom_vmap_call"}
+WRAPPERS |= {"device_put", "eval_jaxpr", "linear_call", "remat_opt", "xla_metadata_call"}
 
 
 @functools.cache
@@ -141,7 +144,7 @@ def test_every_primitive_of_this_jax_is_classified():
         from jax.extend.core import Primitive
         print(*{item.name for item in gc.get_objects() if issubclass(type(item), Primitive)})
     """
-    kinds = RULES, DECOMPOSITIONS, primitives.LIMITS, primitives.WRAPPERS, primitives.CHECKPOINTS
+    kinds = RULES, DECOMPOSITIONS, primitives.LIMITS, WRAPPERS, primitives.CHECKPOINTS
     assert sorted(set(run_python(script).split()).difference(*kinds, importing.CALLS)) == []
 
 

@@ -35,12 +35,6 @@ CHECKPOINTS = _names("checkpoint remat2")
 BOUNDED = "accelbuf_bounded"
 CALLS = CHECKPOINTS | {"jit", BOUNDED}  # they only run the jaxpr that they hold
 
-# Primitives that are implemented in JAX code, or that only wrap a jaxpr.
-WRAPPERS = _names("""
-    call composite compute_on custom_linear_solve custom_vmap_call device_put eval_jaxpr linear_call
-    remat_opt xla_metadata_call
-""")
-
 _BY_PARTS = "apply it to parts with jax.lax.map, or with jax.vmap and no jax.jit in between"
 _CALLBACK = "it calls Python with whole arrays", _BY_PARTS
 _KERNEL = "it is a custom kernel", _BY_PARTS
