@@ -64,7 +64,7 @@ class Planner:
         """Plans a graph whose calls are inlined. The program may donate the `consumed` inputs."""
         lowering, passes = _Lowering(self, graph, consumed), self.passes
         graph = passes.prepared(graph)
-        uncut = [op for op in graph.ops if any(value.opaque for value in op.inputs + op.outputs)]
+        uncut = [op for op in graph.ops if op.has_opaque]
         whole = lowering.whole(graph) if try_whole or uncut else None
         if whole is not None and whole.peak_bytes <= passes.costs.budget:
             return lowering.program([whole], graph)

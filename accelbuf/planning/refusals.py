@@ -20,7 +20,7 @@ _MOST_SCRATCH = 16  # the most scratch expected of an operation, in multiples of
 
 def alone(op: Op, measure: Measure) -> int:
     """The bytes that an operation needs when it is compiled as a step by itself."""
-    if any(value.opaque for value in op.inputs + op.outputs):
+    if op.has_opaque:
         return footprint(op, {})
     graph = Graph(operands([op]), [op], op.outputs)
     return sum(value.nbytes for value in graph.inputs) + measure(graph, ()).growth

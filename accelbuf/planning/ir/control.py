@@ -26,13 +26,17 @@ def graphs_in(op: Op) -> list[Graph]:
     return [inner(op, jaxpr) for jaxpr in held]
 
 
+def graphs_held(op: Op) -> list[Graph]:
+    """The bodies of a loop or a `cond`, or the body of a call."""
+    return [inner(op, op.params["jaxpr"])] if op.name in CALLS else graphs_in(op)
+
+
 def open_ended(graph: Graph) -> Iterator[Op]:
     """Yields each `while` in the graph, at any depth, whose trip count has no known bound."""
     for op in graph.ops:
         if op.name == "while" and op.iterations is None:
             yield op
-        held = [inner(op, op.params["jaxpr"])] if op.name in CALLS else graphs_in(op)
-        yield from (loop for each in held for loop in open_ended(each))
+        yield from (loop for each in graphs_held(op) for loop in open_ended(each))
 
 
 class Scan(NamedTuple):

@@ -91,6 +91,11 @@ class Op:
         return self.line.rpartition("/")[2]
 
     @property
+    def has_opaque(self) -> bool:
+        """Whether an operand or a result is not an array, such as a token or a reference."""
+        return any(value.opaque for value in self.inputs + self.outputs)
+
+    @property
     def base(self) -> Sharding:
         """The operation's devices, as a replicated sharding."""
         values = self.outputs or self.inputs

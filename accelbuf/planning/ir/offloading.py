@@ -7,9 +7,9 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
-from accelbuf.planning.ir.control import graphs_in, inner, with_graphs
+from accelbuf.planning.ir.control import graphs_held, graphs_in, with_graphs
 from accelbuf.planning.ir.graph import Graph, Op
-from accelbuf.planning.ir.primitives import CALLS, CONTROL
+from accelbuf.planning.ir.primitives import CONTROL
 
 Open = Callable[[Graph], Graph]
 
@@ -43,7 +43,5 @@ def _constrained(array: Any, place: Any) -> Any:
 def _offloads(op: Op) -> bool:
     if op.name == "device_put":
         return any(place is not None and _stays(place, op) for place in op.params["devices"])
-    if op.name in CALLS:
-        return any(map(_offloads, inner(op, op.params["jaxpr"]).ops))
-    inside = (each for graph in graphs_in(op) for each in graph.ops)
+    inside = (each for graph in graphs_held(op) for each in graph.ops)
     return op.name == "compute_on" or any(map(_offloads, inside))

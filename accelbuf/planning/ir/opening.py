@@ -57,7 +57,7 @@ def _inside_call(op: Op) -> Sequence[Op] | None:
 
 
 def _replaced(op: Op, function: Callable[..., Sequence[Any]]) -> list[Op] | None:
-    if any(value.opaque for value in op.inputs + op.outputs):
+    if op.has_opaque:
         return None
     graph = trace(function, [value.type for value in op.inputs], op)
     return in_place_of(op, graph, recomputed=op.recomputed)

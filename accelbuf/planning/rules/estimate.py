@@ -168,7 +168,7 @@ def largest_product(graph: Graph) -> int:
     """
     largest = 0
     for op in without_calls(graph).ops:
-        if any(value.opaque for value in op.inputs + op.outputs):
+        if op.has_opaque:
             return 0  # the function cannot be cut, so only the compiler can say
         if op.name in CONTROL:
             largest = max(largest, *map(largest_product, graphs_in(op)))

@@ -201,9 +201,9 @@ def rule(*names: str, params: str = "") -> Callable[[Tilings], Tilings]:
 def true_tilings(op: Op) -> list[Tiling]:
     """All the tilings that `op`'s rule gives. Empty with no rule, or with an unknown parameter."""
     found = RULES.get(op.name)
-    if found is None or not found.params.issuperset(op.params):
+    if found is None or not found.params.issuperset(op.params) or op.has_opaque:
         return []
-    return [] if any(value.opaque for value in op.inputs + op.outputs) else list(found.tilings(op))
+    return list(found.tilings(op))
 
 
 def tilings_of(op: Op) -> list[Tiling]:

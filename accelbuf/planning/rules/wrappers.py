@@ -16,9 +16,7 @@ from accelbuf.planning.rules.tilings import RULES
 def unwrapped(op: Op) -> list[Op] | None:
     """The operations that a primitive's implementation traces to. None if it is not JAX code."""
     is_known = op.name in RULES or op.name in primitives.LIMITS or jaxprs.is_sparse(op.primitive)
-    if op.primitive is None or op.effectful or is_known:
-        return None
-    if any(value.opaque for value in op.inputs + op.outputs):
+    if op.primitive is None or op.effectful or is_known or op.has_opaque:
         return None
     if op.name == "device_put":  # one that is still here moves data to other devices
         return None
