@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from jax import lax
 
 from accelbuf.compat import jaxprs, meshes
 from accelbuf.planning.ir import manual, offloading, primitives
-from accelbuf.planning.ir.control import Scan, inner
-from accelbuf.planning.ir.graph import Graph, Op, Value, identity
+from accelbuf.planning.ir.control import Scan, graphs_in, inner, with_graphs
+from accelbuf.planning.ir.graph import Function, Graph, Op, Value, identity
 from accelbuf.planning.ir.importing import trace
 from accelbuf.planning.ir.references import without_references
 
@@ -36,7 +35,7 @@ def _inside_call(op: Op) -> Sequence[Op] | None:
     elif op.name == "scan" and not op.params["length"]:
         return _no_iterations(op)
     elif op.name == "scan" and op.params["length"] == 1:
-        return _replaced(op, functools.partial(_one_iteration, Scan.of(op)))
+        return _replaced(op, with_graphs(op, graphs_in(op)))
     elif op.name == "shard_map":
         return _unmapped(op)
     elif op.name in _BY_POSITION and all(isinstance(axis, int) for axis in op.params["axes"]):
@@ -56,7 +55,7 @@ def _inside_call(op: Op) -> Sequence[Op] | None:
     return in_place_of(op, inner(op, jaxpr), recomputed=again)
 
 
-def _replaced(op: Op, function: Callable[..., Sequence[Any]]) -> list[Op] | None:
+def _replaced(op: Op, function: Function) -> list[Op] | None:
     if op.has_opaque:
         return None
     graph = trace(function, [value.type for value in op.inputs], op)
@@ -69,11 +68,6 @@ def _unmapped(op: Op) -> list[Op] | None:
         function = manual.mapped(op, without_calls)
         return None if function is None or op.effectful else _replaced(op, function)
     return None
-
-
-def _one_iteration(scan: Scan, *arrays: Any) -> list[Any]:
-    carry, made = scan.run(*scan.parts(arrays), 1)
-    return carry + made
 
 
 def _no_iterations(op: Op) -> list[Op]:
