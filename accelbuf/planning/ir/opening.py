@@ -12,16 +12,16 @@ from accelbuf.planning.ir import manual, offloading, primitives
 from accelbuf.planning.ir.control import Scan, graphs_in, inner, with_graphs
 from accelbuf.planning.ir.graph import Function, Graph, Op, Value, identity
 from accelbuf.planning.ir.importing import trace
-from accelbuf.planning.ir.references import without_references
 
 # Under `vmap`, a collective over the mapped axis gets positional axes, so is a plain reduction.
 _BY_POSITION = {"psum": lax.reduce_sum, "pmax": lax.reduce_max, "pmin": lax.reduce_min}
+_NEW_REFERENCES = ("new_ref", "empty_ref")
 
 
 def without_calls(graph: Graph) -> Graph:
     """Inlines a graph's calls so that it can be cut. A whole call keeps them, as XLA uses them."""
     opened = graph.rewritten(_inside_call).pruned()
-    plain = without_references(opened)
+    plain = _without_references(opened)
     return opened if plain is opened else plain.rewritten(_inside_call).pruned()
 
 
@@ -75,6 +75,25 @@ def _no_iterations(op: Op) -> list[Op]:
     empty = op.outputs[scan.carried :]
     made = trace(lambda: [jaxprs.zeros(value) for value in empty], [], op)
     return [*map(identity, scan.parts(op.inputs)[1], op.outputs), *made.inlined([], empty)]
+
+
+def _without_references(graph: Graph) -> Graph:
+    """Turns the mutable references that a graph creates into plain values, which can be split.
+
+    Changes nothing if a reference is an input or an output.
+    """
+    maker = next((op for op in graph.ops if op.name in _NEW_REFERENCES), None)
+    if maker is None or any(value.opaque for value in (*graph.inputs, *graph.outputs)):
+        return graph
+    results = graph.outputs
+    # JAX cannot discharge some uses of references. The function can then still run whole.
+    with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+        run = functools.partial(jaxprs.discharging, graph.evaluate, results)
+        plain = trace(run, [value.type for value in graph.inputs], maker)
+        if not any(op.name in _NEW_REFERENCES for op in plain.ops):
+            outputs = [value.fresh() for value in graph.outputs]
+            return Graph(graph.inputs, plain.inlined(graph.inputs, outputs), outputs)
+    return graph
 
 
 def in_place_of(op: Op, graph: Graph, *, recomputed: bool) -> list[Op]:
