@@ -223,6 +223,7 @@ class Program:
         consumed: frozenset[TensorId],
     ) -> None:
         self.inputs, self.outputs, self.types = tuple(inputs), tuple(outputs), tuple(types)
+        self.work = list(work)  # the steps without the `FreeOp`s
         # Record when each value is next needed, as a position in `work`. A program is likely to run
         # again, so after its last use an input is next needed at its first use in the next run.
         count = len(work)
@@ -243,10 +244,6 @@ class Program:
         self.first_use = [upcoming.get(id, 3 * count) for id in inputs]
         self.unused = tuple(id for id in inputs if id not in needed)
         self.steps = tuple(reversed(steps))
-
-    @property
-    def work(self) -> list[Step]:
-        return [step for step in self.steps if isinstance(step, Step)]
 
     @functools.cached_property
     def direct(self) -> set[TensorId]:
