@@ -35,11 +35,6 @@ class Bound:
         return self.name + (f" in {format_size(self.budget)}" if self.budget else "")
 
 
-def lowered(jaxpr: Any, bound: Bound, target: Target) -> Function:
-    """The function to lower in place of the jaxpr: a rewritten one, or its own if that fits."""
-    return rewritten(jaxpr, bound, target) or core.jaxpr_as_fun(jaxpr)
-
-
 def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
     """Rewrites the jaxpr into a function that fits the budget. None if it can run as it is."""
     graph = graph_of(jaxpr, base := target.base(jaxpr))

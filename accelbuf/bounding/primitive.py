@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from accelbuf.bounding.lowering import Bound, lowered
+from accelbuf.bounding.lowering import Bound, rewritten
 from accelbuf.compat import effects, jaxprs, meshes
 from accelbuf.compat.lowering import per_device, target_of
 from accelbuf.errors import UsageError
@@ -205,7 +205,7 @@ def _to_lojax(*arrays: Any, jaxpr: Any, bound: Bound) -> list[Any]:
 
 def _lower(context: Any, *values: Any, jaxpr: Any, bound: Bound) -> Any:
     with per_device(context, jaxprs.is_manual(jaxpr) or meshes.explicit_devices(jaxpr) == 1) as own:
-        function = lowered(jaxpr, bound, target_of(own))
+        function = rewritten(jaxpr, bound, target_of(own)) or core.jaxpr_as_fun(jaxpr)
         return mlir.lower_fun(function, multiple_results=True)(own, *values)
 
 

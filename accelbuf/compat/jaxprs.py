@@ -11,6 +11,9 @@ from jax.extend import core, linear_util
 from jax.extend.core import primitives
 from jax.interpreters import partial_eval
 
+# The primitives of JAX that only call a jaxpr.
+_WRAPPERS = ("call", "composite", "custom_vmap_call", "eval_jaxpr", "linear_call")
+
 
 def bind(primitive: Any, inputs: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
     """Applies a primitive with the parameters that an equation recorded for it."""
@@ -23,7 +26,7 @@ def bind(primitive: Any, inputs: Sequence[Any], params: Mapping[str, Any]) -> li
 def implementation(primitive: Any, params: Mapping[str, Any], *inputs: Any) -> list[Any]:
     """Applies a primitive's implementation: the jaxpr that it wraps, or else its `impl`."""
     for name in ("call_jaxpr", "call", "callee", "fwd_jaxpr", "jaxpr"):
-        if is_builtin(primitive) and is_jaxpr(params.get(name)):
+        if primitive.name in _WRAPPERS and is_jaxpr(params.get(name)):
             jaxpr, constants = open_jaxpr(params[name])
             return list(jax.core.eval_jaxpr(jaxpr, constants, *inputs))
     result = primitive.impl(*inputs, **params)
@@ -59,11 +62,6 @@ def discharging(
             made = bind(primitive, operands, params)
         known.update(zip(equation.outvars, made, strict=True))
     return list(map(read, jaxpr.outvars))
-
-
-def is_builtin(primitive: Any) -> bool:
-    """Whether `primitive` is one of JAX's wrappers that only call a jaxpr."""
-    return primitive.name in ("call", "composite", "custom_vmap_call", "eval_jaxpr", "linear_call")
 
 
 def is_sparse(primitive: Any) -> bool:

@@ -120,9 +120,8 @@ class Constants:
 
     def _stacked(self, op: Op, value: Value) -> Array | None:
         """Folds a `scan`'s stacked result, which is how a forward loop passes indices backward."""
-        if (at := op.outputs.index(value)) < Scan.of(op).carried or op.params[
-            "length"
-        ] > self._most:
+        at, scan = op.outputs.index(value), Scan.of(op)
+        if at < scan.carried or scan.length > self._most:
             return None
         body, constants = self.inside(op)
         found = constants.of(body.outputs[at])
@@ -164,8 +163,9 @@ def _counted(first: Array, after: Callable[[Array], Array | None], scan: Scan) -
     return guess[::-1] if scan.reverse else guess
 
 
-def _dense(value: Value, x: Array) -> Array:
-    return np.broadcast_to(x, (len(x), *value.shape))
+def _reshape(op: Op, x: Array) -> Array:
+    dense = np.broadcast_to(x, (len(x), *op.inputs[0].shape))
+    return dense.reshape(len(x), *op.outputs[0].shape)
 
 
 def _broadcast(op: Op, x: Array) -> Array:
@@ -220,10 +220,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "rem": lambda a, b: np.fmod(a, b) if (b > 0).all() else None,
     "select_n": _select,
 }
-_DENSE: dict[str, Callable[..., Any]] = {
-    "concatenate": _concatenate,
-    "reshape": lambda op, x: _dense(op.inputs[0], x).reshape(len(x), *op.outputs[0].shape),
-}
+_DENSE: dict[str, Callable[..., Any]] = {"concatenate": _concatenate, "reshape": _reshape}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: lambda op, *arrays: ELEMENTWISE[op.name](*arrays) for name in ELEMENTWISE},
     **_DENSE,
