@@ -115,9 +115,9 @@ def peak(ops: Sequence[Op], keep: Collection[Value], size: Size = _nbytes) -> in
     return tally.need
 
 
-def whole_peak(graph: Graph) -> int:
+def whole_peak(graph: Graph, size: Size = _nbytes) -> int:
     """The estimated peak bytes of a graph as one step, including its loop and branch bodies."""
-    return peak(graph.ops, graph.outputs) + max(map(held_inside, graph.ops), default=0)
+    return peak(graph.ops, graph.outputs, size) + max(map(held_inside, graph.ops), default=0)
 
 
 def estimated_cost(graph: Graph, donatable: tuple[int, ...]) -> Cost:
@@ -150,14 +150,12 @@ def with_stored_casts(graph: Graph) -> int:
 
 def held_inside(op: Op) -> int:
     """The peak bytes of the temporaries inside a loop or a branch."""
-    if op.name not in CONTROL:
-        return 0
-    needs = []
-    for graph in graphs_in(op):
-        outer = {*graph.inputs, *graph.outputs}
-        own = peak(graph.ops, graph.outputs, lambda v: v.nbytes * (v not in outer))  # noqa: B023
-        needs.append(own + max(map(held_inside, graph.ops), default=0))
-    return max(needs)
+    return max(map(_temporaries, graphs_in(op))) if op.name in CONTROL else 0
+
+
+def _temporaries(graph: Graph) -> int:
+    outer = {*graph.inputs, *graph.outputs}
+    return whole_peak(graph, lambda value: value.nbytes * (value not in outer))
 
 
 def largest_product(graph: Graph) -> int:

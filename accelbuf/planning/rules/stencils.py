@@ -138,10 +138,8 @@ class Stencil:
             tiling for tiling in true_tilings(op) if (r := tiling.inputs[at]) and r.axis == axis
         )
         tiling = next((tiling for tiling in found if _is_even(tiling)), None)
-        self._require(
-            tiling is not None and (op.name in _SHIFTING or not tiling.shifts) and not op.effectful
-        )
-        assert tiling is not None
+        if tiling is None or op.effectful or (tiling.shifts and op.name not in _SHIFTING):
+            raise NoStencil
         return tiling
 
     def _update(self, op: Op, at: int, axis: int) -> tuple[Tiling, int]:
