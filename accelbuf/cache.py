@@ -39,11 +39,14 @@ class Cache(Generic[Key, Value]):
         `make` runs outside the lock, so two threads may both make a value for one key.
         """
         if (entry := self._entries.get(key)) is None:
-            entry = _Entry(make(), next(_moments))
-            with self._lock:
-                self._entries[key] = entry
-                if len(self._entries) > self._size:
-                    oldest, _ = min(self._entries.items(), key=lambda item: item[1].used_at)
-                    del self._entries[oldest]
+            self.put(key, value := make())
+            return value
         entry.used_at = next(_moments)
         return entry.value
+
+    def put(self, key: Key, value: Value) -> None:
+        with self._lock:
+            self._entries[key] = _Entry(value, next(_moments))
+            if len(self._entries) > self._size:
+                oldest, _ = min(self._entries.items(), key=lambda item: item[1].used_at)
+                del self._entries[oldest]

@@ -38,7 +38,7 @@ def read(name: str) -> Candidate | None:
 
 
 def write(name: str, candidate: Candidate) -> None:
-    _recent.get(name, lambda: candidate)
+    _recent.put(name, candidate)
     if (path := _path(name)) is None:
         return
     fields = candidate._asdict() | {"microbatches": candidate.microbatches.name}
