@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import os
 import signal
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -436,6 +437,41 @@ def test_a_long_history_of_changes_is_undone_from_the_spill_file(make_pool, monk
         ab.inplace(step)(table, TABLE[:128])
     assert_same_bits(table, TABLE)
     assert pool.stats().disk_bytes == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs posix_fallocate")
+@pytest.mark.parametrize("where", ["host", "disk"])
+@pytest.mark.parametrize("free", [0.5, 1.5, 2], ids=["no parts", "no whole copy", "enough"])
+def test_a_disk_too_full_for_the_old_values_loses_nothing(make_pool, monkeypatch, where, free):
+    """Changes that add up to more than the table take at most twice its size on the disk."""
+
+    def step(table, rows):
+        def turn(at, table):
+            return lax.dynamic_update_slice_in_dim(table, rows + at, at * 1000 % 15000, 0)
+
+        return lax.fori_loop(0, 160, turn, table), None
+
+    pool, real = make_pool("512KiB"), os.posix_fallocate
+    table = pool.put(TABLE, residency=where)
+    before = pool.stats().disk_bytes
+
+    def filling(*args):
+        if pool._memory.spill.used - before > free * TABLE.nbytes:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(*args)
+
+    monkeypatch.setattr(journal, "_LEAST_ROOM", 64 * KiB)
+    monkeypatch.setattr(journal, "_HOST_SHARE", 2**60)
+    monkeypatch.setattr(os, "posix_fallocate", filling)
+    if free < 2:
+        with pytest.raises(ab.StorageError, match=r"No space left.*Free some disk") as caught:
+            ab.inplace(step)(table, TABLE[:128])
+        assert caught.value.errno == errno.ENOSPC
+        assert_same_bits(table, TABLE)
+        assert pool.stats().disk_bytes == before
+        monkeypatch.setattr(os, "posix_fallocate", real)
+    ab.inplace(step)(table, TABLE[:128])
+    assert_same_bits(table, jax.jit(step)(TABLE, TABLE[:128])[0])
 
 
 def _descent(lookup):

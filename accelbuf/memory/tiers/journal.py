@@ -42,7 +42,9 @@ class Journal:
     """An undo log of overwritten values, kept in memory at first and then in the spill file.
 
     One copy of a whole array replaces its parts once those spilled would exceed its size, or once
-    row indices, which stay in memory, take too much room.
+    row indices, which stay in memory, take too much room. The copy is made from the parts, so for a
+    moment the file holds both: at most twice the array. If the disk has no room for that, `keep`
+    raises before the write, and the parts can still be undone.
     """
 
     def __init__(self, spill: SpillFile, host_budget: int) -> None:
