@@ -62,9 +62,7 @@ def sliced(value: Any, what: str, *, dtype: Any = None, most_kept: int = 0) -> S
 
 
 def whole(source: Sliced) -> HostArray:
-    values = np.empty(source.shape, source.dtype)
-    source.read(source.whole, values)
-    return values
+    return source.get(source.whole, source.dtype)
 
 
 def check_not_table(value: Any, what: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-import numpy as np
 
 from accelbuf.buffers import array_likes, intake, objects
 from accelbuf.buffers.buffer import TPUTensorBuffer
@@ -82,9 +81,7 @@ def _quantized(
     source = Source.reading(packed, type.raw_layout)
     if tier is Residency.DEVICE:
         # Reading a buffer may need room on the device, so it must end before the upload begins.
-        whole = np.empty(type.raw_shape, np.uint8)
-        packed.read(type.raw_layout, whole)
-        source = Source.of(whole)
+        source = Source.of(packed.get(type.raw_layout, packed.dtype))
     with deferred:
         return TPUTensorBuffer(pool, placing.create(pool._memory, type, source, tier, name))
 

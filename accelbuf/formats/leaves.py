@@ -14,7 +14,7 @@ from accelbuf.dtypes import HostArray, Shape, is_number
 from accelbuf.errors import UsageError
 from accelbuf.layout.element import Element
 from accelbuf.memory.operations import reading
-from accelbuf.memory.tiers.boxed import dtype_of, extent
+from accelbuf.memory.tiers.boxed import dtype_of
 from accelbuf.memory.tiers.media import part_of
 from accelbuf.sizes import MiB
 from accelbuf.tensor_type import Box
@@ -69,13 +69,9 @@ def tensor_of(leaf: Any, what: str) -> Tensor:
     dtype = np.dtype(dtype_of(values))
     dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
     source = array_likes.sliced(values, what, dtype=dtype, most_kept=_MOST_KEPT)
-
-    def read(box: Box) -> HostArray:
-        out = np.empty(extent(box), dtype)
-        source.read_box(source.whole, box, out)
-        return out
-
-    return Tensor(source.shape, Element(dtype), read)
+    return Tensor(
+        source.shape, Element(dtype), lambda box: source.get(source.whole.indexed(box), dtype)
+    )
 
 
 def _holds_data(leaf: Any) -> bool:

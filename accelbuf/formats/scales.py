@@ -12,7 +12,7 @@ from accelbuf.errors import StorageError
 from accelbuf.formats.entry import Entry
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout
-from accelbuf.memory.tiers.boxed import Boxed, Viewed, extent, within
+from accelbuf.memory.tiers.boxed import Boxed, Viewed, within
 from accelbuf.memory.tiers.media import Sequential, chunks, inside
 from accelbuf.tensor_type import Box
 
@@ -142,16 +142,14 @@ class _Scaled(Boxed):
 
     def fill(self, box: Box, out: HostArray) -> None:
         for part in chunks(self.shape, _FLOAT32.itemsize, box):
-            values = np.empty(extent(part), self._weight.dtype)
-            self._weight.read(self.whole.indexed(part), values)
+            values = self._weight.get(self.whole.indexed(part), self._weight.dtype)
             target = inside(out, within(part, box))
             np.multiply(values.astype(_FLOAT32), self._factors(part), out=target)
 
     def _factors(self, box: Box) -> HostArray:
         lines = [np.arange(p.start, p.stop) // n for p, n in zip(box, self._blocks, strict=True)]
         needed = tuple(slice(int(line[0]), int(line[-1]) + 1) for line in lines)
-        factors = np.empty(extent(needed), self._scale.dtype)
-        self._scale.read(self._scales.indexed(needed), factors)
+        factors = self._scale.get(self._scales.indexed(needed), self._scale.dtype)
         if factors.dtype == np.uint8:  # the bits of a power of two, as MXFP8 stores it
             factors = factors.view(ml_dtypes.float8_e8m0fnu)
         factors = factors.astype(_FLOAT32)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ from accelbuf.memory.device.launch import launch
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.journal import Journal
-from accelbuf.memory.tiers.media import Medium, chunks, inside
+from accelbuf.memory.tiers.media import chunks, inside, selected_shape
 from accelbuf.tensor_type import Box
 
 Values = HostArray | jax.Array | Storage
@@ -41,10 +40,9 @@ def write(storage: Storage, layout: Layout, values: Values, rows: HostArray | No
                 if storage.pins:
                     raise
         reading.check_complete(storage)
-        shape = layout.shape if rows is None else (rows.size, *layout.shape[1:])
         placing.await_values(storage)
         with (
-            _parts(values, shape) as (read, may_fail),
+            _parts(values, selected_shape(layout, rows)) as (read, may_fail),
             holds.holding(memory, storage, exclusive=True),
         ):
             if storage.pins:
@@ -86,20 +84,11 @@ def _parts(values: Values, shape: Shape) -> Iterator[tuple[Read, bool]]:
     """Yields a reader of boxes of `values`, broadcast to `shape`, and whether a read can fail."""
     if isinstance(values, Storage):
         with reading.lower_copy(values) as medium:
-            layout = values.type.raw_layout.broadcast(shape)
-            yield _reader(medium, layout, values.type.raw_dtype), medium.on_disk
+            layout, dtype = values.type.raw_layout.broadcast(shape), values.type.raw_dtype
+            yield lambda box: medium.get(layout.indexed(box), dtype), medium.on_disk
     else:
         on_host = backend.to_numpy(values) if isinstance(values, jax.Array) else values
         yield functools.partial(inside, np.broadcast_to(on_host, shape)), False
-
-
-def _reader(medium: Medium, layout: Layout, dtype: np.dtype[Any]) -> Read:
-    def read(box: Box) -> HostArray:
-        values = np.empty(layout.indexed(box).shape, dtype)
-        medium.read_box(layout, box, values)
-        return values
-
-    return read
 
 
 def _write_below(
@@ -111,21 +100,12 @@ def _write_below(
 ) -> None:
     medium, type = storage.lower, storage.type
     assert medium is not None
-    shape = layout.shape if rows is None else (rows.size, *layout.shape[1:])
-    for box in chunks(shape, type.raw_dtype.itemsize):
+    for box in chunks(selected_shape(layout, rows), type.raw_dtype.itemsize):
         values, chosen = read(box), None if rows is None else rows[box[0]]
         part = layout.indexed(box if rows is None else (slice(None), *box[1:]))
         if journal is not None:
-            old = np.empty(values.shape, type.raw_dtype)
-            if chosen is None:
-                medium.read(part, old)
-            else:
-                medium.read_rows(part, chosen, old)
-            journal.keep(medium, type, part, chosen, old)
-        if chosen is None:
-            medium.write(part, values)
-        else:
-            medium.write_rows(part, chosen, values)
+            journal.keep(medium, type, part, chosen, medium.get(part, type.raw_dtype, chosen))
+        medium.put(part, values, chosen)
 
 
 @contextlib.contextmanager

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import StorageError
 from accelbuf.layout.strided import Layout
-from accelbuf.memory.tiers.media import CHUNK, InMemory, Medium
+from accelbuf.memory.tiers.media import CHUNK, InMemory, Medium, selected_shape
 from accelbuf.memory.tiers.regions import Region
 from accelbuf.memory.tiers.spill import SpillFile
 from accelbuf.tensor_type import TensorType
@@ -25,7 +23,6 @@ Replacements = dict[Medium, Medium | None]
 class _Part(NamedTuple):
     layout: Layout
     rows: HostArray | None
-    shape: tuple[int, ...]
     old: Medium
 
 
@@ -80,7 +77,7 @@ class Journal:
             _release(entry)
             entry.whole = whole
             return
-        entry.parts.append(_Part(layout, rows, values.shape, old))
+        entry.parts.append(_Part(layout, rows, old))
         entry.held, self._held = entry.held + held, self._held + held
 
     def undo(self) -> Replacements:
@@ -92,8 +89,8 @@ class Journal:
             except StorageError:
                 replaced[medium] = None
                 with contextlib.suppress(StorageError, MemoryError):
-                    flat = np.empty(entry.type.raw_layout.size, entry.type.raw_dtype)
-                    medium.read(Layout.dense(flat.shape), flat)
+                    whole = Layout.dense((entry.type.raw_layout.size,))
+                    flat = medium.get(whole, entry.type.raw_dtype)
                     _restore(entry, copy := InMemory(flat))
                     replaced[medium] = copy
         return replaced
@@ -124,12 +121,9 @@ def _release(entry: _Entry) -> None:
 def _restore(entry: _Entry, medium: Medium) -> None:
     if entry.whole is not None:
         _copy(entry.whole, medium, entry.type)
-    for layout, rows, shape, old in reversed(entry.parts):
-        old.read(Layout.dense(shape), values := np.empty(shape, entry.type.raw_dtype))
-        if rows is None:
-            medium.write(layout, values)
-        else:
-            medium.write_rows(layout, rows, values)
+    for layout, rows, old in reversed(entry.parts):
+        values = old.get(Layout.dense(selected_shape(layout, rows)), entry.type.raw_dtype)
+        medium.put(layout, values, rows)
 
 
 def _copy(source: Medium, target: Medium, type: TensorType) -> None:

@@ -64,8 +64,7 @@ class Medium(abc.ABC):
         for group in np.split(order, np.flatnonzero(np.diff(chunk)) + 1) if len(rows) else ():
             first, count = int(rows[group[0]]), int(rows[group[-1]] - rows[group[0]]) + 1
             if len(group) > 1 and (count - len(group)) * width <= len(group) * _ROW_GAP:
-                block = np.empty((count, *out.shape[1:]), out.dtype)
-                self.read(layout.narrowed(0, first, count), block)
+                block = self.get(layout.narrowed(0, first, count), out.dtype)
                 out[group] = block[rows[group] - first]
             else:
                 for at in group.tolist():
@@ -78,6 +77,22 @@ class Medium(abc.ABC):
     def patch_rows(self, layout: Layout, rows: HostArray, values: HostArray) -> None:
         """`write_rows`, for a caller who knows that no upload is reading this copy."""
         self.write_rows(layout, rows, values)
+
+    def get(self, layout: Layout, dtype: np.dtype[Any], rows: HostArray | None = None) -> HostArray:
+        """Reads `layout`, or those `rows` of it, into a new array of the medium's own `dtype`."""
+        out = np.empty(selected_shape(layout, rows), dtype)
+        if rows is None:
+            self.read(layout, out)
+        else:
+            self.read_rows(layout, rows, out)
+        return out
+
+    def put(self, layout: Layout, values: HostArray, rows: HostArray | None) -> None:
+        """Writes `values` to `layout`, or to those `rows` of it."""
+        if rows is None:
+            self.write(layout, values)
+        else:
+            self.write_rows(layout, rows, values)
 
     def uncache(self, start: int, count: int) -> None:  # noqa: B027 (only a file has a cache)
         """Drops these elements from the kernel's page cache, once the host tier has a copy."""
@@ -176,9 +191,7 @@ class Sequential(Medium):
             return
         needed, view = layout.compacted()
         if needed.size < layout.size:
-            distinct = np.empty(needed.shape, self.dtype)
-            self.read(needed, distinct)
-            np.copyto(out, view.over(distinct.reshape(-1)))
+            np.copyto(out, view.over(self.get(needed, self.dtype).reshape(-1)))
             return
         for start, axes, part in _spans(layout.first, layout.core(), in_core_order(layout, out)):
             if axes is None:
@@ -201,6 +214,10 @@ class Sequential(Medium):
                     self.read_run(start, span)
                 np.copyto(Layout.of(axes).over(span), part)
                 self.write_run(start, span)
+
+
+def selected_shape(layout: Layout, rows: HostArray | None) -> Shape:
+    return layout.shape if rows is None else (rows.size, *layout.shape[1:])
 
 
 def chunks(shape: Shape, itemsize: int, box: Box = ()) -> Iterator[Box]:
