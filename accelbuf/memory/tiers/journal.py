@@ -47,7 +47,6 @@ class Journal:
     def __init__(self, spill: SpillFile, host_budget: int) -> None:
         self._spill, self._room = spill, max(host_budget // _HOST_SHARE, _LEAST_ROOM)
         self._entries: dict[Medium, _Entry] = {}
-        self._held = 0  # bytes in memory, for all entries
 
     def keep(
         self,
@@ -63,7 +62,8 @@ class Journal:
             return
         old: Medium = InMemory(values.reshape(-1))
         held = 0 if rows is None else rows.nbytes
-        if self._held + held + values.nbytes <= self._room:
+        all_held = sum(each.held for each in self._entries.values())
+        if all_held + held + values.nbytes <= self._room:
             held += values.nbytes
         elif entry.spilled + values.nbytes <= type.nbytes and entry.held + held <= 2 * self._room:
             with self._extent(values.nbytes, type) as old:
@@ -73,12 +73,11 @@ class Journal:
             with self._extent(type.nbytes, type) as whole:
                 _copy(medium, whole, type)
                 _restore(entry, whole)
-            self._held -= entry.held
             _release(entry)
-            entry.whole = whole
+            self._entries[medium] = _Entry(type, whole=whole)
             return
         entry.parts.append(_Part(layout, rows, old))
-        entry.held, self._held = entry.held + held, self._held + held
+        entry.held += held
 
     def undo(self) -> Replacements:
         """Restores the old values, and says which media could not take them back."""
