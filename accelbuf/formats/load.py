@@ -100,7 +100,7 @@ def load(
         label, room = names[at] or file.name, pool.host_budget // 4
         converted[at] = _converted(label, entries[names[at]], shape, floats, scales, room)
     places = objects.per_leaf(device, tree, pure, "device")
-    copied = sum(_nbytes(entry) for entry in converted.values() if entry.is_copied)
+    copied = sum(e.element.raw_bytes(e.shape) for e in converted.values() if e.is_copied)
     with progress("Loading", copied, shown=bool(copied)) as bar:
         for at, (name, leaf, place) in enumerate(zip(names, leaves, places, strict=True)):
             if at in wanted:
@@ -110,16 +110,12 @@ def load(
                 own = getattr(leaf, "sharding", None)
                 chosen = own if place is None and isinstance(own, NamedSharding) else place
                 leaves[at] = _buffer(pool, label, entry, chosen)
-                bar.update(_nbytes(entry) * entry.is_copied)
+                bar.update(entry.element.raw_bytes(entry.shape) * entry.is_copied)
             elif is_scalar(leaf) and name in entries and not entries[name].shape:
                 value = np.empty(1, entries[name].source.dtype)
                 entries[name].in_order.read_run(0, value)
                 leaves[at] = value.item()  # a Python number in `like`, such as a step count
     return objects.merge(jax.tree.unflatten(structure, leaves))
-
-
-def _nbytes(entry: Entry) -> int:
-    return math.prod(entry.element.raw_shape(entry.shape)) * entry.element.raw_dtype.itemsize
 
 
 def _buffer(pool: MemoryPool, name: str, entry: Entry, place: Any) -> TPUTensorBuffer:

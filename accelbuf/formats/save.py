@@ -53,7 +53,7 @@ def save(path: str | PathLike[str], tree: Any) -> None:
             stacklevel=2,
         )
         write = _write_safetensors
-    total = sum(math.prod(t.element.raw_shape(t.shape)) * _width(t) for t in tensors.values())
+    total = sum(tensor.element.raw_bytes(tensor.shape) for tensor in tensors.values())
     with replacing(target) as file, progress(f"Saving {target.name}", total) as bar:
         write(file, tensors, _flushing(file, bar.update))
 
@@ -102,9 +102,9 @@ def _write_safetensors(file: IO[bytes], tensors: dict[str, Tensor], advance: Adv
     forms = dict(sorted(forms.items(), key=lambda item: -item[1][1].itemsize))  # keeps data aligned
     file.write(safetensors.encode_header(forms))
     for name, (_, dtype, _) in forms.items():
-        tensor = tensors.pop(name)  # so that its host copy, if any, is freed once it is written
-        for box in chunks(tensor.element.raw_shape(tensor.shape), _width(tensor)):
-            part = tensor.read(box)
+        shape, element, read = tensors.pop(name)  # so that any host copy is freed once written
+        for box in chunks(element.raw_shape(shape), element.raw_dtype.itemsize):
+            part = read(box)
             _write_values(file, part, None if part.dtype.kind == "c" else dtype)
             advance(part.nbytes)
 
@@ -119,7 +119,7 @@ def _write_npz(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) ->
 def _write_npy(file: IO[bytes], tensors: dict[str, Tensor], advance: Advance) -> None:
     ((shape, element, read),) = tensors.values()
     dtype = element.dtype
-    raw_bytes = math.prod(element.raw_shape(shape)) * element.raw_dtype.itemsize
+    raw_bytes = element.raw_bytes(shape)
     if element.is_key:
         shape, dtype = element.raw_shape(shape), element.raw_dtype
     file.write(npy.encode_header(shape, dtype := npy_dtype(dtype)))
@@ -138,7 +138,3 @@ def npy_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def _write_values(file: IO[bytes], values: Any, dtype: np.dtype[Any] | None) -> None:
     file.write(np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data)
-
-
-def _width(tensor: Tensor) -> int:
-    return tensor.element.raw_dtype.itemsize

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,9 @@ class Element:
             size, width = FORMATS[self.format]
             return (*shape[:-1], shape[-1] // size * width)
         return shape + _key_form(self.dtype)[1] if self.is_key else shape
+
+    def raw_bytes(self, shape: Shape) -> int:
+        return math.prod(self.raw_shape(shape)) * self.raw_dtype.itemsize
 
     def raw_layout(self, layout: Layout) -> Layout:
         if self.format:

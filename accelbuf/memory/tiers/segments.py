@@ -49,16 +49,14 @@ class Segments(Medium):
     def __init__(self, tier: HostTier, type: TensorType) -> None:
         self._tier, self._type = tier, type
         self._lock = threading.RLock()
-        self._segments = [_Segment(0, type.nbytes // type.raw_dtype.itemsize)]
+        self._segments = [_Segment(0, type.raw_layout.size)]
         self._is_idle = False  # true while no upload can be reading this copy
         self._uploaded: set[int] = set()  # offsets of the runs uploaded since their last write
         self.holds_results = False  # whether a call has downloaded a result into this copy
         self.source: Medium | None = None  # the file that fills missing segments when they are read
 
     def page_locked(self, layout: Layout, type: TensorType) -> jax.Array | None:
-        segments = self._segments
-        at = bisect.bisect_right(segments, layout.offset, key=_start_of) - 1
-        start, _, array, held = segments[at]
+        start, _, array, held = self._at(layout.offset)
         if (
             held is None
             or start != layout.offset
@@ -80,7 +78,7 @@ class Segments(Medium):
 
     def keep(self, layout: Layout, array: jax.Array, type: TensorType) -> bool:
         """Stores `layout` as the finished, page-locked `array`. Returns whether it could."""
-        end = layout.offset + type.nbytes // type.raw_dtype.itemsize
+        end = layout.offset + type.raw_layout.size
         with self._lock:
             if (found := self._replaced(layout, type)) is not None:
                 self._insert(found, _Segment(layout.offset, end, array, type))
@@ -93,8 +91,7 @@ class Segments(Medium):
         """
         if not (type.nbytes and _is_run(layout, type)):
             return None
-        size = type.nbytes // type.raw_dtype.itemsize
-        found = self._covering(layout.offset, layout.offset + size)
+        found = self._covering(layout.offset, layout.offset + type.raw_layout.size)
         touched = sum(end - start for start, end, data, _ in found if data is not None)
         is_wasteful = not limits.is_worth_dividing(touched * type.raw_dtype.itemsize, type.nbytes)
         return None if is_wasteful or any(segment.locked_as for segment in found) else found
