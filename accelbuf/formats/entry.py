@@ -11,6 +11,8 @@ from accelbuf.layout.strided import Layout
 from accelbuf.memory.tiers.boxed import Viewed
 from accelbuf.memory.tiers.media import Sequential
 
+MOST_AXES = 32
+
 
 class Entry(NamedTuple):
     """A tensor in a file. Nothing of it has been read."""
@@ -47,6 +49,13 @@ class Unreadable(Sequential):
 def unreadable(shape: Shape, reason: str) -> Entry:
     source = Unreadable(reason)
     return Entry(shape, Element(source.dtype), source)
+
+
+def truncated(what: object, size: int, needed: int) -> StorageError:
+    return StorageError(
+        f"{what} is truncated: it has {size:,} bytes, and its header needs {needed:,}. "
+        "Download or copy it again."
+    )
 
 
 class Lone(dict[str, Entry]):

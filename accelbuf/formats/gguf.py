@@ -13,6 +13,7 @@ from accelbuf.formats.entry import Entry, unreadable
 from accelbuf.formats.gguf_header import Header, Tensor, read_header
 from accelbuf.layout.blocks import FORMATS
 from accelbuf.layout.element import Element
+from accelbuf.layout.strided import has_too_many_elements
 from accelbuf.memory.tiers.files import FileRegion, OpenFile
 from accelbuf.memory.tiers.packing import Recoded
 
@@ -69,7 +70,7 @@ def _entry(file: OpenFile, name: str, tensor: Tensor) -> Entry:
         ) from error
     shape, what = tensor.shape, f"Tensor {name!r} of {file.path}"
     remedy = "Upgrade the gguf package, or choose a file of another type."
-    if math.prod(filter(None, shape)) >= 2**59:
+    if has_too_many_elements(shape):
         raise StorageError(f"{what} is damaged: it has shape {shape}.")
     if tensor.kind not in gguf.GGML_QUANT_SIZES:
         return unreadable(shape, f"{what} has the unknown type {tensor.kind}. {remedy}")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from accelbuf.dtypes import Shape
 from accelbuf.errors import StorageError
+from accelbuf.formats.entry import MOST_AXES
 from accelbuf.memory.tiers.files import OpenFile
 from accelbuf.sizes import MiB
 
@@ -14,7 +15,6 @@ _NUMBERS = {
     kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?..Qqd") if code != "."
 }
 _U32, _U64 = _NUMBERS[4], _NUMBERS[10]
-_MOST_AXES = 32
 
 
 class Tensor(NamedTuple):
@@ -101,8 +101,8 @@ def _parse(cursor: _Cursor, file: OpenFile) -> Header:
     tensors = {}
     for _ in range(tensor_count):
         name, rank = cursor.name(), cursor.number(_U32)
-        if name in tensors or rank > _MOST_AXES:
-            raise ValueError(f"tensor {name!r} is listed twice, or has over {_MOST_AXES} axes")
+        if name in tensors or rank > MOST_AXES:
+            raise ValueError(f"tensor {name!r} is listed twice, or has over {MOST_AXES} axes")
         shape = tuple(cursor.number(_U64) for _ in range(rank))[::-1]
         tensors[name] = Tensor(shape, cursor.number(_U32), cursor.number(_U64))
     alignment = numbers.get("general.alignment", 32)

@@ -23,7 +23,7 @@ def find_entries(path: Path, spill_dir: Path) -> dict[str, Entry]:
             f"download it first: ab.load(huggingface_hub.snapshot_download({str(path)!r}), pool)."
         )
     file = OpenFile(path)
-    start = file.read_bytes(0, min(file.size, len(npy.MAGIC)))
+    start = file.head(len(npy.MAGIC))
     if start == npy.MAGIC:
         return npy.read_array(file)
     archive = npy.read_archive(file, spill_dir) if start.startswith(npy.ZIP_MAGICS) else None
@@ -33,7 +33,7 @@ def find_entries(path: Path, spill_dir: Path) -> dict[str, Entry]:
 
 
 def _checkpoint(file: OpenFile) -> dict[str, Entry]:
-    is_gguf = file.read_bytes(0, min(file.size, 4)) == gguf_header.MAGIC
+    is_gguf = file.head(len(gguf_header.MAGIC)) == gguf_header.MAGIC
     return gguf.read_entries(file) if is_gguf else safetensors.read_entries(file)
 
 
@@ -86,8 +86,7 @@ def _without_stale_shards(files: list[Path]) -> list[Path]:
         return files
     if index is None:
         return [path for path in files if not _SHARD.fullmatch(path.name)]
-    file = OpenFile(index)
-    text = file.read_bytes(0, min(file.size, safetensors.LARGEST_HEADER))
+    text = OpenFile(index).head(safetensors.LARGEST_HEADER)
     # An index that lists `model.safetensors` shows it to be one of the current shards.
     return files if b'"model.safetensors"' in text else [single]
 

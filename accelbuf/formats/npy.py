@@ -1,6 +1,7 @@
 """NumPy's `.npy` files, and `.npz` archives of them. Nothing is ever unpickled."""
 
 import contextlib
+import functools
 import io
 import math
 import struct
@@ -18,7 +19,7 @@ from numpy.lib import format as npy_format
 
 from accelbuf.dtypes import HostArray, Shape, canonical
 from accelbuf.errors import AccelbufError, DTypeError, StorageError
-from accelbuf.formats.entry import Entry, Lone, unreadable
+from accelbuf.formats.entry import Entry, Lone, truncated, unreadable
 from accelbuf.layout.element import Element
 from accelbuf.layout.strided import Layout, checked_shape
 from accelbuf.memory.tiers.files import FileRegion, OpenFile
@@ -39,9 +40,7 @@ def encode_header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
 
 
 def read_array(file: OpenFile) -> Lone:
-    def source(start: int, dtype: np.dtype[Any]) -> Sequential:
-        return FileRegion(file, start, dtype)
-
+    source = functools.partial(FileRegion, file)
     return Lone({"": _entry(_stream(file), file.size, str(file.path), source)})
 
 
@@ -50,7 +49,7 @@ def read_archive(file: OpenFile, spill_dir: Path) -> dict[str, Entry] | None:
     try:
         archive = _Archive(file, spill_dir)
     except _BAD_ZIP:
-        if b".npy" not in file.read_bytes(0, min(file.size, 512)):
+        if b".npy" not in file.head(512):
             return None
         raise StorageError(f"{file.path} is a truncated or damaged .npz file.") from None
     # macOS adds hidden members when it compresses a folder.
@@ -88,10 +87,7 @@ def _entry(
     if reason := _refusal(dtype):
         return unreadable(shape, f"{what} {reason}.")
     if (end := stream.tell() + math.prod(shape) * dtype.itemsize) > size:
-        raise StorageError(
-            f"{what} is truncated: it has {size:,} bytes, and its header needs {end:,}. "
-            "Download or copy it again."
-        )
+        raise truncated(what, size, end)
     layout = Layout.dense(shape[::-1]).transposed(None) if is_fortran else None
     return Entry(shape, Element(dtype.newbyteorder("=")), source(stream.tell(), dtype), layout)
 

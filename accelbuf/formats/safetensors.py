@@ -10,14 +10,14 @@ import numpy as np
 
 from accelbuf.dtypes import Shape, TPUDataType, is_float
 from accelbuf.errors import StorageError
-from accelbuf.formats.entry import Entry, unreadable
+from accelbuf.formats.entry import MOST_AXES, Entry, truncated, unreadable
 from accelbuf.layout.blocks import FORMATS
 from accelbuf.layout.element import Element
+from accelbuf.layout.strided import has_too_many_elements
 from accelbuf.memory.tiers.files import Cast, FileRegion, OpenFile
 from accelbuf.memory.tiers.media import Sequential
 
 LARGEST_HEADER = 100_000_000  # bytes, as in the reference implementation
-_MOST_AXES = 32
 
 _CODES: dict[str, np.dtype[Any]] = {
     code: np.dtype(dtype)
@@ -73,12 +73,12 @@ def encode_header(tensors: Mapping[str, tuple[Shape, np.dtype[Any], dict[str, An
 
 
 def read_entries(file: OpenFile) -> dict[str, Entry]:
-    start = file.read_bytes(0, min(file.size, 512))
+    start = file.head(512)
     length = int.from_bytes(start[:8], "little")
     if start[8:].lstrip(b" \t\r\n")[:1] != b"{" or length > LARGEST_HEADER:
         raise StorageError(f"{file.path} is not a safetensors file: {_diagnosis(start, length)}.")
     if 8 + length > file.size:
-        raise _truncated(file, 8 + length)
+        raise truncated(file.path, file.size, 8 + length)
     try:
         header = json.loads(file.read_bytes(8, length).decode(), object_pairs_hook=_no_repeats)
         notes = _notes(header.pop("__metadata__", None) or {})
@@ -89,7 +89,7 @@ def read_entries(file: OpenFile) -> dict[str, Entry]:
                 raise ValueError(f"tensor {name!r} does not start where the one before it ends")
             end = last
         if 8 + length + end > file.size:
-            raise _truncated(file, 8 + length + end)
+            raise truncated(file.path, file.size, 8 + length + end)
         if extra := file.size - (8 + length + end):
             raise StorageError(
                 f"{file.path} has {extra:,} bytes after its last tensor, so it is damaged, as by "
@@ -124,12 +124,10 @@ def _notes(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _span(name: str, fields: dict[str, Any]) -> tuple[int, int]:
     shape, (first, last) = fields["shape"], fields["data_offsets"]
-    if type(shape) is not list or len(shape) > _MOST_AXES:
-        raise ValueError(f"tensor {name!r} has no shape, or more than {_MOST_AXES} axes")
-    if (
-        not all(type(n) is int and n >= 0 for n in (*shape, first, last))
-        or math.prod(filter(None, shape)) >= 2**59
-    ):
+    if type(shape) is not list or len(shape) > MOST_AXES:
+        raise ValueError(f"tensor {name!r} has no shape, or more than {MOST_AXES} axes")
+    are_counts = all(type(n) is int and n >= 0 for n in (*shape, first, last))
+    if not are_counts or has_too_many_elements(shape):
         raise ValueError(f"tensor {name!r} has a size or an offset that is out of range")
     dtype = _CODES.get(fields["dtype"])
     if last < first or (dtype is not None and math.prod(shape) * dtype.itemsize != last - first):
@@ -163,13 +161,6 @@ def _entry(
     if source.dtype != element.raw_dtype:
         source = Cast(source, element.raw_dtype, f"Tensor {name!r}")
     return Entry(shape, element, source)
-
-
-def _truncated(file: OpenFile, expected: int) -> StorageError:
-    return StorageError(
-        f"{file.path} is truncated: it has {file.size:,} bytes, and its header needs {expected:,}. "
-        "Download or copy it again."
-    )
 
 
 def impostor(start: bytes) -> str | None:

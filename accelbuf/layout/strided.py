@@ -30,11 +30,15 @@ def integers(values: Any, what: str) -> Shape:
         raise LayoutError(f"{what} must be integers, not {values!r}.") from None
 
 
+def has_too_many_elements(shape: Iterable[int]) -> bool:
+    return math.prod(filter(None, shape)) >= _MOST_ELEMENTS
+
+
 def checked_shape(shape: Any) -> Shape:
     sizes = integers(shape, "A shape")
     if min(sizes, default=0) < 0:
         raise LayoutError(f"Shape {sizes} has a negative size.")
-    if math.prod(size for size in sizes if size) >= _MOST_ELEMENTS:
+    if has_too_many_elements(sizes):
         raise LayoutError(f"Shape {sizes} has too many elements to address.")
     return sizes
 

@@ -78,6 +78,10 @@ class OpenFile:
         self.read(position, data)
         return data.tobytes()
 
+    def head(self, count: int) -> bytes:
+        """The first `count` bytes, or all of a shorter file."""
+        return self.read_bytes(0, min(self.size, count))
+
 
 class FileRegion(Sequential):
     """An array in a user's file."""
