@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from accelbuf.buffers import array_likes, intake, objects
-from accelbuf.buffers.buffer import TPUTensorBuffer, tier_named
+from accelbuf.buffers.buffer import TPUTensorBuffer, created, tier_named
 from accelbuf.buffers.owner import Owner
 from accelbuf.buffers.scope import Scope
 from accelbuf.compat import backend
@@ -105,10 +105,9 @@ class MemoryPool(Owner, Tabular):
         paths, structure = jax.tree.flatten_with_path(pure)
         leaves = [leaf for _, leaf in paths]
         made: dict[int, Storage] = {}
-        storages: list[Storage] = []
         donors: dict[int, jax.Array] = {}
         with deferred:
-            with placing.abandoning(storages):
+            with placing.abandoning(made.values()):
                 places = objects.per_leaf(device, tree, pure, "device")
                 for at, place in enumerate(counted(places, "Putting arrays")):
                     leaf, label = leaves[at], dotted(paths[at][0], name) or None
@@ -116,12 +115,11 @@ class MemoryPool(Owner, Tabular):
                     if intake.is_foreign_array(leaf) and getattr(leaf, "_pool", None) is not self:
                         given = donate and isinstance(leaf, jax.Array) and id(leaf) not in donors
                         made[at] = self._store(leaf, label, place, tier, borrow=given)
-                        storages.append(made[at])
                         donors.update({id(leaf): leaf} if given else {})
                         deferred.check()
             for at, storage in made.items():
                 leaves[at] = TPUTensorBuffer(self, storage)
-            placing.finish_donation(storages, list(donors.values()))
+            placing.finish_donation(made.values(), donors.values())
             pooled = jax.tree.unflatten(structure, leaves)
             return pooled if pure is tree else objects.merge(pooled)
 
@@ -190,9 +188,7 @@ class MemoryPool(Owner, Tabular):
             values = array_likes.sliced(value, "The fill value", dtype=dtype)
             layout = Layout.dense(intake.fitted(values.shape, shape)).broadcast(shape)
             type = self._type(shape, Element(values.dtype), device, tier, name)
-            with deferred:
-                source = Source.reading(values, layout)
-                return TPUTensorBuffer(self, placing.create(self._memory, type, source, tier, name))
+            return created(self, type, Source.reading(values, layout), tier, name)
         element = Element(canonical(np.asarray(value).dtype if dtype is None else dtype))
         fill = np.array(intake.assigned(value, element, "The fill value"))
         fill = fill.reshape(intake.fitted(fill.shape, shape))
@@ -205,8 +201,7 @@ class MemoryPool(Owner, Tabular):
                     (storage,) = launch(self._memory, kernel, [], [fill])
                     storage.name = name
                     return TPUTensorBuffer(self, storage)
-            source = Source.of(np.broadcast_to(fill, shape))
-            return TPUTensorBuffer(self, placing.create(self._memory, type, source, tier, name))
+            return created(self, type, Source.of(np.broadcast_to(fill, shape)), tier, name)
 
     def scope(self) -> Scope:
         """A context manager that frees the buffers made inside, but for `scope.keep(tree)`.
@@ -323,5 +318,4 @@ def _unpickle(
     if key_impl is not None:
         dtype = Element.of_key(key_impl).dtype
     type = tensor_type(shape, Element(dtype, weak, format), spread(pool._placement))
-    with deferred:
-        return TPUTensorBuffer(pool, placing.create(pool._memory, type, Source.of(raw), None, name))
+    return created(pool, type, Source.of(raw), None, name)

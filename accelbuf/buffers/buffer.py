@@ -13,6 +13,7 @@ import numpy as np
 
 from accelbuf.buffers import array_likes, assigning, intake
 from accelbuf.buffers.handle import Handle
+from accelbuf.buffers.owner import Owner
 from accelbuf.compat import jaxprs
 from accelbuf.dtypes import HostArray, Shape, TPUDataType
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, StateError, UsageError
@@ -25,7 +26,7 @@ from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
 from accelbuf.memory.tiers.boxed import Viewed
 from accelbuf.memory.tiers.identities import Identity, file_identity, identities_of
-from accelbuf.memory.tiers.media import Sequential
+from accelbuf.memory.tiers.media import Sequential, Source
 from accelbuf.memory.tiers.targets import ArrayTarget
 from accelbuf.places import call_site
 from accelbuf.render.table import Table
@@ -414,6 +415,14 @@ class _Pin:
         # Ctrl-C can land just outside `__enter__` or `__exit__`, where no handler can undo the pin.
         for thread in self._threads:
             self._buffer._pool._memory.abandoned_pins.append((self._buffer._storage, thread))
+
+
+def created(
+    pool: Owner, type: TensorType, source: Source, tier: Residency | None, name: str | None
+) -> TPUTensorBuffer:
+    """A new buffer of a copy of `source`, in `tier` or else the fastest lower tier."""
+    with deferred:
+        return TPUTensorBuffer(pool, placing.create(pool._memory, type, source, tier, name))
 
 
 def is_array(value: Any) -> bool:

@@ -7,15 +7,13 @@ from typing import Any
 import jax
 
 from accelbuf.buffers import array_likes, intake, objects
-from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.buffers.buffer import TPUTensorBuffer, created
 from accelbuf.buffers.owner import Owner
 from accelbuf.buffers.packed_shape import PackedShape
 from accelbuf.dtypes import Shape, is_float, is_number
 from accelbuf.errors import DTypeError, LayoutError, UsageError
 from accelbuf.layout import blocks
 from accelbuf.memory.allocator.storage import Residency
-from accelbuf.memory.interrupts import deferred
-from accelbuf.memory.operations import placing
 from accelbuf.memory.tiers.boxed import dtype_of, shape_of
 from accelbuf.memory.tiers.media import Source
 from accelbuf.memory.tiers.packing import packing
@@ -82,8 +80,7 @@ def _quantized(
     if tier is Residency.DEVICE:
         # Reading a buffer may need room on the device, so it must end before the upload begins.
         source = Source.of(packed.get(type.raw_layout, packed.dtype))
-    with deferred:
-        return TPUTensorBuffer(pool, placing.create(pool._memory, type, source, tier, name))
+    return created(pool, type, source, tier, name)
 
 
 def _known(format: str, formats: dict[str, blocks.Block]) -> str:

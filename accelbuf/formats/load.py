@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from accelbuf.buffers import objects
 from accelbuf.buffers.array_likes import is_array_like
-from accelbuf.buffers.buffer import TPUTensorBuffer, is_array
+from accelbuf.buffers.buffer import TPUTensorBuffer, created, is_array
 from accelbuf.buffers.packed_shape import PackedShape
 from accelbuf.dtypes import canonical, is_float
 from accelbuf.errors import DTypeError, LayoutError, StorageError, UsageError
@@ -120,11 +120,10 @@ def load(
 
 def _buffer(pool: MemoryPool, name: str, entry: Entry, place: Any) -> TPUTensorBuffer:
     type = pool._type(entry.shape, entry.element, place, Residency.DISK, name)
+    if entry.is_copied:
+        return created(pool, type, Source.reading(entry.in_order, type.raw_layout), None, name)
     with deferred:
-        if not entry.is_copied:
-            return TPUTensorBuffer(pool, placing.register(pool._memory, type, name, entry.in_order))
-        source = Source.reading(entry.in_order, type.raw_layout)
-        return TPUTensorBuffer(pool, placing.create(pool._memory, type, source, None, name))
+        return TPUTensorBuffer(pool, placing.register(pool._memory, type, name, entry.in_order))
 
 
 def _picked(

@@ -14,14 +14,12 @@ import tensorstore
 from orbax.checkpoint import type_handlers
 
 from accelbuf.buffers import array_likes
-from accelbuf.buffers.buffer import TPUTensorBuffer
+from accelbuf.buffers.buffer import TPUTensorBuffer, created
 from accelbuf.dtypes import narrow
 from accelbuf.errors import LayoutError, UsageError
 from accelbuf.formats.leaves import tensor_of
 from accelbuf.layout.element import Element
 from accelbuf.memory.allocator.storage import Residency
-from accelbuf.memory.interrupts import deferred
-from accelbuf.memory.operations import placing
 from accelbuf.memory.tiers.boxed import extent
 from accelbuf.memory.tiers.media import CHUNK, Source, chunks
 from accelbuf.pool import MemoryPool
@@ -113,10 +111,7 @@ class _Arrays(type_handlers.TypeHandler):  # type: ignore[misc]
         dtype = dtype and jax.dtypes.canonicalize_dtype(dtype)
         values = array_likes.sliced(stored, what, dtype=dtype, most_kept=pool.host_budget // 2)
         type = pool._type(values.shape, Element(values.dtype), place, Residency.DISK, info.name)
-        source = Source.reading(values, values.whole)
-        with deferred:
-            storage = placing.create(pool._memory, type, source, None, info.name)
-            return TPUTensorBuffer(pool, storage)
+        return created(pool, type, Source.reading(values, values.whole), None, info.name)
 
 
 async def _write(leaves: list[tuple[Any, Any, Any]]) -> None:

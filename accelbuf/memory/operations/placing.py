@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import jax
 from jax.sharding import Sharding
@@ -84,7 +84,7 @@ def borrow(memory: Memory, type: TensorType, array: jax.Array, name: str | None)
     return storage
 
 
-def finish_donation(storages: Sequence[Storage], donors: Sequence[jax.Array]) -> None:
+def finish_donation(storages: Collection[Storage], donors: Collection[jax.Array]) -> None:
     """Takes ownership of the storages that still borrow an array, then deletes the `donors`."""
     for storage in storages:
         if storage.borrowed:
@@ -105,8 +105,8 @@ def take_over(storage: Storage) -> None:
 
 
 @contextlib.contextmanager
-def abandoning(storages: Sequence[Storage]) -> Iterator[None]:
-    """Frees the storages if the `with` block raises. The block may add to the list."""
+def abandoning(storages: Collection[Storage]) -> Iterator[None]:
+    """Frees the storages if the `with` block raises. The block may add to them."""
     try:
         yield
     except BaseException:
