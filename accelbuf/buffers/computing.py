@@ -1,4 +1,7 @@
-"""A buffer's operators and reductions. Each is one `ab.jit` call, and means what NumPy's does."""
+"""A buffer's operators and reductions, and its conversions to Python's numbers, lists and text.
+
+Each operator or reduction is one `ab.jit` call, and means what NumPy's does.
+"""
 
 import math
 import numbers
@@ -11,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from accelbuf.buffers import array_likes, intake
-from accelbuf.buffers.number_like import NumberLike
 from accelbuf.dtypes import is_integer
 from accelbuf.errors import DTypeError, LayoutError
 
@@ -30,7 +32,7 @@ def _operand(buffer: "Computing", name: str, other: Any) -> Any:
         if name in _COMPARISONS:  # JAX would wrap an out-of-range int before comparing
             return math.inf if other > 0 else -math.inf
         raise DTypeError(f"{other} does not fit {buffer.dtype}. Cast the buffer with astype.")
-    if isinstance(other, NumberLike | numbers.Number | np.ndarray | jax.Array):
+    if isinstance(other, Computing | numbers.Number | np.ndarray | jax.Array):
         return other
     if array_likes.is_array_like(other):
         return other
@@ -120,7 +122,11 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
-class Computing(NumberLike):
+def _conversion(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *more: function(self._number(f"{function.__name__}()"), *more)
+
+
+class Computing:
     __slots__ = ()
     __array_priority__ = 1000  # so that `array + buffer` uses the buffer's operator
 
@@ -154,15 +160,31 @@ class Computing(NumberLike):
     any, all, astype, reshape = map(_method, ("any", "all", "astype", "reshape"))
 
     @property
-    def dtype(self) -> Any:
-        raise NotImplementedError
-
-    @property
     def at(self) -> Any:
         raise AttributeError(
             "A buffer has no `at`. Write `buffer[index] = value`, or use `at` in a function that "
             "is given to ab.inplace or ab.jit."
         )
+
+    def item(self) -> Any:
+        """The value of a one-element buffer, as a Python number. Waits for it."""
+        return self._number("item()")
+
+    def _number(self, what: str) -> Any:
+        self._use()
+        if self.size != 1:
+            raise DTypeError(
+                f"{what} needs a buffer of one element, not {self!r}. Reduce it with .any() or "
+                ".all(), or take the values with .to_host(). To ask whether two names are one "
+                "buffer, use `is`."
+            )
+        return self.to_host().item()
+
+    def __format__(self, spec: str) -> str:
+        return format(self._number("Formatting"), spec) if spec or self.size == 1 else str(self)
+
+    __bool__, __int__, __float__, __complex__ = map(_conversion, (bool, int, float, complex))
+    __index__, __round__ = _conversion(operator.index), _conversion(round)
 
     def tolist(self) -> Any:
         return self.to_host().tolist()
@@ -171,6 +193,22 @@ class Computing(NumberLike):
         return (
             str(self.to_host()) if self.size <= _MOST_SHOWN and self._is_readable() else repr(self)
         )
+
+    # `Handle` and its subclasses define the rest.
+
+    @property
+    def dtype(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        raise NotImplementedError
+
+    def to_host(self) -> Any:
+        raise NotImplementedError
+
+    def _use(self) -> Any:
+        raise NotImplementedError
 
     def _is_readable(self) -> bool:
         raise NotImplementedError
