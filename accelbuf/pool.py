@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from accelbuf.buffers import array_likes, intake, objects
-from accelbuf.buffers.buffer import TPUTensorBuffer, created, tier_named
+from accelbuf.buffers.buffer import TPUTensorBuffer, created
 from accelbuf.buffers.owner import Owner
 from accelbuf.buffers.scope import Scope
 from accelbuf.compat import backend
@@ -99,7 +99,7 @@ class MemoryPool(Owner, Tabular):
         >>> pool.put({"w": np.ones((2, 3))}, residency="host")
         {'w': <TPUTensorBuffer 'w' float32[2,3], 24 B, host>}
         """
-        tier = tier_named(residency)
+        tier = placing.tier_named(residency)
         self._check_usable("put")
         pure = objects.split(tree)
         paths, structure = jax.tree.flatten_with_path(pure)
@@ -181,7 +181,7 @@ class MemoryPool(Owner, Tabular):
         >>> pool.full(3, 7, "int8").to_host()
         array([7, 7, 7], dtype=int8)
         """
-        tier, shape = tier_named(residency), checked_shape(shape)
+        tier, shape = placing.tier_named(residency), checked_shape(shape)
         self._check_usable("full")
         if array_likes.is_read_in_parts(value):
             dtype = None if dtype is None else canonical(dtype)

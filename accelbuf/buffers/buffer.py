@@ -14,6 +14,7 @@ import numpy as np
 from accelbuf.buffers import array_likes, assigning, intake
 from accelbuf.buffers.handle import Handle
 from accelbuf.buffers.owner import Owner
+from accelbuf.buffers.pinning import Pin
 from accelbuf.compat import jaxprs
 from accelbuf.dtypes import HostArray, Shape, TPUDataType
 from accelbuf.errors import BadIndexError, DTypeError, LayoutError, StateError, UsageError
@@ -24,6 +25,7 @@ from accelbuf.memory.allocator.storage import Residency, Storage
 from accelbuf.memory.device.admission import check_usable
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
+from accelbuf.memory.operations.placing import tier_below as tier_below
 from accelbuf.memory.tiers.boxed import Viewed
 from accelbuf.memory.tiers.identities import Identity, file_identity, identities_of
 from accelbuf.memory.tiers.media import Sequential, Source
@@ -318,7 +320,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
         storage = self._use()
         with deferred:
             if isinstance(target, str):
-                placing.move(storage, tier_named(target))
+                placing.move(storage, placing.tier_named(target))
             else:
                 placing.relocate(storage, placement(target))
         return self
@@ -341,7 +343,7 @@ class TPUTensorBuffer(Handle["TPUTensorBuffer"]):
         ...     print(array * 2)
         [ 0  2  4  6  8 10]
         """
-        return _Pin(self)
+        return Pin(self)
 
     def as_ptr(self) -> int:
         """The device address of the storage. Given only inside `pinned()`, where it is stable."""
@@ -386,37 +388,6 @@ def _saved_over(file: Any, suffix: str) -> list[Identity]:
     return []
 
 
-class _Pin:
-    _threads: tuple[int, ...] = ()  # a default for `__del__`, in case Ctrl-C interrupts `__init__`
-
-    def __init__(self, buffer: TPUTensorBuffer) -> None:
-        self._buffer = buffer
-
-    def __enter__(self) -> jax.Array:
-        storage = self._buffer._use()
-        try:
-            with deferred:
-                self._threads += (placing.pin(storage),)
-                array = placing.lend(storage)
-            element = storage.type.element
-            values: jax.Array = element.decode(array) if element.is_key else array
-        except BaseException:
-            self.__exit__()
-            raise
-        return values
-
-    def __exit__(self, *exception: object) -> None:
-        with deferred:
-            if self._threads:
-                thread, self._threads = self._threads[-1], self._threads[:-1]
-                placing.unpin(self._buffer._storage, thread)
-
-    def __del__(self) -> None:
-        # Ctrl-C can land just outside `__enter__` or `__exit__`, where no handler can undo the pin.
-        for thread in self._threads:
-            self._buffer._pool._memory.abandoned_pins.append((self._buffer._storage, thread))
-
-
 def created(
     pool: Owner, type: TensorType, source: Source, tier: Residency | None, name: str | None
 ) -> TPUTensorBuffer:
@@ -442,14 +413,3 @@ def check_writable(storage: Storage) -> None:
         raise DTypeError(
             f"Buffer {storage} is packed, so it cannot be changed. Quantize new values."
         )
-
-
-def tier_below(nbytes: int, host_budget: int) -> Residency:
-    """The fastest tier off the device that can take an array of that size."""
-    return Residency.HOST if host_budget and nbytes <= host_budget else Residency.DISK
-
-
-def tier_named(name: Any) -> Residency:
-    if name not in (Residency.DEVICE, Residency.HOST, Residency.DISK):
-        raise UsageError(f"Residency {name!r} is not one of 'device', 'host' and 'disk'.")
-    return Residency(name)

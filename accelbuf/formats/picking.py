@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from accelbuf.buffers import intake
-from accelbuf.buffers.buffer import TPUTensorBuffer, tier_below
+from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.dtypes import HostArray
 from accelbuf.errors import LayoutError, UsageError
 from accelbuf.formats.entry import Entry
-from accelbuf.memory.operations import reading
+from accelbuf.memory.operations import placing, reading
 from accelbuf.memory.tiers.boxed import Boxed
 from accelbuf.memory.tiers.media import Sequential
 from accelbuf.pool import MemoryPool
@@ -31,7 +31,7 @@ def entry_of(chosen: Any, name: str, pool: MemoryPool) -> Entry:
             "view, any other buffer or array, or a list of those to stack."
         )
     if not isinstance(chosen, TPUTensorBuffer):
-        tier = tier_below(4 * math.prod(chosen.shape), pool.host_budget)
+        tier = placing.tier_below(4 * math.prod(chosen.shape), pool.host_budget)
         chosen = pool.put(chosen, name=name, residency=tier)
     type, source = chosen._storage.type, chosen._use().disk
     if not (isinstance(source, Sequential) and source.is_users_file):

@@ -143,6 +143,17 @@ def await_values(storage: Storage) -> None:
     check_usable(memory_of(storage), storage)
 
 
+def tier_below(nbytes: int, host_budget: int) -> Residency:
+    """The fastest tier off the device that can take an array of that size."""
+    return Residency.HOST if host_budget and nbytes <= host_budget else Residency.DISK
+
+
+def tier_named(name: str) -> Residency:
+    if name not in (Residency.DEVICE, Residency.HOST, Residency.DISK):
+        raise UsageError(f"Residency {name!r} is not one of 'device', 'host' and 'disk'.")
+    return Residency(name)
+
+
 def move(storage: Storage, tier: Residency) -> None:
     memory = memory_of(storage)
     if tier is Residency.DEVICE:
