@@ -58,7 +58,8 @@ class Lowering:
 
     def write(self, storage: jax.Array, starts: Any, values: jax.Array) -> jax.Array:
         """The storage with `values` in the view, which must not be empty or overlap itself."""
-        x = lax.broadcast_in_dim(values, self.shape, range(len(self.shape))[self._lead(values) :])
+        rank = len(self.shape)
+        x = lax.broadcast_in_dim(values, self.shape, range(rank)[rank - values.ndim :])
         x = lax.rev(x, self.reversed_axes) if self.reversed_axes else x
         x = lax.reshape(x, [self.shape[i] for i in sorted(self.order)])
         x = lax.transpose(x, np.argsort(np.argsort(self.order)).tolist())
@@ -79,9 +80,6 @@ class Lowering:
             target, indices, x, numbers, unique_indices=True, mode="promise_in_bounds"
         )
         return lax.reshape(target, storage.shape)
-
-    def _lead(self, values: jax.Array) -> int:
-        return len(self.shape) - values.ndim
 
     def _corner(self, starts: Any) -> list[Any]:
         pairs = enumerate(zip(self.spans, self.grouped, strict=True))
