@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from accelbuf.planning.ir.folding import Constants
@@ -26,6 +26,13 @@ class Surroundings:
             for value in dict.fromkeys(op.inputs):
                 found[value].append(op)
         return found
+
+    @functools.cached_property
+    def positions(self) -> Mapping[Op, int]:
+        return {op: at for at, op in enumerate(self.graph.ops)}
+
+    def in_order(self, ops: Iterable[Op]) -> list[Op]:
+        return sorted(ops, key=self.positions.__getitem__)
 
 
 class Match(NamedTuple):

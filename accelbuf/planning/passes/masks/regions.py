@@ -22,6 +22,7 @@ class Region(NamedTuple):
     between: list[Op]  # operations from a reduction over the masked axis to a later masked one
     sums: dict[Value, Value]  # from each result that adds to an accumulator, to that accumulator
     outputs: list[Value]
+    ops: list[Op]  # `masked`, `sources` and `between`, in running order
 
     @property
     def tilings(self) -> dict[Op, Tiling]:
@@ -34,24 +35,22 @@ class Region(NamedTuple):
         return [value for value in dict.fromkeys(read) if value not in made]
 
 
-def region_of(
-    gate: Gate, around: Surroundings, positions: Mapping[Op, int], *, with_products: bool
-) -> Region | None:
+def region_of(gate: Gate, around: Surroundings, *, with_products: bool) -> Region | None:
     """The region around a gate, or None. `with_products` includes the product that is masked."""
     masked, sums = _after(gate, around)
     if not masked or len(masked) > _MOST_OPERATIONS:
         return None
-    if (between := _between(masked, around, positions)) is None:
+    if (between := _between(masked, around)) is None:
         return None
     moved = {*masked, *between}
     outputs = [
         value
-        for op in sorted(moved, key=positions.__getitem__)
+        for op in around.in_order(moved)
         for value in op.outputs
         if value in around.outputs or not moved.issuperset(around.readers[value])
     ]
-    sources = _before(masked, around, positions, with_products)
-    return Region(masked, sources, between, sums, outputs)
+    sources = _before(masked, around, with_products)
+    return Region(masked, sources, between, sums, outputs, around.in_order({*sources, *moved}))
 
 
 def _after(gate: Gate, around: Surroundings) -> tuple[dict[Op, Tiling], dict[Value, Value]]:
@@ -78,14 +77,12 @@ def _after(gate: Gate, around: Surroundings) -> tuple[dict[Op, Tiling], dict[Val
     return masked, sums
 
 
-def _between(
-    masked: Mapping[Op, Tiling], around: Surroundings, positions: Mapping[Op, int]
-) -> list[Op] | None:
+def _between(masked: Mapping[Op, Tiling], around: Surroundings) -> list[Op] | None:
     """The unmasked operations on paths between masked ones. None if any is impure, or too many.
 
     There are too many when, say, the rest of a model lies between a layer and its gradient.
     """
-    first, last = (f(map(positions.__getitem__, masked)) for f in (min, max))
+    first, last = (f(map(around.positions.__getitem__, masked)) for f in (min, max))
     reached, later = set[Value](), list[Op]()
     for op in around.graph.ops[first : last + 1]:
         if op in masked or not reached.isdisjoint(op.inputs):
@@ -103,10 +100,7 @@ def _between(
 
 
 def _before(
-    masked: Mapping[Op, Tiling],
-    around: Surroundings,
-    positions: Mapping[Op, int],
-    with_products: bool,
+    masked: Mapping[Op, Tiling], around: Surroundings, with_products: bool
 ) -> dict[Op, Tiling]:
     """The producers of the masked operations' operands that can run on the window too.
 
@@ -117,7 +111,7 @@ def _before(
     def offer(op: Op, tiling: Tiling, may_multiply: bool) -> None:
         for value, axis in parts_read(op, tiling):
             if (maker := around.producer.get(value)) and maker not in masked:
-                heapq.heappush(queue, (-positions[maker], axis, may_multiply))
+                heapq.heappush(queue, (-around.positions[maker], axis, may_multiply))
 
     for op, tiling in masked.items():
         offer(op, tiling, with_products and op.name != "dot_general")

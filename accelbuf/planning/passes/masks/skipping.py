@@ -37,53 +37,44 @@ def with_masks_skipped(graph: Graph, costs: Costs, *, in_tile: bool) -> Graph:
     """Narrows a simplified graph's masked regions. Gives the same object if there are none."""
     around = Surroundings(graph, costs)
     gates = list(gates_in(graph, around.producer))
-    positions = {op: at for at, op in enumerate(graph.ops)} if gates else {}
     found, end, samples = dict[Op, list[Op]](), -1, Samples(around.producer)
     for gate in gates:
         # Skip a gate inside the previous region: interleaved regions could depend on each other.
-        if (
-            positions[gate.op] <= end
-            or (chosen := _region(gate, around, positions, in_tile)) is None
-        ):
+        if around.positions[gate.op] <= end or (chosen := _region(gate, around, in_tile)) is None:
             continue
         region, is_one_step = chosen
         masked = region.masked
         own = [x for x in gates if x.op in masked and (x.axis,) == masked[x.op].outputs]
         is_apart = found.keys().isdisjoint(region.sources)
-        if is_apart and (
-            ops := _Skipping(region, own, around, positions, is_one_step).ops(samples)
-        ):
-            end = max(map(positions.__getitem__, masked))
+        if is_apart and (ops := _Skipping(region, own, around, is_one_step).ops(samples)):
+            end = max(map(around.positions.__getitem__, masked))
             found |= {op: [] for op in (*masked, *region.between)} | {graph.ops[end]: ops}
     return graph.rewritten(found.get).in_dependency_order().pruned() if found else graph
 
 
-def _region(
-    gate: Gate, around: Surroundings, positions: dict[Op, int], in_tile: bool
-) -> tuple[Region, bool] | None:
+def _region(gate: Gate, around: Surroundings, in_tile: bool) -> tuple[Region, bool] | None:
     """The region to narrow around a gate, if any, and whether XLA picks the window, not Python.
 
     Its rows must need no more tiling. If Python picks, only the window is uploaded, which pays
     where a few rows read long arrays.
     """
-    region, costs = region_of(gate, around, positions, with_products=True), around.costs
+    region, costs = region_of(gate, around, with_products=True), around.costs
     if region is None or any(v.type.shards(v.type.spec[a]) > 1 for v, a in _split(region)):
         return None
-    ops = sorted({*region.tilings, *region.between}, key=positions.__getitem__)
     seconds, least = sum(map(costs.running, region.tilings)), costs.hardware.call_seconds * _CALLS
     if 4 * sum(costs.running(op) for op in region.between if op not in region.sources) > seconds:
         return None
-    if in_tile and peak(ops, region.outputs) <= 2 * costs.budget:
+    if in_tile and peak(region.ops, region.outputs) <= 2 * costs.budget:
         return (region, True) if seconds >= least else None
     leaves, scores = region.leaves(), gate.op.outputs[0]
     long = sum(v.nbytes for v in leaves if sorted(v.shape) != sorted(scores.shape))
-    rows = sum(v.nbytes for v in (*operands(ops), *region.outputs) if v not in leaves)
+    rows = sum(v.nbytes for v in (*operands(region.ops), *region.outputs) if v not in leaves)
     is_few = costs.in_parts and long > max(costs.table, scores.nbytes)
     is_long = costs.moving(long) >= least and (is_few or long > costs.budget)
     if isinstance(costs, OnDevice) or rows > costs.dominant or not is_long:
         return None
     if gate.fill is None and long > scores.nbytes:  # bounding scores would read the keys twice
-        region = region_of(gate, around, positions, with_products=False)
+        region = region_of(gate, around, with_products=False)
     return region and (region, False)
 
 
@@ -96,18 +87,12 @@ class _Skipping:
     """Builds the branches that run a masked region on the narrowest window that is enough."""
 
     def __init__(
-        self,
-        region: Region,
-        gates: list[Gate],
-        around: Surroundings,
-        positions: dict[Op, int],
-        is_one_step: bool,
+        self, region: Region, gates: list[Gate], around: Surroundings, is_one_step: bool
     ) -> None:
         moved = {value for op in (*region.masked, *region.between) for value in op.outputs}
         self._region, self._around, self._producer = region, around, around.producer
         self._gates = [x for x in gates if moved.isdisjoint(test.value for test in x.tests)]
-        self._ops = sorted({*region.tilings, *region.between}, key=positions.__getitem__)
-        read = (v for op in self._ops for v in op.inputs if v not in moved and v.literal is None)
+        read = (v for op in region.ops for v in op.inputs if v not in moved and v.literal is None)
         masks = (test.value for gate in self._gates for test in gate.tests)
         self._inputs = list(dict.fromkeys([*read, *masks]))
         self._axes = {v: axis for v, axis in _split(region) if self._producer[v] in region.masked}
@@ -122,9 +107,9 @@ class _Skipping:
         tests = [test for gate in self._gates for test in gate.tests]
         if not tests or not (widths := widths_for(tests, samples)).sizes:
             return None
-        made = {value for op in self._ops for value in op.outputs}
+        made = {value for op in self._region.ops for value in op.outputs}
         outer = [value for value in self._inputs if value not in made]
-        form = graph_key(Graph(outer, self._ops, self._region.outputs))
+        form = graph_key(Graph(outer, self._region.ops, self._region.outputs))
         key: Hashable = (
             form,
             widths,
