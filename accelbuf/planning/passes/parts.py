@@ -22,7 +22,6 @@ from accelbuf.planning.rules.updates import update_of
 
 _RAGGED = "ragged_dot_general"
 _SAME_ARRAY = ("squeeze", "reshape")
-_CASTS = ("convert_element_type", "decode_blocks")
 
 
 def rewritten_for_parts(graph: Graph, costs: Costs) -> Graph:
@@ -73,7 +72,7 @@ def _replacement(
 
 def _stays_at_hand(op: Op, at_hand: Collection[Value]) -> bool:
     """Whether part of `op`'s result can be read from a stored array without computing it all."""
-    is_same = op.name in _SAME_ARRAY or op.name in _CASTS or op.name == "slice"
+    is_same = op.name in _SAME_ARRAY or op.name in lookups.CASTS or op.name == "slice"
     return op.name in CONTROL or isinstance(op, Node) or (is_same and op.inputs[0] in at_hand)
 
 

@@ -17,9 +17,9 @@ from accelbuf.planning.ir.graph import Graph, Op, Value, identity
 from accelbuf.planning.ir.patterns import made_by, matches, named
 from accelbuf.planning.ir.program import Row
 from accelbuf.planning.passes.splicing import spliced, subgraph
+from accelbuf.planning.passes.splitting.lookups import CASTS
 from accelbuf.planning.rules.costs import Costs
 
-_BY_ROW = ("convert_element_type", "decode_blocks")
 _ROW = made_by(
     "squeeze",
     made_by("slice", named("stack"), label="row"),
@@ -65,7 +65,7 @@ class _Unroller:
         if not 1 < (value.shape or (0,))[0] <= self._costs.most_unrolled or value.type.spec[0]:
             return False
         maker = self._producer.get(value)
-        if maker is not None and maker.name in _BY_ROW and len(value.shape) > 1:
+        if maker is not None and maker.name in CASTS and len(value.shape) > 1:
             return self._is_stack(maker.inputs[0])
         is_input = value in self._positions and value.type.sharding.is_fully_addressable
         return value in self._made or (is_input and value.nbytes > self._costs.tiny)

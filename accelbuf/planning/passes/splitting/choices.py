@@ -10,6 +10,7 @@ from accelbuf.planning.ir.graph import Op, Recomputed, Value, sources
 from accelbuf.planning.ir.primitives import PRODUCTS
 from accelbuf.planning.passes.splitting.agenda import Agenda
 from accelbuf.planning.passes.splitting.fusing import FusionGroup, fusion_groups
+from accelbuf.planning.passes.splitting.lookups import CASTS
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.estimate import held_inside, peak
 from accelbuf.planning.rules.splits import is_repeatable
@@ -208,7 +209,7 @@ def _needs(
     fixed, working = group.totals.fixed, peak(ops, needed, swept.__getitem__)
     working += max((held_inside(op) for op, tiling in group.owned.items() if tiling.run), default=0)
     # XLA materialises a cast or a decoding that feeds a product, even though it is never stored.
-    cast = (op for op in ops if op.remat and op.name in ("convert_element_type", "decode_blocks"))
+    cast = (op for op in ops if op.remat and op.name in CASTS)
     working += max((swept[op.outputs[0]] for op in cast), default=0)
     if group.seed.name == "scan" and group.owned[group.seed].run is None:
         fixed = max(fixed, measured - working)

@@ -15,6 +15,7 @@ from accelbuf.planning.rules.updates import update_of
 
 VIEWS = frozenset({"dynamic_slice", "reshape", "rev", "slice", "squeeze"})
 SELECTIONS = frozenset({"dynamic_slice", "gather", "slice"})
+CASTS = frozenset({"convert_element_type", "decode_blocks"})  # each row can be cast by itself
 
 
 def can_look_up(op: Op) -> bool:
@@ -67,7 +68,7 @@ def row_lookup(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
     (table, indices), (output,) = op.inputs, op.outputs
     # A cast or a decoding of the whole table is applied to the gathered rows instead.
     maker = producer.get(table)
-    is_cast = maker and maker.remat and maker.name in ("decode_blocks", "convert_element_type")
+    is_cast = maker and maker.remat and maker.name in CASTS
     cast = maker if is_cast and table.shape[1:] else None
     source = cast.inputs[0] if cast else table
 
