@@ -10,23 +10,23 @@ from jax import lax
 from accelbuf.planning.ir.control import Scan, While, graphs_in, while_loop
 from accelbuf.planning.ir.graph import Graph, Op, Recomputed, Value, identity, operands
 from accelbuf.planning.ir.opening import without_calls
+from accelbuf.planning.ir.patterns import made_by
 from accelbuf.planning.ir.primitives import CONTROL
+from accelbuf.planning.passes.rewriting import Match, Rewrites, Surroundings
 from accelbuf.planning.passes.splicing import spliced
 from accelbuf.planning.rules.costs import Costs
 from accelbuf.planning.rules.splits import is_repeatable, tilings_of
 
 _MOST_SUNK = 64  # most operations that are moved into a loop to recompute one constant
 
+with_constants_sunk = Rewrites()
 
-def with_constants_sunk(graph: Graph, costs: Costs) -> Graph:
+
+@with_constants_sunk.of(made_by(("scan", "while")))
+def _sunk(match: Match) -> list[Op] | None:
     """Recomputes a large loop constant in each iteration, where that beats uploading it."""
-    producer = graph.producers()
-    found = {op: new for op in graph.ops if (new := _sunk(op, producer, costs))}
-    return graph.rewritten(found.get).pruned() if found else graph
-
-
-def _sunk(op: Op, producer: Mapping[Value, Op], costs: Costs) -> list[Op] | None:
-    if op.name not in ("scan", "while") or any(v.opaque for v in op.inputs + op.outputs):
+    op, producer, costs = match.op, match.around.producer, match.around.costs
+    if any(v.opaque for v in op.inputs + op.outputs):
         return None
     loop = Scan.of(op) if op.name == "scan" else While.of(op)
     tested, constants, _ = loop.parts(op.inputs)
@@ -108,23 +108,16 @@ def _making(value: Value, producer: Mapping[Value, Op], costs: Costs) -> list[Op
 
 def with_scans_in_segments(graph: Graph, costs: Costs) -> Graph:
     """Checkpoints a `scan` for its gradient: keeps one carry per segment, and reruns segments."""
-    readers: dict[Value, set[Op]] = {}
-    for op in graph.ops:
-        for value in op.inputs:
-            readers.setdefault(value, set()).add(op)
-    producer, outputs, found = graph.producers(), set(graph.outputs), dict[Op, list[Op]]()
+    around, found = Surroundings(graph, costs), dict[Op, list[Op]]()
     for op in (op for op in graph.ops if _is_pure_scan(op) and op.params["reverse"]):
         constants, carry, stacked = Scan.of(op).parts(op.inputs)
-        private = [v for v in stacked if readers[v] == {op} and v not in (*constants, *carry)]
-        for first in dict.fromkeys(producer.get(value) for value in private):
-            if (
-                first
-                and _is_pure_scan(first)
-                and not first.params["reverse"]
-                and first not in found
-            ):
+        private = [
+            v for v in stacked if around.readers[v] == [op] and v not in (*constants, *carry)
+        ]
+        for first in dict.fromkeys(filter(None, map(around.producer.get, private))):
+            if _is_pure_scan(first) and not first.params["reverse"] and first not in found:
                 stacks = first.outputs[Scan.of(first).carried :]
-                saved = [value for value in stacks if value in private and value not in outputs]
+                saved = [v for v in stacks if v in private and v not in around.outputs]
                 if op not in found and (size := _segment_size(first, saved, costs)):
                     found[first], again = _in_segments(first, op, saved, size)
                     found[op] = _noting(
