@@ -1,8 +1,6 @@
 """Rewrites different spellings of one computation into the form that later passes recognise."""
 
-from typing import Any
-
-from accelbuf.planning.ir.control import Scan
+from accelbuf.planning.ir.control import Scan, with_graphs
 from accelbuf.planning.ir.graph import Graph, Op
 from accelbuf.planning.ir.opening import without_calls
 from accelbuf.planning.ir.patterns import made_by
@@ -42,11 +40,6 @@ def _with_canonical_body(match: Match) -> list[Op] | None:
     body = without_calls(scan.body)
     if (new := canonical(body, costs)) is body:
         return None
-
-    def run(*arrays: Any) -> list[Any]:
-        carry, stacked = scan._replace(body=new).run(*scan.parts(arrays), scan.length)
-        return [*carry, *stacked]
-
-    ops = spliced(run, op.inputs, op.outputs, op)
+    ops = spliced(with_graphs(op, [new]), op.inputs, op.outputs, op)
     gains = any(x.name == "scan" and len(tilings_of(x)) > len(tilings_of(op)) for x in ops)
     return ops if gains else None

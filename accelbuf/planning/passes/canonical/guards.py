@@ -9,7 +9,7 @@ from typing import Any
 from jax import lax
 
 from accelbuf.planning.ir.control import graphs_in
-from accelbuf.planning.ir.graph import Graph, Op, Value
+from accelbuf.planning.ir.graph import Op, Value
 from accelbuf.planning.ir.opening import without_calls
 from accelbuf.planning.ir.patterns import Producers, made_by
 from accelbuf.planning.ir.primitives import PRODUCTS
@@ -27,22 +27,18 @@ def _as_selects(match: Match) -> list[Op] | None:
         return None
     if not (_is_harmless(op) and _tests_finiteness(op.inputs[0], around.producer)):
         return None
-    return spliced(lambda *arrays: _selected(op, *arrays), op.inputs, op.outputs, op)
+    return _selecting(op)
 
 
-def _selected(op: Op, index: Any, *arrays: Any) -> list[Any]:
-    """Runs all branches, nested ones too, and selects by `index`. Repeated work merges later."""
+def _selecting(op: Op) -> list[Op] | None:
+    """Runs all of a `cond`'s branches, nested ones too, and selects. Repeated work merges later."""
 
-    def run(graph: Graph) -> list[Any]:
-        def opened(each: Op) -> list[Op] | None:
-            if each.name != "cond":
-                return None
-            return spliced(lambda *xs: _selected(each, *xs), each.inputs, each.outputs, each)
+    def run(index: Any, *arrays: Any) -> list[Any]:
+        branches = (without_calls(graph).rewritten(_selecting) for graph in graphs_in(op))
+        cases = zip(*(branch.evaluate(*arrays) for branch in branches), strict=True)
+        return [lax.select_n(index, *each) for each in cases]
 
-        return without_calls(graph).rewritten(opened).evaluate(*arrays)
-
-    cases = zip(*map(run, graphs_in(op)), strict=True)
-    return [lax.select_n(index, *each) for each in cases]
+    return spliced(run, op.inputs, op.outputs, op) if op.name == "cond" else None
 
 
 def _is_harmless(op: Op) -> bool:
