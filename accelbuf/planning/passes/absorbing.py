@@ -101,12 +101,8 @@ def _without_window(graph: Graph, position: int, window: Window) -> Graph | None
         if unwindowed.keys().isdisjoint(op.inputs):
             ops.append(op)
         elif op.name == "convert_element_type":  # `mean` casts narrow or integer types first
-            unwindowed[op.outputs[0]] = Value(op.outputs[0].type.shaped(layout.shape))
-            ops.append(
-                replace(
-                    op, inputs=(unwindowed[op.inputs[0]],), outputs=(unwindowed[op.outputs[0]],)
-                )
-            )
+            cast = unwindowed[op.outputs[0]] = Value(op.outputs[0].type.shaped(layout.shape))
+            ops.append(replace(op.reading(unwindowed), outputs=(cast,)))
         elif op.name in _REDUCERS and window.within in op.params["axes"] and _is_plain(op):
             ops += _reduction(op, unwindowed[op.inputs[0]], window)
         else:
@@ -117,12 +113,12 @@ def _without_window(graph: Graph, position: int, window: Window) -> Graph | None
 
 
 def _is_plain(op: Op) -> bool:
-    dtype = op.inputs[0].type.element.dtype
+    dtype = op.inputs[0].dtype
     return bool(dtype.kind in "iuf" or dtype.name == "bfloat16") and dtype.name[:6] != "float8"
 
 
 def _reduction(op: Op, source: Value, window: Window) -> list[Op]:
-    dtype, rank = source.type.element.dtype, len(source.shape)
+    dtype, rank = source.dtype, len(source.shape)
     axis = window.across - (window.across > window.within)
     others = tuple(a - (a > window.within) for a in op.params["axes"] if a != window.within)
     low, high = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -38,7 +38,7 @@ def _carrying(op: Op, costs: Costs) -> list[Op] | None:
     stacks: dict[int, int] = {}  # from each updated stacked result to its stacked operand
     updates: dict[Op, int] = {}
     for at, value in enumerate(body.outputs[scan.carried :]):
-        source, path = _origin(value, producer, costs)
+        source, path = _origin(value, producer)
         is_new = source in layers and layers.index(source) not in stacks.values()
         if path and is_new and results[at].nbytes > costs.table:
             stacks[at] = layers.index(source)
@@ -52,11 +52,8 @@ def _carrying(op: Op, costs: Costs) -> list[Op] | None:
         def iteration(state: Any, items: Any) -> tuple[Any, list[Any]]:
             (carry, held), (number, others) = state, items
             own = {at: _layer(stack, number) for at, stack in held.items()} | others
-            known = dict(
-                zip(
-                    body.inputs, [*constants, *carry, *(own[at] for at in sorted(own))], strict=True
-                )
-            )
+            rows = [own[at] for at in range(len(stacked))]
+            known = dict(zip(body.inputs, [*constants, *carry, *rows], strict=True))
             for each in body.ops:
                 operands = read(known, each.inputs)
                 if (at := updates.get(each)) is None:
@@ -83,7 +80,7 @@ def _carrying(op: Op, costs: Costs) -> list[Op] | None:
     return spliced(run, op.inputs, op.outputs, op)
 
 
-def _origin(value: Value, producer: Mapping[Value, Op], costs: Costs) -> tuple[Value, list[Op]]:
+def _origin(value: Value, producer: Mapping[Value, Op]) -> tuple[Value, list[Op]]:
     """Follows `value` back through small updates. Gives the original array and those updates."""
     path = []
     while (op := producer.get(value)) is not None and (update := update_of(op)) is not None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -152,20 +152,18 @@ def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
 
     def last(state: list[Any]) -> list[Any]:
         """Runs the odd last tile in a loop, or XLA would copy the results to update them."""
-        assert node.last is not None
+        if node.last is None:
+            return state
         at = _cheapest(node.inputs)
         once = 1 if at is None else _always(arrays[at], node.inputs[at].type).astype(np.int32)
         run = functools.partial(iteration, node.last)
         return lax.fori_loop(np.int32(node.count), node.count + once, run, state)  # type: ignore[no-any-return]
 
-    iterations: list[Callable[[list[Any]], list[Any]]] = [
-        functools.partial(lax.fori_loop, np.int32(0), np.int32(node.count), regular)
-    ]
-    iterations += [last] if node.last else []
     state = [*arrays[:carried], *blanks]
     with node.traced():
-        for run in iterations[:: -1 if node.reverse else 1]:
-            state = run(state)
+        state = last(state) if node.reverse else state
+        state = lax.fori_loop(np.int32(0), np.int32(node.count), regular, state)
+        state = state if node.reverse else last(state)
     whole = (_shaped(x, value.type) for x, (value, _) in zip(state[carried:], results, strict=True))
     return [*state[:carried], *whole]
 

@@ -163,12 +163,8 @@ def leaves(value: Value, group: FusionGroup, agenda: Agenda) -> bool:
 
 def work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
     """The seconds that an operation's arrays would take to move, if it ran by itself."""
-    if op not in agenda.work:
-        agenda.work[op] = _work_of(op, agenda, costs)
-    return agenda.work[op]
-
-
-def _work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
+    if op in agenda.work:
+        return agenda.work[op]
     nbytes = sum(value.nbytes for value in (*sources(op, agenda.producer), *op.outputs))
     tiles, gathering = costs.tiles(0, nbytes, nbytes), []
     for tiling in agenda.tilings(op):
@@ -180,7 +176,8 @@ def _work_of(op: Op, agenda: Agenda, costs: Costs) -> float:
             costs.moving_tiles(v, axis or 0, tiles) - costs.moving(v.nbytes) for v, axis in split
         )
         gathering.append(seconds)
-    return costs.moving(max(nbytes, 1)) + min(gathering, default=0)
+    agenda.work[op] = costs.moving(max(nbytes, 1)) + min(gathering, default=0)
+    return agenda.work[op]
 
 
 def _swept(group: FusionGroup) -> Counter[Value]:

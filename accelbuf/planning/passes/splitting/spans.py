@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,10 +51,12 @@ class Span(NamedTuple):
         return self.joined(other) == self and self.step == other.step
 
 
-def hull(spans: Iterable[Span]) -> list[Span]:
+def _merged(spans: Sequence[Span | None]) -> Sequence[Span | None]:
     """Merges spans that overlap, so that a stencil reads its neighbours once."""
+    if None in spans:
+        return [None]
     merged: list[Span] = []
-    for span in sorted(set(spans)):
+    for span in sorted(set(filter(None, spans))):
         if merged and merged[-1].step == span.step and span.usual.start < merged[-1].usual.end:
             merged[-1] = merged[-1].joined(span)
         else:
@@ -105,7 +107,3 @@ def grid_of(choice: Choice, size: int) -> Grid:
                     wanted[value, None].append(None)
     reads = [(part, span) for part in group.taken for span in _merged(wanted[part])]
     return Grid(count, has_last, roots, runs[::-1], reads)
-
-
-def _merged(spans: Sequence[Span | None]) -> Sequence[Span | None]:
-    return [None] if None in spans else hull(filter(None, spans))
