@@ -111,9 +111,7 @@ def with_scans_in_segments(graph: Graph, costs: Costs) -> Graph:
     around, found = Surroundings(graph, costs), dict[Op, list[Op]]()
     for op in (op for op in graph.ops if _is_pure_scan(op) and op.params["reverse"]):
         constants, carry, stacked = Scan.of(op).parts(op.inputs)
-        private = [
-            v for v in stacked if around.readers[v] == [op] and v not in (*constants, *carry)
-        ]
+        private = [v for v in stacked if around.readers[v] == [op] and v not in constants + carry]
         for first in dict.fromkeys(filter(None, map(around.producer.get, private))):
             if _is_pure_scan(first) and not first.params["reverse"] and first not in found:
                 stacks = first.outputs[Scan.of(first).carried :]
