@@ -60,7 +60,7 @@ test-tpu: .venv-tpu-oldest/ready .venv-tpu-newest/ready
 soak: .venv/test
 	HYPOTHESIS_PROFILE=soak .venv/bin/python $(PYTEST) tests/test_model.py tests/test_views.py \
 		tests/test_files.py tests/test_gguf.py tests/test_rules.py tests/test_programs.py \
-		tests/test_combinations.py
+		tests/test_combinations.py tests/test_scheduling.py
 
 bench: .venv/examples .venv/plot
 	.venv/bin/python -m benchmarks $(ARGS)

@@ -77,6 +77,14 @@ def test_a_damaged_plan_is_ignored_and_replaced(searches, folder, monkeypatch, d
     assert len(searches) == 2 and json.loads(file.read_text()) == json.loads(whole)
 
 
+def test_a_kept_plan_that_does_not_fit_is_replaced(searches):
+    first = planned()
+    (name,) = kept._recent._entries
+    kept._recent.put(name, stale := kept.read(name)._replace(budget=1))
+    assert planned() == planned() == first
+    assert len(searches) == 2 and kept.read(name) != stale
+
+
 def test_a_folder_that_cannot_be_written_does_no_harm(searches, folder):
     folder.write_text("a file is in the way")
     assert planned() == planned() and len(searches) == 1

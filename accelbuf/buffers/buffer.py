@@ -25,7 +25,6 @@ from accelbuf.memory.allocator.storage import Residency, Storage
 from accelbuf.memory.device.admission import check_usable
 from accelbuf.memory.interrupts import deferred
 from accelbuf.memory.operations import placing, reading, writing
-from accelbuf.memory.operations.placing import tier_below as tier_below
 from accelbuf.memory.tiers.boxed import Viewed
 from accelbuf.memory.tiers.identities import Identity, file_identity, identities_of
 from accelbuf.memory.tiers.media import Sequential, Source

@@ -97,8 +97,7 @@ class Handle(Computing, Generic[Buffer], metaclass=_WithRemedy):
     @property
     def size_bytes(self) -> int:
         """The bytes that the elements take as stored (packed, if quantised), with no padding."""
-        element = self._storage.type.element
-        return math.prod(element.raw_shape(self.shape)) * element.raw_dtype.itemsize
+        return self._storage.type.element.raw_bytes(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accelbuf.buffers.buffer import is_array, tier_below
+from accelbuf.buffers.buffer import is_array
 from accelbuf.errors import UsageError
 from accelbuf.integrations import keras_steps
+from accelbuf.memory.operations.placing import tier_below
 from accelbuf.pool import MemoryPool
 from accelbuf.run.jit import inplace, jit
 

@@ -300,7 +300,7 @@ class Programs:
             enough = need
             if not is_branch:
                 enough = self._climb(enough_for(self._opened, need, self._measure))
-        if any(value.opaque for value in unfit.op.inputs + unfit.op.outputs) and not is_branch:
+        if unfit.op.has_opaque and not is_branch:
             # Only the compiler can say how much memory an opaque value takes.
             whole = self._whole(self.plain_forms, ENDLESS)
             enough = need = whole.peak_bytes if whole else enough

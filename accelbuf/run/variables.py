@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from accelbuf.buffers import objects
-from accelbuf.buffers.buffer import tier_below
 from accelbuf.dtypes import is_number
+from accelbuf.memory.operations.placing import tier_below
 from accelbuf.pool import MemoryPool
 from accelbuf.run.arguments import is_plain_array
 

@@ -24,7 +24,7 @@ def with_operands_forwarded(graph: Graph) -> Graph:
 
 def _unchanged(op: Op) -> list[tuple[Value, Value]]:
     """Pairs each result that `op` passes through unchanged with the operand that it equals."""
-    if any(value.opaque for value in op.inputs + op.outputs):
+    if op.has_opaque:
         return []
     held = [inner(op, op.params["jaxpr"])] if op.name in CALLS else graphs_in(op)
     sources = [_sources(graph) for graph in held[op.name == "while" :]]

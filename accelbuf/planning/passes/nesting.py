@@ -26,7 +26,7 @@ with_constants_sunk = Rewrites()
 def _sunk(match: Match) -> list[Op] | None:
     """Recomputes a large loop constant in each iteration, where that beats uploading it."""
     op, producer, costs = match.op, match.around.producer, match.around.costs
-    if any(v.opaque for v in op.inputs + op.outputs):
+    if op.has_opaque:
         return None
     loop = Scan.of(op) if op.name == "scan" else While.of(op)
     tested, constants, _ = loop.parts(op.inputs)
@@ -125,7 +125,7 @@ def with_scans_in_segments(graph: Graph, costs: Costs) -> Graph:
 
 
 def _is_pure_scan(op: Op) -> bool:
-    is_plain = not any(value.opaque for value in op.inputs + op.outputs)
+    is_plain = not op.has_opaque
     return op.name == "scan" and is_plain and _is_pure(op)
 
 

@@ -71,7 +71,7 @@ class _Unroller:
         return value in self._made or (is_input and value.nbytes > self._costs.tiny)
 
     def _is_over_layers(self, op: Op) -> bool:
-        if op.effectful or any(value.opaque for value in op.inputs + op.outputs):
+        if op.effectful or op.has_opaque:
             return False
         stacks = filter(self._is_stack, Scan.of(op).parts(op.inputs)[2])
         return sum(value.nbytes for value in stacks) > self._costs.large

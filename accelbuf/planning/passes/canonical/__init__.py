@@ -35,7 +35,7 @@ def _with_canonical_body(match: Match) -> list[Op] | None:
     """Canonicalises a `scan`'s body, if that lets a large carry be tiled along one more axis."""
     op, costs, scan = match.op, match.around.costs, Scan.of(match.op)
     is_large = any(value.nbytes > costs.dominant for value in op.outputs[: scan.carried])
-    if not is_large or op.effectful or any(value.opaque for value in op.inputs + op.outputs):
+    if not is_large or op.effectful or op.has_opaque:
         return None
     body = without_calls(scan.body)
     if (new := canonical(body, costs)) is body:
