@@ -71,7 +71,7 @@ def inference(report, small):
                 f"{label}, against resident",
                 ours,
                 times["resident `jax.jit`"],
-                most=1.3 if batch == 1 else 1.1,
+                most=1.25 if batch == 1 else 1.1,
             )
         if batch == 1:
             hand = times["`device_put` loop, embedding kept"]

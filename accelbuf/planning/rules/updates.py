@@ -61,8 +61,8 @@ def update_of(op: Op) -> Update | None:
 def applied(axes: tuple[int, ...], combine: str, table: Any, starts: Any, windows: Any) -> Any:
     """Applies an `Update`'s windows to `table` as one XLA scatter."""
     if combine == NAN_IF:  # XLA runs a loop in place, where a `cond` would copy the table
-        start = table, starts[0, 0] >= 0
-        return lax.while_loop(lambda s: s[1], lambda s: (*nan_if(*s), False), start)[0]
+        start = [table, starts[0, 0] >= 0]
+        return lax.while_loop(lambda s: s[1], lambda s: [*nan_if(*s), False], start)[0]
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, windows.ndim)), (), axes)
     scatter = lax.scatter if combine == "set" else getattr(lax, f"scatter_{combine}")
     return scatter(table, starts, windows, numbers, mode=Mode.FILL_OR_DROP)
@@ -82,7 +82,7 @@ def _rare(op: Op) -> Update:
     window = (1,) * len(op.inputs[0].shape)
 
     def parts(flag: Any) -> list[Any]:
-        start = jnp.where(flag, np.int32([[0]]), np.int32([[-1]]))
+        start = jnp.where(flag, np.int32(0), np.int32(-1)).reshape(1, 1)
         return [start, jnp.full((1, *window), np.nan, op.inputs[0].dtype)]
 
     return Update((0,), window, 1, NAN_IF, parts)
