@@ -18,7 +18,7 @@ ONE_PASS = {
 
 
 def estimates(report, small):
-    hardware = measured_hardware(jax.devices()[0])
+    hardware = None if small else measured_hardware(jax.devices()[0])
 
     def compare(name, function, budget, arguments):
         with ab.MemoryPool(budget, hardware=hardware) as pool:
