@@ -287,3 +287,9 @@ def test_a_scaled_draw_has_the_same_bits_wherever_it_is_cut(make_pool, budget):
         return jax.nn.initializers.lecun_normal()(key, (256, 16))
 
     assert_same_bits(ab.jit(draw, pool=make_pool(budget * KiB))(KEY), jax.jit(draw)(KEY))
+
+
+def test_log_sum_exp_of_an_infinity_after_a_large_number(make_pool):
+    pool, x = make_pool("256KiB"), random(2**17)
+    x[5], x[-3] = 100, np.inf
+    assert float(ab.jit(jax.nn.logsumexp)(pool.put(x, residency="host"))) == np.inf

@@ -78,7 +78,9 @@ def beside_product(peak: Any, numbers: Any, rank: int) -> Any:
 def _common_peak(old: Arrays, new: Arrays) -> tuple[Any, Any, Any]:
     """The greater of two tiles' maxima, and the factors that rescale each tile's sums to it."""
     peak = jnp.maximum(old[0], new[0])
-    return peak, rescaling(old[0], finite(peak)), rescaling(new[0], finite(peak))
+    # Beside a maximum of +inf, whose shift is 0, a factor could otherwise overflow.
+    before, after = (jnp.minimum(rescaling(x[0], finite(peak)), 1) for x in (old, new))
+    return peak, before, after
 
 
 def _with_remainder(op: Op) -> Callable[[], Arrays]:
