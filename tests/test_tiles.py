@@ -293,3 +293,26 @@ def test_log_sum_exp_of_an_infinity_after_a_large_number(make_pool):
     pool, x = make_pool("256KiB"), random(2**17)
     x[5], x[-3] = 100, np.inf
     assert float(ab.jit(jax.nn.logsumexp)(pool.put(x, residency="host"))) == np.inf
+
+
+def _zeroed_softmax(scores, kept):
+    return jnp.where(kept, jax.nn.softmax(jnp.where(kept, scores, -jnp.inf)), 0)
+
+
+def _zeroed_exponentials(scores, kept):
+    scores = jnp.where(kept, scores, -jnp.inf)
+    weights = jnp.where(kept, jnp.exp(scores - scores.max(1, keepdims=True)), 0)
+    return weights / jnp.maximum(weights.sum(1, keepdims=True), 1e-9)
+
+
+@pytest.mark.parametrize("weights", [_zeroed_softmax, _zeroed_exponentials])
+def test_attention_is_zero_for_a_query_that_sees_no_key(make_pool, weights):
+    def attend(scores, kept, values):
+        return weights(scores, kept) @ values
+
+    scores, kept = random(4, 2**15), random(4, 2**15, seed=1) > 0
+    kept[1], scores[2] = False, -np.inf  # the second is NaN, and no mask hides that
+    pool, args = make_pool("256KiB"), (scores, kept, random(2**15, 2))
+    got = ab.jit(attend)(*pool.put(args, residency="host")).to_host()
+    np.testing.assert_allclose(got, jax.jit(attend)(*args), atol=1e-5)
+    assert not got[1].any() and np.isnan(got[2]).all()

@@ -83,9 +83,16 @@ def _followed(op: Op, weights: _Weights, producer: Producers, ops: list[Op]) -> 
 
     if op.inputs.count(value) > 1 or value.type.is_sharded:
         return None
-    if mask := _zeroing(op, value, producer):
+    if (mask := _zeroing(op, value, producer)) and op.outputs[0].shape == x.shape:
         hidden = made(lambda x, kept: jnp.where(kept, x, -np.inf), [x, mask], x.shape)
-        return weights._replace(x=hidden) if op.outputs[0].shape == x.shape else None
+        rows = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+
+        def shown(level: Any, kept: Any) -> Any:
+            """A wholly hidden row is zero, though its levels may be -inf, 0 or NaN."""
+            is_shown = jnp.any(kept, axes if jnp.ndim(kept) else (), keepdims=True)
+            return jnp.broadcast_to(jnp.where(is_shown, level, 1), rows)
+
+        return _Weights(value, hidden, [made(shown, [each, mask], rows) for each in levels], axes)
     is_moved = op.name in ("reshape", "squeeze", "transpose") and len(axes) == 1
     if not is_moved or (tiling := along(op, value, axes[0])) is None:
         return None
