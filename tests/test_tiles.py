@@ -316,3 +316,14 @@ def test_attention_is_zero_for_a_query_that_sees_no_key(make_pool, weights):
     got = ab.jit(attend)(*pool.put(args, residency="host")).to_host()
     np.testing.assert_allclose(got, jax.jit(attend)(*args), atol=1e-5)
     assert not got[1].any() and np.isnan(got[2]).all()
+
+
+@pytest.mark.parametrize(
+    "solve", [lambda a, b: jnp.linalg.lstsq(a, b)[0], lambda a, b: abs(jnp.linalg.qr(a)[0].T @ b)]
+)
+def test_a_nan_spoils_only_its_own_right_hand_side(make_pool, solve):
+    pool, a, b = make_pool("256KiB"), random(2**14, 8), random(2**14, 3, seed=1)
+    b[4, 0] = np.nan
+    got = ab.jit(solve)(*pool.put((a, b), residency="host")).to_host()
+    np.testing.assert_allclose(got, jax.jit(solve)(a, b), atol=1e-4)
+    assert np.isfinite(got[:, 1:]).all()

@@ -64,8 +64,9 @@ def _projected(match: Match) -> Replacements | None:
 
     def solve(a: Any, b: Any) -> list[Any]:
         b, columns = jnp.moveaxis(b, other[0], 0), a.shape[1]
-        top = linalg.qr(_beside(a, b), full_matrices=False)[1][:columns]
-        results, projected = [top[:, :columns]], top[:, columns:]
+        both, spoilt = _beside(a, b)
+        top = linalg.qr(both, full_matrices=False)[1][:columns]
+        results, projected = [top[:, :columns]], top[:, columns:] + spoilt
         if factoring.name == "svd":
             values, u, vh = factoring.apply(results)
             results, projected = [values, vh], jnp.matmul(u.T, projected, precision="highest")
@@ -106,9 +107,10 @@ def _reflected(match: Match) -> Replacements | None:
     ops = [op for op in slices if op is not None]
 
     def solve(a: Any, b: Any) -> list[Any]:
-        packed, scales = factoring.apply([_beside(a, b)])
+        both, spoilt = _beside(a, b)
+        packed, scales = factoring.apply([both])
         top = lax.slice_in_dim(packed, 0, columns)
-        parts = {raw: top[:, :columns], reflecting.outputs[0]: top[:, columns:]}
+        parts = {raw: top[:, :columns], reflecting.outputs[0]: top[:, columns:] + spoilt}
         sources = (behind(op.inputs[0], {"transpose"}, match.around.producer) for op in ops)
         return [
             scales[:columns],
@@ -119,8 +121,13 @@ def _reflected(match: Match) -> Replacements | None:
     return _in_one_pass(match, factoring, match.values["b"], solve, outputs, ops)
 
 
-def _beside(a: Any, b: Any) -> Any:
-    return jnp.concatenate([a, b.reshape(len(a), -1)], 1)
+def _beside(a: Any, b: Any) -> tuple[Any, Any]:
+    """`[a b]`, and NaN for each column of `b` that is not finite and would spoil the others."""
+    b, spoilt = b.reshape(len(a), -1), jnp.zeros((), b.dtype)
+    if b.shape[1] > 1:
+        is_finite = jnp.isfinite(b)
+        b, spoilt = jnp.where(is_finite, b, 0), jnp.where(is_finite.all(0)[None], spoilt, jnp.nan)
+    return jnp.concatenate([a, b], 1), spoilt
 
 
 def _last_readers(value: Value, match: Match) -> set[Op | None]:
