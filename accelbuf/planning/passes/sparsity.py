@@ -142,7 +142,8 @@ def _with_scale(sparse: _Sparse, op: Op, at: int) -> _Sparse:
     if op.name not in ("mul", "div"):
         return sparse
     scale = op.inputs[1 - at]
-    if scale.literal is not None and 0 < abs(scale.literal) < np.inf:
+    least = jnp.finfo(scale.dtype).tiny  # XLA may treat a smaller number as zero
+    if scale.literal is not None and least <= abs(scale.literal) < np.inf:
         return sparse
     if op.name == "mul":
         return sparse._replace(factors=(*sparse.factors, scale))
