@@ -61,9 +61,15 @@ class TensorType:
         return {d: self.sharding.devices_indices_map(self.raw_shape)[d] for d in self.devices}
 
     @functools.cached_property
+    def originals(self) -> dict[Device, Device]:
+        """For each of this process's devices, the first one that holds the same part."""
+        first: dict[str, Device] = {}
+        return {device: first.setdefault(str(box), device) for device, box in self.boxes.items()}
+
+    @functools.cached_property
     def is_complete(self) -> bool:
         """Whether this process holds every element."""
-        held = {str(box) for box in self.boxes.values()}
+        held = set(self.originals.values())
         return len(held) * math.prod(self.shard_shape) >= math.prod(self.raw_shape)
 
     @functools.cached_property

@@ -169,6 +169,36 @@ def test_a_cache_is_read_once_for_each_token_and_never_written_whole(make_pool, 
     assert pool.stats().bytes_from_device < 16 * KiB
 
 
+LOOKUPS = {
+    "indexed": lambda t, at: t[at],
+    "filled": lambda t, at: jnp.take(t, at, 0),
+    "clipped": lambda t, at: jnp.take(t, at, 0, mode="clip"),
+    "wrapped": lambda t, at: jnp.take(t, at, 0, mode="wrap"),
+    "wrapped too far": lambda t, at: jnp.take(t, lax.select(at < 0, at + 9, at), 0, mode="clip"),
+    "narrow": lambda t, at: jnp.take(t, at.astype(np.int8), 0, mode="clip"),
+    "unsigned": lambda t, at: t[at.astype(np.uint32)],
+    "reshaped": lambda t, at: t[at[:6].reshape(2, 3)],
+    "one": lambda t, at: jnp.take(t, at[1], 0),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_lookups_take_any_indices_from_anywhere(make_pool, name):
+    function, pool = LOOKUPS[name], make_pool("256KiB")
+    table, wanted = pool.put(TABLE, residency="host"), jax.jit(function)(TABLE, IDS)
+    views = (pool.put(IDS[::-1], residency=tier)[::-1] for tier in ("device", "host", "disk"))
+    for at in (IDS, jnp.asarray(IDS), *views):
+        assert_same_bits(ab.jit(function)(table, at), wanted)
+
+
+@pytest.mark.residency
+def test_indices_on_the_host_need_no_trip_to_the_device(make_pool):
+    pool = make_pool("256KiB")
+    found = ab.jit(lambda t, at: 2 * t[at])(pool.put(TABLE, residency="host"), IDS)
+    assert pool.stats().bytes_from_device == 0
+    assert_same_bits(found, 2 * jnp.asarray(TABLE)[IDS])
+
+
 def _lookup_loss(table, at):
     return (table[at].sum(1) ** 2).sum() + table[at[:4] + 1].var()
 

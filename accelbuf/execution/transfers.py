@@ -58,8 +58,8 @@ class Transfers:
         if shift := self._slots[part.shift].shift:
             layout = Layout(layout.shape, layout.strides, layout.offset + shift)
         if part.rows:
-            wanted = self._slots[part.rows].fetched[..., 0].astype(np.int64)
-            rows = np.asarray(wanted.clip(0, layout.shape[0] - 1))
+            ids, count = self._slots[part.rows].fetched, layout.shape[0]
+            rows = np.asarray((ids.astype(np.int64) + count * (ids < 0)).clip(0, count - 1))
         return layout, rows
 
     def arrived(self, slot: Slot) -> Any:
@@ -196,10 +196,9 @@ class Transfers:
 
     def _fetch(self, target: Register, source: Part, position: int) -> None:
         slot, layout = self._slots[source.array], self.place(source)[0]
-        if slot.lower is None and layout == slot.type.raw_layout:
-            self._slots[target].fetched = self._downloaded(slot)
-        else:
-            self._slots[target].fetched = self.reader(slot, source.type)(layout)
+        is_whole = slot.lower is None and layout == slot.type.raw_layout
+        values = self._downloaded(slot) if is_whole else self.reader(slot, source.type)(layout)
+        self._slots[target].fetched = values.reshape(source.type.raw_shape)
 
     def _on_host(self, slot: Slot) -> Medium:
         return InMemory(self._downloaded(slot).reshape(-1))

@@ -35,12 +35,11 @@ _HUGE_PAGE = 2 * 2**20
 
 def gather(type: TensorType, fill: Fill) -> Shards:
     """Copies the values into private NumPy shards, so that their upload need not be awaited."""
-    distinct: dict[str, HostArray] = {}
-    for box in type.boxes.values():
-        if str(box) not in distinct:
-            distinct[str(box)] = _misaligned(type.shard_shape, type.raw_dtype)
-            fill(box, distinct[str(box)])
-    return [distinct[str(box)] for box in type.boxes.values()]
+    shards: dict[Device, HostArray] = {}
+    for device in dict.fromkeys(type.originals.values()):
+        shards[device] = _misaligned(type.shard_shape, type.raw_dtype)
+        fill(type.boxes[device], shards[device])
+    return [shards[device] for device in type.originals.values()]
 
 
 def as_it_is(region: Region) -> Source | None:
@@ -159,7 +158,7 @@ def _joined(
 
 def _distinct(type: TensorType, array: jax.Array) -> list[tuple[Box, jax.Array]]:
     shards = _shards(type, array.block_until_ready())
-    return list({str(type.boxes[d]): (type.boxes[d], shard) for d, shard in shards}.values())
+    return [(type.boxes[d], shard) for d, shard in shards if type.originals[d] == d]
 
 
 def _shards(type: TensorType, array: jax.Array) -> list[tuple[Device, jax.Array]]:

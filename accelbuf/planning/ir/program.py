@@ -186,7 +186,7 @@ class Refuse(Step):
 
 @dataclass(frozen=True, eq=False)
 class Take(Step):
-    """Gathers rows of the first input, at the indices in the second, clamped into bounds."""
+    """Gathers rows of the first input, as `first.at[second].get(mode="clip")` does."""
 
 
 @dataclass(frozen=True, eq=False)

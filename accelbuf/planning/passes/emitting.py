@@ -101,12 +101,17 @@ def _node(node: Node, shards: int) -> Function:
         branches = [emitted(graph, shards) for graph in node.branches]
         return lambda index, *arrays: lax.switch(index, branches, *arrays)
     if isinstance(node, nodes.TakeNode):
-        return lambda table, rows: [jnp.take(table, rows[..., 0], 0, mode="clip")]
+        return _taken
     if isinstance(node, nodes.PutNode):
         return lambda *arrays: [applied(node.axes, node.combine, *arrays)]
     if isinstance(node, nodes.JoinNode):
         return lambda *arrays: [lax.concatenate(arrays, node.axis)]
     return lambda *arrays: node.origin.apply(arrays)
+
+
+def _taken(table: Any, ids: Any) -> list[Any]:
+    ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)  # the row count may not fit
+    return [jnp.asarray(table).at[ids].get(mode="clip")]
 
 
 def _while(node: nodes.WhileNode, shards: int, *arrays: Any) -> list[Any]:

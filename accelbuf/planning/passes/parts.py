@@ -3,14 +3,14 @@
 They become nodes that move only that part. Python runs a loop that has one, iteration by iteration.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from accelbuf.planning.ir.control import Scan, While, graphs_in
 from accelbuf.planning.ir.graph import Graph, Op, Value
 from accelbuf.planning.ir.importing import trace
-from accelbuf.planning.ir.nodes import LoopNode, Node, PutNode
+from accelbuf.planning.ir.nodes import LoopNode, Node, PutNode, TakeNode
 from accelbuf.planning.ir.opening import without_calls
-from accelbuf.planning.ir.primitives import CONTROL
+from accelbuf.planning.ir.primitives import CONTROL, LIGHT
 from accelbuf.planning.ir.program import Tiles
 from accelbuf.planning.passes.branches import followed
 from accelbuf.planning.passes.carrying import with_stacks_carried
@@ -48,7 +48,24 @@ def in_parts(graph: Graph, costs: Costs) -> Graph:
         ops[op] = new or [op]
         producer.update((value, each) for each in new or () for value in each.outputs)
         at_hand.update(op.outputs if _stays_at_hand(op, at_hand) or new else ())
-    return Graph(graph.inputs, [x for each in ops.values() for x in each], graph.outputs).pruned()
+    found = Graph(graph.inputs, [x for each in ops.values() for x in each], graph.outputs).pruned()
+    return Graph(graph.inputs, _with_takes_early(found.ops), graph.outputs)
+
+
+def _with_takes_early(ops: Sequence[Op]) -> list[Op]:
+    """Moves each look-up ahead of the arithmetic on its indices, which then needs no own step."""
+    done: list[Op] = []
+    for op in ops:
+        at = len(done)
+        while isinstance(op, TakeNode) and at and _can_follow(done[at - 1], op):
+            at -= 1
+        done.insert(at, op)
+    return done
+
+
+def _can_follow(op: Op, take: TakeNode) -> bool:
+    is_small = all(value.nbytes <= take.inputs[1].nbytes for value in op.inputs + op.outputs)
+    return op.name in LIGHT and is_small and set(op.outputs).isdisjoint(take.inputs)
 
 
 def _replacement(

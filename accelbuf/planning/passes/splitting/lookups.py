@@ -8,6 +8,7 @@ from jax import lax
 
 from accelbuf.planning.ir.graph import Op, Value
 from accelbuf.planning.ir.nodes import JoinNode, PutNode, ReshapeNode, SelectNode, TakeNode
+from accelbuf.planning.ir.patterns import made_by, matches, named, number_in
 from accelbuf.planning.passes.splicing import spliced, stored
 from accelbuf.planning.rules.splits import RULES
 from accelbuf.planning.rules.splits.indexing import MODES, as_int32
@@ -16,6 +17,12 @@ from accelbuf.planning.rules.updates import update_of
 VIEWS = frozenset({"dynamic_slice", "reshape", "rev", "slice", "squeeze"})
 SELECTIONS = frozenset({"dynamic_slice", "gather", "slice"})
 CASTS = frozenset({"convert_element_type", "decode_blocks"})  # each row can be cast by itself
+
+_IS_NEGATIVE = made_by("lt", named("ids"), named("zero"))
+_WRAPPED = made_by("add", named("ids"), named("count"))
+_FROM_THE_END = made_by(
+    "broadcast_in_dim", made_by("select_n", _IS_NEGATIVE, named("ids"), _WRAPPED)
+)
 
 
 def can_look_up(op: Op) -> bool:
@@ -82,12 +89,25 @@ def row_lookup(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
         return [lax.select(exists, found, jnp.full_like(found, op.params["fill_value"]))]
 
     ops: list[Op] = []
-    inputs = stored(source, producer, ops), stored(indices, producer, ops)
-    rows = Value(source.type.shaped(indices.shape[:-1] + source.shape[1:], output.type.spec))
-    after = spliced(finish, [rows, inputs[1]], [output], op)
+    if (wanted := _as_written(indices, table.shape[0], producer)) is None:
+        wanted = Value(indices.type.shaped(indices.shape[:-1], indices.type.spec))
+        ops += spliced(lambda at: [jnp.maximum(at[..., 0], 0)], [indices], [wanted], op)
+    inputs = stored(source, producer, ops), stored(wanted, producer, ops)
+    rows = Value(source.type.shaped(wanted.shape + source.shape[1:], output.type.spec))
+    after = spliced(finish, [rows, indices], [output], op)
     if after[0].inputs == (rows,) and after[0].function and rows.type is output.type:
         rows, after = output, []
     return [*ops, TakeNode("take", inputs, (rows,), source=op.source, origin=op), *after]
+
+
+def _as_written(indices: Value, count: int, producer: Mapping[Value, Op]) -> Value | None:
+    """The `ids` of `table[ids]`, before JAX made them positive. The host may have them already."""
+    maker = producer.get(indices)
+    for found in matches(_FROM_THE_END, maker, producer) if maker else ():
+        numbers = [number_in(found[label], producer) for label in ("zero", "count")]
+        if numbers == [0, count] and found["ids"].shape == indices.shape[:-1]:
+            return found["ids"]
+    return None
 
 
 def put(op: Op, producer: Mapping[Value, Op]) -> list[Op]:
