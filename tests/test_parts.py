@@ -18,6 +18,10 @@ from accelbuf.execution import scatter
 from accelbuf.hardware import T4
 from accelbuf.memory.tiers import journal
 from accelbuf.memory.tiers.spill import Extent
+from accelbuf.planning.passes.emitting import emitted
+from accelbuf.planning.passes.parts import in_parts
+from accelbuf.planning.rules.costs import Costs
+from cutting import graph_for
 from support import KiB, MiB, assert_close, assert_same_bits, live_peak, ram_within, random
 
 ROWS = 2**14
@@ -189,6 +193,9 @@ def test_lookups_take_any_indices_from_anywhere(make_pool, name):
     views = (pool.put(IDS[::-1], residency=tier)[::-1] for tier in ("device", "host", "disk"))
     for at in (IDS, jnp.asarray(IDS), *views):
         assert_same_bits(ab.jit(function)(table, at), wanted)
+    graph = in_parts(graph_for(function, TABLE, IDS), Costs(T4, pool.budget))
+    assert any(op.name == "take" for op in graph.ops)
+    assert_same_bits(jax.jit(emitted(graph, 1))(TABLE, IDS)[0], wanted)  # as under `ab.bounded`
 
 
 @pytest.mark.residency
