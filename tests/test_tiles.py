@@ -327,3 +327,22 @@ def test_a_nan_spoils_only_its_own_right_hand_side(make_pool, solve):
     got = ab.jit(solve)(*pool.put((a, b), residency="host")).to_host()
     np.testing.assert_allclose(got, jax.jit(solve)(a, b), atol=1e-4)
     assert np.isfinite(got[:, 1:]).all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jax.nn.softmax(x) @ jnp.ones(x.shape[1], x.dtype),
+        lambda x: jax.nn.softmax(x.astype(np.float32)) * x.shape[1],
+        lambda x: jax.nn.logsumexp(x, 1),
+    ],
+)
+def test_a_scaled_bfloat16_row_that_is_wholly_masked_stays_finite(make_pool, function):
+    def masked(scores, kept):
+        return function(jnp.where(kept, scores, -1e9) / 2.6457).astype(np.float32)
+
+    scores, kept = random(3, 2**17).astype(jnp.bfloat16), random(3, 2**17, seed=1) > 0
+    kept[0] = False
+    got = ab.jit(masked)(*make_pool("1MiB").put((scores, kept), residency="host")).to_host()
+    wanted = jax.jit(masked)(scores.astype(np.float32), kept)
+    np.testing.assert_allclose(got, wanted, rtol=2e-2)

@@ -13,7 +13,7 @@ from accelbuf.planning.passes.ordering import ordered
 from accelbuf.planning.passes.parts import in_parts, rewritten_for_parts
 from accelbuf.planning.passes.simplifying import simplified
 from accelbuf.planning.passes.splicing import decomposed
-from accelbuf.planning.passes.streaming import streamed
+from accelbuf.planning.passes.streaming import streamed, with_scores_rounded
 from accelbuf.planning.rules.costs import Costs, Microbatches
 from accelbuf.planning.rules.decompositions.random import DRAWS
 from accelbuf.planning.rules.wrappers import unwrapped
@@ -44,8 +44,11 @@ def prepared(graph: Graph, costs: Costs, skipping: Callable[[Graph], Graph] | No
         graph = simplified(rewritten_for_parts(graph, costs))
     if skipping and (rewritten := skipping(graph)) is not graph:
         graph = simplified(rewritten)
-    rewrites: list[Callable[[Graph, Costs], Graph]] = [with_comparisons_guarded, streamed]
-    rewrites += [with_batches_first, with_wide_halos, with_constants_sunk]
+    rewrites: list[Callable[[Graph, Costs], Graph]] = [
+        with_scores_rounded,
+        with_comparisons_guarded,
+    ]
+    rewrites += [streamed, with_batches_first, with_wide_halos, with_constants_sunk]
     # A loop over microbatches cannot run through a `scan` that has been divided into segments.
     rewrites += [] if costs.microbatches is Microbatches.ALWAYS else [with_scans_in_segments]
     for rewrite in rewrites:

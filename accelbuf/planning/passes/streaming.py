@@ -17,7 +17,7 @@ from jax import lax
 from accelbuf.layout.element import Element
 from accelbuf.planning.ir.graph import Op, Value
 from accelbuf.planning.ir.patterns import Producers, behind, made_by, named, number_in
-from accelbuf.planning.ir.primitives import REARRANGEMENTS
+from accelbuf.planning.ir.primitives import ELEMENTWISE, REARRANGEMENTS
 from accelbuf.planning.passes.rewriting import Match, Replacements, Rewrites
 from accelbuf.planning.passes.splicing import spliced
 from accelbuf.planning.rules.folds import accumulator
@@ -28,7 +28,7 @@ from accelbuf.tensor_type import tensor_type
 _FARTHEST = 8  # most operations searched between a maximum or mean and its subtraction
 _FLOATS = np.float32, np.float64, np.float16, jnp.bfloat16
 
-streamed = Rewrites()
+streamed, with_scores_rounded = Rewrites(), Rewrites()
 
 _CENTRED = made_by("sub", named("x"), named("centre"), label="centred")
 
@@ -43,6 +43,25 @@ class _Weights(NamedTuple):
     x: Value
     levels: list[Value]
     axes: tuple[int, ...]
+
+
+@with_scores_rounded.of(made_by("exp", _CENTRED))
+def _rounded(match: Match) -> Replacements | None:
+    """Rounds 16-bit scores explicitly, so that their maximum and their `exp` see the same ones.
+
+    XLA skips a rounding that a widening follows, but only if both are in one step. Near a mask's
+    -1e9, the two copies would be millions apart.
+    """
+    producer = match.around.producer
+    scores = behind(match.values["x"], REARRANGEMENTS | {"convert_element_type"}, producer)
+    op = producer.get(scores)
+    if op is None or op.name not in ELEMENTWISE - {"reduce_precision"}:
+        return None
+    if scores.dtype not in (np.float16, jnp.bfloat16) or not _centred_along(match, "reduce_max"):
+        return None
+    raw, bits = scores.fresh(), (jnp.finfo(np.float32).nexp, jnp.finfo(scores.dtype).nmant)
+    rounding = spliced(lambda x: [lax.reduce_precision(x, *bits)], [raw], [scores], op)
+    return {op: [replace(op, outputs=(raw,)), *rounding]}
 
 
 @streamed.of(made_by("exp", _CENTRED))
