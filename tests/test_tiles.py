@@ -346,3 +346,13 @@ def test_a_scaled_bfloat16_row_that_is_wholly_masked_stays_finite(make_pool, fun
     got = ab.jit(masked)(*make_pool("1MiB").put((scores, kept), residency="host")).to_host()
     wanted = jax.jit(masked)(scores.astype(np.float32), kept)
     np.testing.assert_allclose(got, wanted, rtol=2e-2)
+
+
+def test_a_temperature_after_the_mask_does_not_overflow_a_hidden_tile(make_pool):
+    def attend(scores, kept, temperature, values):
+        return jax.nn.softmax(jnp.where(kept, scores, -1e12) * temperature) @ values
+
+    kept = np.arange(2**17) > np.array([[60_000], [100_000], [3]])
+    args = random(3, 2**17), kept, 1 + random(3, 1, seed=1) ** 2, random(2**17, 2, seed=2)
+    got = ab.jit(attend)(*make_pool("1MiB").put(args, residency="host")).to_host()
+    np.testing.assert_allclose(got, jax.jit(attend)(*args), atol=1e-5)
