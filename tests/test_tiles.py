@@ -356,3 +356,14 @@ def test_a_temperature_after_the_mask_does_not_overflow_a_hidden_tile(make_pool)
     args = random(3, 2**17), kept, 1 + random(3, 1, seed=1) ** 2, random(2**17, 2, seed=2)
     got = ab.jit(attend)(*make_pool("1MiB").put(args, residency="host")).to_host()
     np.testing.assert_allclose(got, jax.jit(attend)(*args), atol=1e-5)
+
+
+def test_a_temperature_after_the_mask_leaves_a_hidden_rows_gradient_right(make_pool):
+    @jax.grad
+    def attend(values, scores, kept, temperature):
+        return (jax.nn.softmax(jnp.where(kept, scores, -1e12) * temperature) @ values).sum()
+
+    kept = np.arange(2**17) > np.array([[60_000], [2**17], [3]])
+    args = random(2**17, 2, seed=2), random(3, 2**17), kept, 1 + random(3, 1, seed=1) ** 2
+    got = ab.jit(attend)(*make_pool("1MiB").put(args, residency="host")).to_host()
+    np.testing.assert_allclose(got, jax.jit(attend)(*args), 1e-3)

@@ -44,11 +44,9 @@ def prepared(graph: Graph, costs: Costs, skipping: Callable[[Graph], Graph] | No
         graph = simplified(rewritten_for_parts(graph, costs))
     if skipping and (rewritten := skipping(graph)) is not graph:
         graph = simplified(rewritten)
-    rewrites: list[Callable[[Graph, Costs], Graph]] = [
-        with_scores_rounded,
-        with_comparisons_guarded,
-    ]
-    rewrites += [streamed, with_batches_first, with_wide_halos, with_constants_sunk]
+    rewrites: list[Callable[[Graph, Costs], Graph]] = [with_scores_rounded]
+    rewrites += [with_comparisons_guarded, streamed]
+    rewrites += [with_batches_first, with_wide_halos, with_constants_sunk]
     # A loop over microbatches cannot run through a `scan` that has been divided into segments.
     rewrites += [] if costs.microbatches is Microbatches.ALWAYS else [with_scans_in_segments]
     for rewrite in rewrites:

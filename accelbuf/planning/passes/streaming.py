@@ -16,7 +16,7 @@ from jax import lax
 
 from accelbuf.layout.element import Element
 from accelbuf.planning.ir.graph import Op, Value
-from accelbuf.planning.ir.patterns import Producers, behind, made_by, named, number_in
+from accelbuf.planning.ir.patterns import Producers, behind, made_by, matches, named, number_in
 from accelbuf.planning.ir.primitives import ELEMENTWISE, REARRANGEMENTS
 from accelbuf.planning.passes.rewriting import Match, Replacements, Rewrites
 from accelbuf.planning.passes.splicing import spliced
@@ -31,6 +31,8 @@ _FLOATS = np.float32, np.float64, np.float16, jnp.bfloat16
 streamed, with_scores_rounded = Rewrites(), Rewrites()
 
 _CENTRED = made_by("sub", named("x"), named("centre"), label="centred")
+_MASKED = made_by(("add", "select_n"), label="masked", through=REARRANGEMENTS)
+_SCALED_AFTER_MASK = made_by(("div", "mul"), _MASKED, commutes=True)
 
 
 class _Weights(NamedTuple):
@@ -47,19 +49,26 @@ class _Weights(NamedTuple):
 
 @with_scores_rounded.of(made_by("exp", _CENTRED))
 def _rounded(match: Match) -> Replacements | None:
-    """Rounds 16-bit scores explicitly, so that their maximum and their `exp` see the same ones.
+    """Rounds scores explicitly, so that their maximum and their `exp` see the same ones.
 
-    XLA skips a rounding that a widening follows, but only if both are in one step. Near a mask's
-    -1e9, the two copies would be millions apart.
+    Within one step, XLA skips a 16-bit rounding that a widening follows, and fuses a product with
+    the subtraction. Near a mask's -1e9, either would put the two copies far apart.
     """
     producer = match.around.producer
     scores = behind(match.values["x"], REARRANGEMENTS | {"convert_element_type"}, producer)
     op = producer.get(scores)
     if op is None or op.name not in ELEMENTWISE - {"reduce_precision"}:
         return None
-    if scores.dtype not in (np.float16, jnp.bfloat16) or not _centred_along(match, "reduce_max"):
+    if scores.dtype not in _FLOATS or not _centred_along(match, "reduce_max"):
         return None
-    raw, bits = scores.fresh(), (jnp.finfo(np.float32).nexp, jnp.finfo(scores.dtype).nmant)
+    form = jnp.finfo(scores.dtype)
+    if form.bits == 16:
+        bits = jnp.finfo(np.float32).nexp, form.nmant
+    elif any(matches(_SCALED_AFTER_MASK, op, producer)):
+        bits = form.nexp, form.nmant - 1  # XLA would drop a rounding to the full width
+    else:
+        return None
+    raw = scores.fresh()
     rounding = spliced(lambda x: [lax.reduce_precision(x, *bits)], [raw], [scores], op)
     return {op: [replace(op, outputs=(raw,)), *rounding]}
 
