@@ -390,6 +390,11 @@ def test_under_ab_jit(make_pool):
     assert_close(found, jax.grad(energy)(X, Y), 1e-3)
 
 
+def test_an_argument_that_is_tiled_by_columns_is_not_copied():
+    scores = random(3, 2**17 + 5)
+    check(lambda s, m: jax.nn.logsumexp(jnp.where(m, jnp.tanh(s), -1e9), 1), scores, scores > 0)
+
+
 def test_refusals_say_what_to_do(pool):
     def spectrum(x):
         return jnp.linalg.eigvalsh(x @ x.T)

@@ -146,7 +146,7 @@ def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
         made = list(emitted(body, shards)(*shielded(body, [*state[:carried], *operands], sliced)))
         for position, tiles in enumerate(node.writes, carried):
             type, start = body.outputs[position].type, _start(tiles, at) // parts
-            tile, axis = _divided(made[position], type, tiles.axis, parts), tiles.axis + 1
+            tile, axis = _divided(made[position], type, tiles.axis, parts), _within(tiles, parts)
             made[position] = lax.dynamic_update_slice_in_dim(
                 state[position], tile, start, axis, allow_negative_indices=False
             )
@@ -175,9 +175,16 @@ def _loop(node: LoopNode, shards: int, *arrays: Any) -> list[Any]:
 
 def _divided(array: Any, type: TensorType, axis: int, parts: int) -> Any:
     """Reshapes `axis` into two axes: `parts` equal parts, and the positions within a part."""
+    if parts == 1:  # XLA may copy the whole array, only to lay out an axis of one
+        return _shaped(array, type)
     shape = (*type.shape[:axis], parts, type.shape[axis] // parts, *type.shape[axis + 1 :])
     spec = (*type.spec[: axis + 1], None, *type.spec[axis + 1 :])
     return _shaped(array, type.shaped(shape, spec))
+
+
+def _within(tiles: Tiles, parts: int) -> int:
+    """The axis of a `_divided` array that is tiled."""
+    return tiles.axis + (parts > 1)
 
 
 def _shaped(array: Any, type: TensorType) -> Any:
@@ -187,7 +194,7 @@ def _shaped(array: Any, type: TensorType) -> Any:
 def _tile(array: Any, type: TensorType, tiles: Tiles, at: Any, parts: int) -> Any:
     start, size = _start(tiles, at) // parts, type.shape[tiles.axis] // parts
     found = lax.dynamic_slice_in_dim(
-        array, start, size, tiles.axis + 1, allow_negative_indices=False
+        array, start, size, _within(tiles, parts), allow_negative_indices=False
     )
     return _shaped(found, type)
 
