@@ -358,6 +358,17 @@ def test_a_temperature_after_the_mask_does_not_overflow_a_hidden_tile(make_pool)
     np.testing.assert_allclose(got, jax.jit(attend)(*args), atol=1e-5)
 
 
+def test_a_temperature_does_not_overflow_logits_that_came_masked(make_pool):
+    def attend(logits, temperature, values):
+        return jax.nn.softmax(logits * temperature) @ values
+
+    kept = np.arange(2**17) > np.array([[60_000], [100_000], [3]])
+    logits = np.where(kept, random(3, 2**17), np.float32(-1e12))
+    args = logits, 1 + random(3, 1, seed=1) ** 2, random(2**17, 2, seed=2)
+    got = ab.jit(attend)(*make_pool("1MiB").put(args, residency="host")).to_host()
+    np.testing.assert_allclose(got, attend(*args), atol=1e-5)
+
+
 def test_a_temperature_after_the_mask_leaves_a_hidden_rows_gradient_right(make_pool):
     @jax.grad
     def attend(values, scores, kept, temperature):
@@ -366,4 +377,4 @@ def test_a_temperature_after_the_mask_leaves_a_hidden_rows_gradient_right(make_p
     kept = np.arange(2**17) > np.array([[60_000], [2**17], [3]])
     args = random(2**17, 2, seed=2), random(3, 2**17), kept, 1 + random(3, 1, seed=1) ** 2
     got = ab.jit(attend)(*make_pool("1MiB").put(args, residency="host")).to_host()
-    np.testing.assert_allclose(got, jax.jit(attend)(*args), 1e-3)
+    np.testing.assert_allclose(got, attend(*args), 1e-3)  # an older `jax.jit` gives NaN itself

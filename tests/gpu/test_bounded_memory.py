@@ -100,14 +100,14 @@ def test_a_deep_model_needs_no_more_than_with_checkpoints_and_can_do_with_half(m
             patch.setattr(llama, name, jax.checkpoint(getattr(llama, name), static_argnums=static))
         by_hand = multiplications(jaxprs.pruned(llama_gradient(lambda f: f).jaxpr)[0].jaxpr)
     budget = 117 * MiB  # what such checkpoints need if each takes in its normalisation too
-    counts, real = [], primitive.lowered
+    counts, real = [], primitive.rewritten
 
-    def lowered(jaxpr, *rest):
+    def rewritten(jaxpr, *rest):
         function = real(jaxpr, *rest)
         counts.append(multiplications(jax.make_jaxpr(function)(*jaxpr.in_avals).jaxpr))
         return function
 
-    monkeypatch.setattr(primitive, "lowered", lowered)
+    monkeypatch.setattr(primitive, "rewritten", rewritten)
     assert temporaries(llama_gradient(lambda f: ab.bounded(f, budget))) <= budget
     assert sum(counts) <= by_hand
     assert temporaries(llama_gradient(lambda f: ab.bounded(f, budget // 2))) <= budget // 2

@@ -143,7 +143,7 @@ def _with_scale(sparse: _Sparse, op: Op, at: int) -> _Sparse:
         return sparse
     scale = op.inputs[1 - at]
     least = jnp.finfo(scale.dtype).tiny  # XLA may treat a smaller number as zero
-    if scale.literal is not None and least <= abs(scale.literal) < np.inf:
+    if scale.literal is not None and least <= np.abs(np.asarray(scale.literal)) < np.inf:
         return sparse
     if op.name == "mul":
         return sparse._replace(factors=(*sparse.factors, scale))

@@ -16,7 +16,7 @@ from jax import lax
 
 from accelbuf.layout.element import Element
 from accelbuf.planning.ir.graph import Op, Value
-from accelbuf.planning.ir.patterns import Producers, behind, made_by, matches, named, number_in
+from accelbuf.planning.ir.patterns import Producers, behind, made_by, named, number_in
 from accelbuf.planning.ir.primitives import ELEMENTWISE, REARRANGEMENTS
 from accelbuf.planning.passes.rewriting import Match, Replacements, Rewrites
 from accelbuf.planning.passes.splicing import spliced
@@ -26,13 +26,12 @@ from accelbuf.planning.rules.tilings import along, changed, run_alone
 from accelbuf.tensor_type import tensor_type
 
 _FARTHEST = 8  # most operations searched between a maximum or mean and its subtraction
+_KEEPS_VALUES = REARRANGEMENTS | {"convert_element_type"}
 _FLOATS = np.float32, np.float64, np.float16, jnp.bfloat16
 
 streamed, with_scores_rounded = Rewrites(), Rewrites()
 
 _CENTRED = made_by("sub", named("x"), named("centre"), label="centred")
-_MASKED = made_by(("add", "select_n"), label="masked", through=REARRANGEMENTS)
-_SCALED_AFTER_MASK = made_by(("div", "mul"), _MASKED, commutes=True)
 
 
 class _Weights(NamedTuple):
@@ -55,7 +54,7 @@ def _rounded(match: Match) -> Replacements | None:
     the subtraction. Near a mask's -1e9, either would put the two copies far apart.
     """
     producer = match.around.producer
-    scores = behind(match.values["x"], REARRANGEMENTS | {"convert_element_type"}, producer)
+    scores = behind(match.values["x"], _KEEPS_VALUES, producer)
     op = producer.get(scores)
     if op is None or op.name not in ELEMENTWISE - {"reduce_precision"}:
         return None
@@ -64,13 +63,23 @@ def _rounded(match: Match) -> Replacements | None:
     form = jnp.finfo(scores.dtype)
     if form.bits == 16:
         bits = jnp.finfo(np.float32).nexp, form.nmant
-    elif any(matches(_SCALED_AFTER_MASK, op, producer)):
+    elif op.name in ("div", "mul") and any(_may_be_masked(v, match) for v in op.inputs):
         bits = form.nexp, form.nmant - 1  # XLA would drop a rounding to the full width
     else:
         return None
     raw = scores.fresh()
     rounding = spliced(lambda x: [lax.reduce_precision(x, *bits)], [raw], [scores], op)
     return {op: [replace(op, outputs=(raw,)), *rounding]}
+
+
+def _may_be_masked(value: Value, match: Match) -> bool:
+    """Whether scores may hold a mask's huge fill: they are selected, biased, or an argument."""
+    source = behind(value, _KEEPS_VALUES, match.around.producer)
+    op, is_whole = (
+        match.around.producer.get(source),
+        source.type.size == match.values["x"].type.size,
+    )
+    return is_whole and (op is None or op.name in ("add", "select_n"))
 
 
 @streamed.of(made_by("exp", _CENTRED))

@@ -32,9 +32,6 @@ def rescaling(peak: Any, wanted: Any) -> Any:
 def _exponentials(x: Any, axes: Sequence[int]) -> tuple[Any, Any]:
     x = x.astype(accumulator(x.dtype))
     peak = jnp.max(x, axes)
-    # This changes no element. It stops XLA from subtracting from an unrounded product with a fused
-    # multiply-add, whose difference overflows `exp` in a tile that holds only a mask's huge fill.
-    x = jnp.minimum(x, lax.expand_dims(peak, axes))
     return peak, jnp.exp(x - lax.expand_dims(finite(peak), axes))
 
 
