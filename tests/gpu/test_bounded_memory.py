@@ -104,7 +104,8 @@ def test_a_deep_model_needs_no_more_than_with_checkpoints_and_can_do_with_half(m
 
     def rewritten(jaxpr, *rest):
         function = real(jaxpr, *rest)
-        counts.append(multiplications(jax.make_jaxpr(function)(*jaxpr.in_avals).jaxpr))
+        lowered = jax.make_jaxpr(function)(*jaxpr.in_avals) if function else jaxpr
+        counts.append(multiplications(lowered.jaxpr))
         return function
 
     monkeypatch.setattr(primitive, "rewritten", rewritten)
