@@ -2,8 +2,7 @@
 PYTHON ?= python3
 OLDEST_JAX := 0.7.2
 COLAB := jax==$(OLDEST_JAX) 'numpy==2.1.*' ipython==7.34.0 flax==0.11.2 keras==3.13.2
-NEWER_PYTHON = $(shell .venv-uv/bin/uv python find --system '>=3.12' 2>/dev/null || \
-	ls -d $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python 2>/dev/null | tail -n 1)
+PYTHON_3_13 ?= $(or $(lastword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python)),3.13)
 PYTEST := -m pytest -n 2 --dist worksteal
 QUICK := -m 'not slow'
 LONG := slow
@@ -96,9 +95,7 @@ peers: .venv/peers
 	jax-cuda12-pjrt==$(GPU_COMPILER_JAX) jax-cuda12-plugin==$(GPU_COMPILER_JAX)
 .venv-tpu-oldest/ready: PACKAGES = . pytest 'jax[tpu]==$(OLDEST_JAX)'
 .venv-tpu-newest/ready: PACKAGES = . pytest 'jax[tpu]'
-.venv-newest/ready .venv-tpu-newest/ready: BASE = $(or $(NEWER_PYTHON),3.13)
-.venv-oldest/ready .venv-models/ready: BASE = \
-	$(or $(lastword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python)),3.13)
+BASE = $(PYTHON_3_13)
 .venv-gpu-compiler/ready .venv-tpu-oldest/ready: BASE = .venv-uv/bin/python
 
 .venv-%/ready: pyproject.toml Makefile | .venv-uv/bin/uv
