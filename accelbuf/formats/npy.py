@@ -83,7 +83,9 @@ def _entry(
         shape, is_fortran, dtype = read(stream)
         shape = checked_shape(shape)
     except _BAD_HEADER as error:
-        raise StorageError(f"{what} has a .npy header that cannot be read: {error}") from None
+        raise StorageError(
+            f"{what} is damaged, or is not a .npy file. Its header cannot be read: {error}"
+        ) from None
     if reason := _refusal(dtype):
         return unreadable(shape, f"{what} {reason}.")
     if (end := stream.tell() + math.prod(shape) * dtype.itemsize) > size:
