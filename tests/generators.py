@@ -86,11 +86,6 @@ def on_one_device(x):
     return lax.with_sharding_constraint(x, jax.sharding.NamedSharding(mesh, jax.P()))
 
 
-def resharded(x):
-    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:1])
-    return jax.sharding.reshard(x, jax.sharding.NamedSharding(mesh, jax.P("x")))
-
-
 def bound(name):
     return lambda x, y: getattr(lax, f"{name}_p").bind(x, y)
 
@@ -114,7 +109,6 @@ SPELLINGS = {
     "random_clone": lambda x: jax.random.key_data(jax.random.clone(jax.vmap(jax.random.key)(x))),
     "random_gamma_grad": lambda a, x: lax.random_gamma_grad(abs(a) + 1, abs(x) + 1),
     "reduce_precision": lambda x: lax.reduce_precision(x / 7, 5, 3),
-    "reshard": resharded,
     "select_n": lambda x, y: jnp.where(x == y, x, y),
     "sharding_constraint": on_one_device,
     "threefry2x32": lambda key, a, b: threefry2x32_p.bind(key, ~key, a, b),

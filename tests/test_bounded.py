@@ -366,6 +366,13 @@ def test_it_keeps_shardings_and_gathers_nothing(devices, axis_type, around, own)
         assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 4])
+def test_an_inner_budget_holds_under_an_explicit_mesh(devices, count):
+    with jax.set_mesh(Mesh(devices[:count], ("d",), axis_types=(AxisType.Explicit,))):
+        check(energy, X, Y, around=TRANSFORMS["twice"], budget=2 * BUDGET, own=8 * X.nbytes)
+
+
 def test_inside_shard_map(devices):
     mesh = Mesh(devices, ("d",))
 

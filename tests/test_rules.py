@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from jax.extend.core import Primitive
 
+from accelbuf.compat import meshes
 from accelbuf.hardware import CPU
 from accelbuf.planning.ir import importing, primitives
 from accelbuf.planning.ir.graph import Graph, Op, operands, read
@@ -144,7 +145,7 @@ def test_every_primitive_of_this_jax_is_classified():
         from jax.extend.core import Primitive
         print(*{item.name for item in gc.get_objects() if issubclass(type(item), Primitive)})
     """
-    kinds = RULES, DECOMPOSITIONS, primitives.LIMITS, WRAPPERS, primitives.CHECKPOINTS
+    kinds = RULES, DECOMPOSITIONS, primitives.LIMITS, WRAPPERS, primitives.CHECKPOINTS, meshes.CASTS
     assert sorted(set(run_python(script).split()).difference(*kinds, importing.CALLS)) == []
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 
@@ -314,6 +315,26 @@ def test_a_function_that_passes_out_sharding_is_cut(make_pool, devices, count, i
         wanted = jax.jit(function)(*args)
         assert_close(ab.jit(function)(*pool.put(args)), wanted)
         assert_close(jax.jit(ab.bounded(function, f"{2048 // count}KiB"))(*args), wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.every_jax
+@pytest.mark.parametrize(("count", "is_set"), [(1, False), (1, True), (4, True)])
+def test_an_explicit_mesh_that_shards_nothing_does_not_stop_tiling(
+    make_pool, devices, count, is_set
+):
+    """The argument is on no mesh, but values that the function makes have one in their types."""
+    mesh = jax.make_mesh((count,), ("x",), (AxisType.Explicit,), devices=devices[:count])
+
+    def function(x):
+        scores = jax.sharding.reshard(x @ x.T, NamedSharding(mesh, P()))
+        return jnp.tanh(scores + jnp.arange(len(x)) / len(x)) @ x
+
+    x = random(1001, 4)
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        wanted = jax.jit(function)(x)
+        assert_close(ab.jit(function)(make_pool("1MiB").put(x)), wanted, 1e-4)
+        assert_close(jax.jit(ab.bounded(function, "1MiB"))(x), wanted, 1e-4)
 
 
 def test_arguments_that_are_not_on_the_mesh_are_refused(pool, devices):

@@ -39,16 +39,18 @@ def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
     """Rewrites the jaxpr into a function that fits the budget. None if it can run as it is."""
     graph = graph_of(jaxpr, base := target.base(jaxpr))
     own: Graph | None = None
-    if jaxprs.is_manual(jaxpr):  # under `shard_map`, where it is a function of one device
+    is_manual = jaxprs.is_manual(jaxpr)  # under `shard_map`, where it is a function of one device
+    if is_manual:
         if (own := manual.plain(without_calls(graph), None, without_calls)) is None:
             raise UsageError(f"Under shard_map, ab.bounded cannot see into all of {bound.name}.")
     elif meshes.explicit_devices(jaxpr) or meshes.is_explicit(base):
-        own = without_calls(without_mesh(graph))
-        if len(base.device_set) > 1:
-            own = placed(own, *([value.type for value in x] for x in (own.inputs, own.outputs)))
-    elif effects.outward(jaxpr) != jaxpr.effects and not effects.takes_references(jaxpr):
-        own = without_calls(graph)  # JAX does not discharge `Ref`s inside a lowering rule
+        own = without_mesh(graph)  # calls stay, so that an inner `bounded` keeps its budget
+    if effects.outward(jaxpr) != jaxpr.effects and not effects.takes_references(jaxpr):
+        own = without_calls(own or graph)  # JAX does not discharge `Ref`s inside a lowering rule
     graph, plain = (own, typed(own.evaluate, own)) if own else (graph, core.jaxpr_as_fun(jaxpr))
+    if len(base.device_set) > 1 and not is_manual:
+        types = ([value.type for value in x] for x in (graph.inputs, graph.outputs))
+        graph = placed(without_calls(graph), *types)
     device = target.device
     hardware = bound.hardware or (
         hardware_for(None, device) if device else typical(target.platform)

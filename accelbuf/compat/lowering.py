@@ -21,7 +21,8 @@ class Target(NamedTuple):
     def base(self, jaxpr: Any) -> Sharding:
         """A replicated sharding to plan with. At lowering, only explicit mesh axes are known."""
         device = self.device or backend.default_device()
-        meshes = (getattr(getattr(aval, "sharding", None), "mesh", None) for aval in jaxpr.in_avals)
+        avals = [*jaxpr.in_avals, *jaxpr.out_avals]
+        meshes = (getattr(getattr(aval, "sharding", None), "mesh", None) for aval in avals)
         mesh = next((mesh for mesh in meshes if mesh is not None and mesh.explicit_axes), None)
         if mesh is None or mesh.size == 1:
             return backend.single_device(device)

@@ -29,11 +29,12 @@ def is_explicit(sharding: Sharding) -> bool:
     return AxisType.Explicit in getattr(getattr(sharding, "mesh", None), "axis_types", ())
 
 
-def explicit_devices(jaxpr: Any) -> int:
-    """The size of the explicit mesh over which the jaxpr's values are sharded; 0 if none is."""
+def explicit_devices(jaxpr: Any, *, only_sharded: bool = False) -> int:
+    """The size of the explicit mesh in the types of the jaxpr's values; 0 if there is none."""
     avals = (v.aval for equation in jaxprs.equations(jaxpr) for v in equation.outvars)
     shardings = (aval.sharding for aval in avals if getattr(aval, "shape", ()))
-    return max((x.mesh.size for x in shardings if x.mesh.explicit_axes and any(x.spec)), default=0)
+    explicit = (x for x in shardings if x.mesh.explicit_axes)
+    return max((x.mesh.size for x in explicit if any(x.spec) or not only_sharded), default=0)
 
 
 def no_mesh() -> Any:

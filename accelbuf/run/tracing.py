@@ -124,7 +124,7 @@ def trace_call(
         base = NamedSharding(mesh, PartitionSpec())
         types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
         graph = graph_of(jaxpr, base, types)
-    if len(base.device_set) < (size := meshes.explicit_devices(jaxpr)):
+    if len(base.device_set) < (size := meshes.explicit_devices(jaxpr, only_sharded=True)):
         raise UsageError(
             f"{name} shards its values over a mesh of {size} devices, but its arguments lie on "
             f"{len(base.device_set)}. Place them on the mesh, as by MemoryPool(device=sharding), "
@@ -157,7 +157,7 @@ def trace_call(
     return Trace(
         name, graph, leaves, stored, plain, constants, updated, views, base,
         seen.structure, seen.template, seen.positions, seen.names, seen.kept, seen.changed,
-        size > 0 or meshes.is_explicit(base),
+        meshes.explicit_devices(jaxpr) > 0 or meshes.is_explicit(base),
     )  # fmt: skip
 
 

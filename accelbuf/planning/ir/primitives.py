@@ -20,7 +20,7 @@ NAN_IF = "nan_if"  # our own; see `rules.updates.nan_if`
 ELEMENTWISE = (TRANSCENDENTAL | HASHES | COPIES | {NAN_IF}) | _names("""
     abs add add_any and ceil clamp clz complex conj convert_element_type div eq eq_to floor fma
     fmuladd ge gt imag integer_pow is_finite le le_to lt lt_to max min mul mulhi ne neg nextafter
-    not one_minus_square or polynomial population_count real reduce_precision rem reshard round
+    not one_minus_square or polynomial population_count real reduce_precision rem round
     select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign square
     sub xor
 """)

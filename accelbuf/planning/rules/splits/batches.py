@@ -16,7 +16,6 @@ _PARAMS = {
     "name": "name",
     "polynomial": "unroll",
     "reduce_precision": "exponent_bits mantissa_bits",
-    "reshard": "dst_sharding concrete_mesh reduction_order",
     "round": "rounding_method",
     "sharding_constraint": "sharding layout context_mesh unconstrained_dims",
 }
