@@ -191,12 +191,12 @@ def placement(target: Any) -> Sharding:
         (target,) = target.device_set
     if isinstance(target, jax.Device):
         target = backend.single_device(target)
-    elif isinstance(target, NamedSharding):
+    elif isinstance(target, NamedSharding) and isinstance(target.mesh, jax.sharding.Mesh):
         target = spread(target, target.spec)
     else:
         raise UsageError(
             f"{target!r} is not a placement. Give a device, such as jax.devices()[0], or a "
-            "jax.sharding.NamedSharding."
+            "jax.sharding.NamedSharding on a mesh of devices."
         )
     if not target.addressable_devices:
         raise UsageError(f"{target} has no device of this process. See jax.local_devices().")

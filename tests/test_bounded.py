@@ -373,6 +373,19 @@ def test_an_inner_budget_holds_under_an_explicit_mesh(devices, count):
         check(energy, X, Y, around=TRANSFORMS["twice"], budget=2 * BUDGET, own=8 * X.nbytes)
 
 
+def test_an_ordered_effect_happens_under_an_explicit_mesh(devices):
+    seen = []
+
+    def noisy(x, y):
+        jax.debug.callback(seen.append, total := energy(x, y) + jnp.zeros(1), ordered=True)
+        return total
+
+    with jax.set_mesh(Mesh(devices[:1], ("d",), axis_types=(AxisType.Explicit,))):
+        found = jax.jit(ab.bounded(noisy, BUDGET))(X, Y)
+        jax.effects_barrier()
+    assert_close((found[0], [total[0] for total in seen]), (energy(X, Y), [energy(X, Y)]), 1e-3)
+
+
 def test_inside_shard_map(devices):
     mesh = Mesh(devices, ("d",))
 

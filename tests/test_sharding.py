@@ -337,6 +337,35 @@ def test_an_explicit_mesh_that_shards_nothing_does_not_stop_tiling(
         assert_close(jax.jit(ab.bounded(function, "1MiB"))(x), wanted, 1e-4)
 
 
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_call_that_fits_runs_off_the_explicit_mesh_that_is_set(pool, devices, count):
+    x = random(8, 4)
+    buffer = pool.put(x)
+    with jax.set_mesh(Mesh(devices[:count], ("x",), axis_types=(AxisType.Explicit,))):
+        assert_close(ab.jit(lambda x: x + jnp.arange(4))(buffer), x + np.arange(4, dtype="f"))
+        assert_close(ab.jit(lambda x: x.T @ x)(buffer.T), x @ x.T)
+
+
+def test_shapes_on_an_abstract_mesh_are_loaded_and_planned(pool, devices, tmp_path):
+    """`jax.eval_shape` gives such shapes under `jax.set_mesh`."""
+    mesh = Mesh(devices, ("x",), axis_types=(AxisType.Explicit,))
+    ab.save(path := tmp_path / "w.safetensors", {"w": (w := random(8, 4))})
+
+    def like(*spec):
+        sharding = NamedSharding(mesh.abstract_mesh, P(*spec))
+        return {"w": jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=sharding)}
+
+    with jax.set_mesh(mesh):
+        loaded = ab.load(path, pool, like=like("x"))["w"]
+        assert loaded.sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 2)
+        assert_close(loaded, w)
+        plans = [ab.plan(jnp.sin, x, budget="1MiB") for x in (like("x")["w"], loaded)]
+        assert plans[0].min_budget == plans[1].min_budget
+    assert_close(ab.load(path, pool, like=like()), {"w": w})
+    with pytest.raises(ValueError, match="a mesh of devices"):
+        ab.load(path, pool, like=like("x"))
+
+
 def test_arguments_that_are_not_on_the_mesh_are_refused(pool, devices):
     args = random(64, 32), np.arange(64, dtype="i"), random(3, 32, 32)
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Explicit,), devices=devices)

@@ -48,8 +48,11 @@ def per_device(context: Any, is_alone: bool) -> Iterator[Any]:
     def plain(avals: Any) -> list[Any]:
         return [jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in avals]
 
+    own = context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
     with no_mesh():
-        yield context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
+        yield own
+    if own.tokens_out is not None:  # ordered effects
+        context.set_tokens_out(own.tokens_out)
 
 
 def default_target() -> Target:

@@ -37,6 +37,25 @@ def explicit_devices(jaxpr: Any, *, only_sharded: bool = False) -> int:
     return max((x.mesh.size for x in explicit if any(x.spec) or not only_sharded), default=0)
 
 
+def is_traced_on_explicit_mesh(jaxpr: Any) -> bool:
+    """Whether a jaxpr that was just traced has an explicit mesh, in its types or its context."""
+    return bool(jax.sharding.get_abstract_mesh().explicit_axes or explicit_devices(jaxpr))
+
+
+def on_devices(sharding: Any) -> Any:
+    """Gives devices to the abstract sharding that `jax.eval_shape` leaves under `jax.set_mesh`.
+
+    Once that mesh is no longer set, a sharding that splits nothing says nothing, and gives None.
+    """
+    if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+        return sharding
+    if sharding.mesh == jax.sharding.get_abstract_mesh():
+        # JAX 0.7 has no `get_mesh`, but puts a bare `PartitionSpec` on the mesh that is set.
+        scalar = jax.ShapeDtypeStruct((), np.int32, sharding=jax.P())
+        return sharding.update(mesh=scalar.sharding.mesh)
+    return sharding if any(sharding.spec) else None
+
+
 def no_mesh() -> Any:
     return jax.sharding.use_abstract_mesh(_NO_MESH)
 

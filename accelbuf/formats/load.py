@@ -15,6 +15,7 @@ from accelbuf.buffers import objects
 from accelbuf.buffers.array_likes import is_array_like
 from accelbuf.buffers.buffer import TPUTensorBuffer, created, is_array
 from accelbuf.buffers.packed_shape import PackedShape
+from accelbuf.compat import meshes
 from accelbuf.dtypes import canonical, is_float
 from accelbuf.errors import DTypeError, LayoutError, StorageError, UsageError
 from accelbuf.formats.entry import Entry, Lone, Unreadable
@@ -107,7 +108,7 @@ def load(
                 label, entry = name or file.name, converted.pop(at)
                 if like is None and name in scales.applied:
                     entry = _converted(label, ones_like(entry), None, floats)
-                own = getattr(leaf, "sharding", None)
+                own = meshes.on_devices(getattr(leaf, "sharding", None))
                 chosen = own if place is None and isinstance(own, NamedSharding) else place
                 leaves[at] = _buffer(pool, label, entry, chosen)
                 bar.update(entry.element.raw_bytes(entry.shape) * entry.is_copied)

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, Sharding
 from accelbuf.buffers import array_likes, intake
 from accelbuf.buffers.buffer import TPUTensorBuffer
 from accelbuf.buffers.packed_shape import PackedShape
+from accelbuf.compat import meshes
 from accelbuf.dtypes import canonical, is_number
 from accelbuf.errors import UsageError
 from accelbuf.layout.element import Element
@@ -219,7 +220,8 @@ def _own_sharding(leaf: Any) -> Sharding | None:
     if isinstance(leaf, TPUTensorBuffer):
         return leaf._storage.type.sharding
     if isinstance(leaf, jax.ShapeDtypeStruct) or (isinstance(leaf, jax.Array) and leaf.committed):
-        return leaf.sharding and placement(leaf.sharding)
+        sharding = meshes.on_devices(leaf.sharding)
+        return sharding and placement(sharding)
     return None
 
 
@@ -232,8 +234,8 @@ def _common_placement(placed: Iterable[tuple[str, Sharding | None]], default: Sh
                 f"{list(local_devices(known[0][1]))}. A call runs on one set of devices: bring "
                 "them together with buffer.move_to(device or sharding)."
             )
-    meshes = (sharding for _, sharding in known if isinstance(sharding, NamedSharding))
-    return spread(next(meshes, known[0][1] if known else default))
+    named = (sharding for _, sharding in known if isinstance(sharding, NamedSharding))
+    return spread(next(named, known[0][1] if known else default))
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> dict[int | str, str]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from accelbuf.compat import meshes
 from accelbuf.errors import OutOfBudgetError
 from accelbuf.execution import slicing
 from accelbuf.hardware import Hardware
@@ -280,7 +281,8 @@ class Programs:
 
     @functools.cached_property
     def _opened(self) -> Graph:
-        graph = without_mesh(self.trace.graph) if self.trace.is_explicit else self.trace.graph
+        is_explicit = meshes.is_explicit(self.trace.base)
+        graph = without_mesh(self.trace.graph) if is_explicit else self.trace.graph
         return subgraph(graph, self.inputs, self.outputs)
 
     def _measure(self, graph: Graph, donatable: tuple[int, ...]) -> Cost:

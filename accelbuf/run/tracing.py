@@ -14,6 +14,7 @@ from accelbuf.dtypes import is_number
 from accelbuf.errors import UsageError
 from accelbuf.planning.ir.graph import Graph, Value
 from accelbuf.planning.ir.importing import graph_of
+from accelbuf.planning.ir.opening import without_mesh
 from accelbuf.planning.passes.absorbing import Absorbable, absorbed
 from accelbuf.planning.passes.forwarding import with_operands_forwarded
 from accelbuf.planning.passes.simplifying import without_zeros
@@ -53,7 +54,6 @@ class Trace:
     names: list[str]
     kept: set[int]  # leaves that NNX objects still hold after the call, so are never donated
     changed: list[int]  # leaves of NNX objects that the call replaces
-    is_explicit: bool  # whether its types carry explicit sharding over mesh axes
 
 
 @dataclass
@@ -130,6 +130,8 @@ def trace_call(
             f"{len(base.device_set)}. Place them on the mesh, as by MemoryPool(device=sharding), "
             "with sharding=jax.NamedSharding(mesh, jax.P())."
         )
+    if not meshes.is_explicit(base) and meshes.is_traced_on_explicit_mesh(jaxpr):
+        graph = without_mesh(graph)  # the call runs where its buffers are, off that mesh
     graph = without_zeros(with_operands_forwarded(graph))
     decoded = {op.inputs[0]: op.outputs[0] for op in graph.ops if op.name == "decode_blocks"}
     inputs = {at: decoded.get(v, v) for at, v in zip(dynamic, graph.inputs, strict=True)}
@@ -157,7 +159,6 @@ def trace_call(
     return Trace(
         name, graph, leaves, stored, plain, constants, updated, views, base,
         seen.structure, seen.template, seen.positions, seen.names, seen.kept, seen.changed,
-        meshes.explicit_devices(jaxpr) > 0 or meshes.is_explicit(base),
     )  # fmt: skip
 
 
