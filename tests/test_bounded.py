@@ -386,6 +386,17 @@ def test_an_ordered_effect_happens_under_an_explicit_mesh(devices):
     assert_close((found[0], [total[0] for total in seen]), (energy(X, Y), [energy(X, Y)]), 1e-3)
 
 
+def test_a_reference_from_outside_keeps_its_derivative_under_an_explicit_mesh(devices):
+    def function(x):
+        count[...] += 1
+        return jnp.tanh(x).var()
+
+    with jax.set_mesh(Mesh(devices[:1], ("d",), axis_types=(AxisType.Explicit,))):
+        count = jax.new_ref(jnp.zeros(()))
+        assert_close(jax.grad(ab.bounded(function, "1GiB"))(X), jax.grad(function)(X), 1e-3)
+        assert count[...] == 2
+
+
 def test_inside_shard_map(devices):
     mesh = Mesh(devices, ("d",))
 

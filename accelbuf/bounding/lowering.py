@@ -58,7 +58,9 @@ def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
     budget = bound.budget or _spare(graph, bound.hardware, hardware, device)
     finder = Finder(graph, OnDevice(hardware, budget, shards=target.shards), target, bound.name)
     key = graph_key(graph), budget, hardware, target, jaxprs.config_key()
-    return _chosen.get(key, lambda: finder.run(plain)) or (plain if own else None)
+    # One that takes references is planned while JAX traces, where it can keep its own types.
+    unsplit = plain if own and not effects.takes_references(jaxpr) else None
+    return _chosen.get(key, lambda: finder.run(plain)) or unsplit
 
 
 def _spare(graph: Graph, given: Hardware | None, hardware: Hardware, device: Any) -> int:
