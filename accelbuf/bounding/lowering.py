@@ -18,7 +18,7 @@ from accelbuf.planning.ir.graph import Function, Graph
 from accelbuf.planning.ir.importing import graph_of
 from accelbuf.planning.ir.keys import graph_key
 from accelbuf.planning.ir.opening import without_calls, without_mesh
-from accelbuf.planning.passes.shardings import placed
+from accelbuf.planning.passes.splicing import subgraph
 from accelbuf.planning.rules.costs import OnDevice
 from accelbuf.sizes import format_size
 
@@ -50,7 +50,7 @@ def rewritten(jaxpr: Any, bound: Bound, target: Target) -> Function | None:
     graph, plain = (own, typed(own.evaluate, own)) if own else (graph, core.jaxpr_as_fun(jaxpr))
     if len(base.device_set) > 1 and not is_manual:
         types = ([value.type for value in x] for x in (graph.inputs, graph.outputs))
-        graph = placed(without_calls(graph), *types)
+        graph = subgraph(graph, *types)
     device = target.device
     hardware = bound.hardware or (
         hardware_for(None, device) if device else typical(target.platform)

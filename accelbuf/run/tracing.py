@@ -124,13 +124,15 @@ def trace_call(
         base = NamedSharding(mesh, PartitionSpec())
         types = [t if t.is_sharded else tensor_type(t.shape, t.element, base) for t in types]
         graph = graph_of(jaxpr, base, types)
-    if len(base.device_set) < (size := meshes.explicit_devices(jaxpr, only_sharded=True)):
+    has_mesh = meshes.is_traced_on_explicit_mesh(jaxpr)
+    size = meshes.explicit_devices(jaxpr, only_sharded=True) if has_mesh else 0
+    if len(base.device_set) < size:
         raise UsageError(
             f"{name} shards its values over a mesh of {size} devices, but its arguments lie on "
             f"{len(base.device_set)}. Place them on the mesh, as by MemoryPool(device=sharding), "
             "with sharding=jax.NamedSharding(mesh, jax.P())."
         )
-    if not meshes.is_explicit(base) and meshes.is_traced_on_explicit_mesh(jaxpr):
+    if has_mesh and not meshes.is_explicit(base):
         graph = without_mesh(graph)  # the call runs where its buffers are, off that mesh
     graph = without_zeros(with_operands_forwarded(graph))
     decoded = {op.inputs[0]: op.outputs[0] for op in graph.ops if op.name == "decode_blocks"}
